@@ -29,7 +29,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import argparse
-    import ast
     from contextlib import AbstractContextManager
 
 __version__ = "0.1.0"
@@ -1015,7 +1014,9 @@ def scan(tree: Tree) -> Snapshot:
     unwatched = listed(memo.get("unwatched")) if memo.get("index", "") == index or not index else None
     unwatched = unwatched_files(tree.top) if unwatched is None else unwatched
     committed = tree.local({**commit_files(tree.top, status.head, unwatched), **status.versions})
-    versions, stamps = identify(tree, [path for path in committed if not is_ours(path)], memo.get("stamps"), status.head)
+    versions, stamps = identify(
+        tree, [path for path in committed if not is_ours(path)], memo.get("stamps"), status.head
+    )
     if memo != (fresh := {"index": index, "unwatched": unwatched, "stamps": stamps}):
         keep(join(tree.store, "stamps.json"), fresh)
     files = {path: version for path, version in versions.items() if version != committed[path]}
@@ -1111,7 +1112,7 @@ def overlay(tree: Tree, snapshot: Snapshot, versions: Mapping[str, str]) -> Snap
     return snapshot._replace(files={path: version for path, version in files.items() if path not in same})
 
 
-def at_commit(tree: Tree, commit: str) -> Snapshot:
+def at_commit(commit: str) -> Snapshot:
     return Snapshot(commit, {}, 0)
 
 
@@ -1218,7 +1219,7 @@ def merged_version(tree: Tree, path: str, versions: Sequence[str], head: str) ->
 
 def left_behind(tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str]) -> list[str]:
     """The identities of the session's commits that are not in the work tree, and so have not been checked."""
-    if not tree.top or (mark.head == now.head and not exists(join(git_folder(tree.top), "HEAD"))):
+    if not tree.top or (mark.head == now.head and changed_at(join(git_folder(tree.top), "HEAD")) < mark.time - 1):
         return list(unchecked)
     own = own_commits(moves_since(tree, mark)) | set(unchecked)
     return sorted(own - {identity for _, _, identity in commits_between(tree, mark.head, now.head)} if own else ())
@@ -1231,3 +1232,3677 @@ def head_at(tree: Tree, moment: float) -> Snapshot:
     if not move:
         return Snapshot(git_line(tree.top, "rev-parse", "--verify", "--quiet", "HEAD"), {}, moment)
     return Snapshot(move.commit, {}, move.time)
+
+
+# --- Results ---
+
+PASSED, FAILED, SKIPPED, OLD, EMPTY = "passed", "failed", "skipped", "old", "empty"
+
+
+class Scope(NamedTuple):
+    """What a check is asked about: the files that changed, and the old state that they are compared with."""
+
+    old: Snapshot
+    changed: Sequence[str]
+
+
+class Job(NamedTuple):
+    """One config line in one folder. `whole` says that something outside its files changed, such as its config."""
+
+    line: Line
+    folder: str
+    files: tuple[str, ...]
+    scope: Scope
+    whole: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.line.name} ({self.folder})" if self.folder else self.line.name
+
+    @property
+    def key(self) -> str:
+        return digest(self.line.mode, self.line.command, self.line.image, self.folder)
+
+
+class Problem(NamedTuple):
+    """One error or failing test. Its message has no text that differs between two runs of the same fault."""
+
+    path: str
+    line: int
+    message: str
+    text: str
+    is_test: bool = False
+
+
+class Finding(NamedTuple):
+    """A shortcut. `text` is the code that it is about, which stays the same when its line moves."""
+
+    group: str
+    severity: str
+    path: str
+    line: int
+    message: str
+    text: str = ""
+
+    @property
+    def key(self) -> str:
+        return digest(self.group, self.path, self.message, self.text)
+
+
+class Outcome(NamedTuple):
+    """What became of a job. A failure has new problems or none that we could read; status `old` has old ones."""
+
+    job: Job
+    status: str
+    reason: str = ""
+    output: str = ""
+    seconds: float = 0
+    code: int | None = None
+    new: Sequence[Problem] = ()
+    old: Sequence[Problem] = ()
+    findings: Sequence[Finding] = ()
+    command: str = ""
+    evidence: str = ""
+    cached: bool = False
+
+
+class Run(NamedTuple):
+    """What the jobs of one run share. `watch` hears of each job as it starts (with None) and as it ends."""
+
+    tree: Tree
+    now: Snapshot
+    deadline: float = NEVER
+    reuse: bool = True
+    watch: Callable[[Job, Outcome | None], None] | None = None
+
+
+def having(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.status == status]
+
+
+def verdict_of(outcomes: Sequence[Outcome]) -> str:
+    return "fail" if having(FAILED, outcomes) else "inconclusive" if having(SKIPPED, outcomes) else "pass"
+
+
+def problem_keys(job: Job, problems: Iterable[Problem]) -> set[str]:
+    return {digest(job.label, problem.path, problem.message) for problem in problems}
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+# --- State ---
+
+FORMAT = 1
+DAY = 24 * 3600
+KEEP_DAYS = 30
+MAX_LOG = 4 * MB
+
+
+class Watch(NamedTuple):
+    """What a session knows about one work tree. Snapshots are held by reference."""
+
+    source: str = ""  # the path of its config
+    mark: str = ""  # all up to here has been checked
+    behind: dict[str, str] = {}  # the older mark of each line that was skipped
+    unchecked: list[str] = []  # the session's commits that were left on another branch
+    provisional: bool = False  # the mark is a guess, which a late start hook may replace
+    turn: str = ""  # the tree when the turn began
+    in_turn: bool = False
+    trusted: str = ""  # shortcuts are counted from here
+    aborted: str = ""  # the tree when the last turn was aborted
+    config: str = ""  # the config when the turn began
+    hooks: list[str] = []  # our hook entries when the turn began
+    prompt: str = ""
+    attempts: int = 0
+    reminders: int = 0  # blocks in a row that used no attempt
+    released: list[str] = []  # failures that have had their attempts
+    sent: list[str] = []  # what is sent only once, and has been
+
+
+class Session(NamedTuple):
+    key: str
+    started: float
+    watches: dict[str, Watch]
+    last_stop: dict[str, Any]
+    lost: bool = False  # there was a record, and it could not be read
+
+
+@cache
+def state_home() -> str:
+    """Our private folder. Where it is read-only, as in an agent's sandbox, one under the temporary folder serves."""
+    configured = os.environ.get("XDG_STATE_HOME", "")
+    usual = join(configured if os.path.isabs(configured) else os.path.expanduser("~/.local/state"), "doneguard")
+    for folder in (usual, join(os.environ.get("TMPDIR") or "/tmp", f"doneguard-state-{os.getuid()}")):
+        with suppress(OSError):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if os.lstat(folder).st_uid == os.getuid() and os.access(folder, os.W_OK):
+                return folder
+    return usual
+
+
+def state_path(*parts: str) -> str:
+    return join(state_home(), f"v{FORMAT}", *parts)
+
+
+def open_tree(root: str) -> Tree:
+    """Git serves unless it is missing or ignores the whole project, as a repository of dotfiles may."""
+    top = work_tree_top(root) if which("git") else ""
+    if top and top != root and is_ignored(top, relative(root, top)):
+        top = ""
+    return Tree(root, top, state_path("trees", digest(root)))
+
+
+def save_snapshot(tree: Tree, snapshot: Snapshot) -> str:
+    key = snapshot.key
+    path = join(tree.store, "snapshots", key)
+    try:
+        os.utime(path)
+    except OSError:
+        keep(path, {"head": snapshot.head, "files": snapshot.files})
+    return f"{key}@{snapshot.time!r}@{snapshot.stashes}"
+
+
+def load_snapshot(tree: Tree, reference: str) -> Snapshot | None:
+    """The snapshot, or None if it is gone or damaged."""
+    with suppress(ValueError, KeyError):
+        key, moment, stashes = reference.split("@")
+        record = read_json(join(tree.store, "snapshots", basename(key)))
+        snapshot = Snapshot(record["head"], record["files"], float(moment), int(stashes))
+        if snapshot.key == key:
+            return snapshot
+        remove(join(tree.store, "snapshots", basename(key)))
+    return None
+
+
+def session_path(key: str) -> str:
+    return state_path("sessions", key + ".json")
+
+
+def load_session(key: str) -> Session:
+    record = read_json(session_path(key))
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        watches = {root: Watch(**fields) for root, fields in record["watches"].items()}
+        typed = all(type(a) is type(b) for watch in watches.values() for a, b in zip(watch, Watch()))
+        if record["version"] == FORMAT and typed:
+            return Session(key, float(record["started"]), watches, dict(record["last_stop"]))
+    return Session(key, 0, {}, {}, lost=exists(session_path(key)))
+
+
+def save_session(session: Session) -> bool:
+    watches = {root: watch._asdict() for root, watch in session.watches.items()}
+    record = {"version": FORMAT, "started": session.started, "watches": watches, "last_stop": session.last_stop}
+    return keep(session_path(session.key), record)
+
+
+def append_record(path: str, record: Mapping[str, object]) -> None:
+    with suppress(OSError):
+        os.makedirs(dirname(path), exist_ok=True)
+        with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(json.dumps({"version": FORMAT, "time": round(time.time(), 3), **record}).encode() + b"\n")
+
+
+def read_records(path: str) -> Iterator[dict[str, Any]]:
+    """The whole records of a file with one on each line. One that a crash cut short is passed over."""
+    with suppress(OSError), open(path, "rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                record = json.loads(line[max(0, line.rfind(b'{"version"')) :])
+                if isinstance(record, dict) and isinstance(record.get("time"), (int, float)):
+                    yield record
+
+
+def log_path() -> str:
+    return join(state_home(), "log.jsonl")
+
+
+def aged(folder: str, days: float) -> list[str]:
+    limit = time.time() - days * DAY
+    return [join(folder, name) for name in entries(folder) if changed_at(join(folder, name)) < limit]
+
+
+def keep_newest(folder: str, count: int) -> None:
+    """Prune a folder whose names sort by time."""
+    for name in entries(folder)[:-count]:
+        remove(join(folder, name))
+
+
+def prune_state() -> None:
+    """At most once a day, drop what no recent session can need."""
+    if abs(time.time() - changed_at(state_path("pruned"))) < DAY or not keep(state_path("pruned"), b""):
+        return
+    for path in aged(state_path("sessions"), KEEP_DAYS):
+        remove(path)
+    sessions = (read_text(state_path("sessions", name)) for name in entries(state_path("sessions")))
+    in_use = {key for text in sessions for key in re.findall(r"(\w{32})@", text)}
+    for name in entries(state_path("trees")):
+        prune_store(state_path("trees", name), in_use)
+    log = read_bytes(log_path(), 64 * MAX_LOG) or b""
+    if len(log) > MAX_LOG:
+        keep(log_path(), log[-MAX_LOG // 2 :].partition(b"\n")[2])
+
+
+def prune_store(store: str, in_use: Collection[str]) -> None:
+    for part in ("snapshots", "baselines", "receipts", "logs", "caches", "locks"):
+        for path in aged(join(store, part), KEEP_DAYS if part == "caches" else 7):
+            if basename(path) not in in_use:
+                remove(path)
+    snapshots = [join(store, "snapshots", name) for name in entries(join(store, "snapshots"))]
+    if not snapshots and store in aged(dirname(store), KEEP_DAYS):
+        remove(store)
+    texts = (as_text(read_bytes(path, 256 * MB)) for path in (*snapshots, join(store, "stamps.json")))
+    blobs = {blob for text in texts for blob in re.findall(r"\d:(\w{40,})", text)}
+    for path in aged(join(store, "blobs"), 1):
+        if basename(path) not in blobs:
+            remove(path)
+
+
+# --- Secrets ---
+
+SECRET_NAME = r"(?i)secret|token|passw|(^|_)(pass|pwd|key|apikey|auth|dsn|pat)(_|$)|credential|private|cookie"
+NOT_SECRET = r"(?i)^(old)?pwd$|_(sock|file|path|dir|url|host|user|name|enabled)$|^GIT_CONFIG_KEY|TOKENS$|TOKENIZERS"
+TOKEN_SHAPES = (
+    r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,20000}?-----END [A-Z ]*-----|[\w+/=\s\\]*)",
+    r"\b(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|xox[abeprs]-|[sr]k_(?:live|test)_|whsec_|pypi-AgE)"
+    r"(?!(?:config|package|lifecycle)_)[\w-]{16,}",
+    r"\b(?:sk-[\w-]{20,}|A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35}|SG\.[\w-]{16,}\.[\w-]{16,})",
+    r"\beyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*",
+    r"(?<=Bearer )[\w.~+/=-]{16,}",
+)
+REDACTED = "[redacted]"
+ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))"
+
+
+def env_files(root: str, folder: str) -> list[str]:
+    """The .env files that a check in this folder may load, nearest last. Samples are left out."""
+    folders = [join(root, above) for above in reversed(list(upward(folder)))]
+    paths = [join(one, name) for one in (*folders, join(root, folder, "prisma")) for name in entries(one)]
+    named = (path for path in paths if re.fullmatch(r"\.env(\..+)?", basename(path)) and isfile(path))
+    return [path for path in named if not path.endswith(("example", "sample", "template", "dist"))]
+
+
+def parse_env(text: str) -> dict[str, str]:
+    value = r"""(?:"([^"]*)"|'([^']*)'|([^\r\n]*?)(?:[ \t]+#[^\r\n]*)?[ \t]*(?=[\r\n]|\Z))"""
+    rows = re.findall(rf"(?:^|(?<=[\r\n]))[ \t]*(?:export[ \t]+)?([\w.]+)[ \t]*[=:][ \t]*{value}", text)
+    return {name: "".join(values) for name, *values in rows}
+
+
+def variables(root: str, folder: str) -> list[tuple[str, str]]:
+    """Every value that a variable has in the .env files or the shell, the strongest last."""
+    stored = [pair for path in env_files(root, folder) for pair in parse_env(read_text(path)).items()]
+    return stored + list(os.environ.items())
+
+
+def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
+    """Remove secret-looking variables' values, well-known token shapes, private keys and passwords in URLs."""
+    if not text:
+        return text
+    assigned = re.findall(r"(?<![\w-])(?:--)?([A-Z_]{3,40}(?==)|(?<=--)[a-z-]+)[= ]['\"]?([^\s'\"$-][^\s'\"]+)", text)
+    pairs = [*known, *os.environ.items(), *((name.replace("-", "_"), value) for name, value in assigned)]
+    values = {value for name, value in pairs if len(value) >= 6 and is_secret(name, value)}
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, REDACTED)
+    text = re.sub(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}@", rf"\1{REDACTED}@", text) if "://" in text else text
+    return re.sub("|".join(TOKEN_SHAPES), REDACTED, text) if re.search(r"[\w-]{16}|-----", text) else text
+
+
+def is_secret(name: str, value: str) -> bool:
+    """A short plain word such as `postgres` is no secret, and hiding it would garble every message."""
+    plain_word = value.isalpha() and value.islower() and len(value) < 10
+    return not plain_word and bool(re.search(SECRET_NAME, name)) and not re.search(NOT_SECRET, name)
+
+
+def printable(text: str) -> str:
+    """Text with no escape sequences, control characters or bytes that are not UTF-8."""
+    text = text.encode("utf-8", "replace").decode().replace("\r\n", "\n")
+    if text.replace("\n", "").isprintable():
+        return text
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", re.sub(ANSI, "", text).replace("\r", "\n"))
+
+
+# --- Diagnostics ---
+
+PLACE = r"(?P<path>[^\s:][^:\n]{0,500}?\.\w+)"
+MORE = r"(?P<more>(?:\n[ \xa0\t]{2,}(?![^\n]*:\d+:\d+ - )\S.*)*)"
+# An error as each tool prints it. The first shape that fits a line wins, and a `path` must be a real file.
+ERROR_SHAPES = (
+    rf"^(?P<path>\S.{{0,500}}?)\((?P<line>\d+),\d+\): (?P<message>error TS\d+: .*){MORE}",  # tsc
+    rf"^(?P<message>error TS\d+: .*){MORE}",
+    r"^::(?P<level>error|warning) (?P<more>title=[^,]*),file=(?P<path>.*?),line=(?P<line>\d+).*?::(?P<message>.*)",
+    r"^\[(?P<level>ERROR|WARNING)\] (?P<path>/.*?):\[(?P<line>\d+),\d+\] (?P<message>.*)" + MORE,  # Maven
+    r"^(?:\[ERROR\] |e: )(?:file://)?(?P<path>/.*?\.kts?):(?: \()?(?P<line>\d+)[:, \d)]* (?P<message>.*)",  # Kotlin
+    r"^(?P<message>\S.*)\n *--> (?P<path>.+?):(?P<line>\d+):\d+(?P<more>(?:\n[ \d]*\|.*)*)",  # rustc, ruff in full
+    rf"^(?P<level>[×!]) {PLACE}(?::(?P<line>\d+):\d+)?: (?P<message>.*)",  # Biome
+    rf"^  {PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){MORE}",  # pyright
+    rf"^(?:vet: )?{PLACE}:(?P<line>\d+)(?::\d+)*(?::| -) (?P<message>.*)",  # most others
+    rf"^{PLACE}: (?P<message>(?:error|\[mypy|Invalid|Expected|File contains|No \[mypy).*)",  # mypy, with no line
+    r"^ +(?P<line>\d+):\d+ +(?P<level>error|warning) +(?P<message>.*)",  # ESLint, below the file's name
+)
+MILD = r"(?i)(!|warning|information)(\W|$)|.*\[Warning[/\]]"
+WARNINGS_FAIL = r"deny-warnings|max-warnings|-D ?warnings|error-on-warnings|--warnings"
+COMPILED = (".go", ".rs", ".java", ".kt", ".swift", "Cargo.toml", "go.mod")
+# A failing test as each runner prints it: its heading, and the line that ends what is said about it.
+TEST_SHAPES = (
+    (r" FAIL  (?:\|.*?\| )?(?P<path>\S.*?\.\w+)(?: > .*| \[.*)?(?=\n(?: FAIL  |\S))", r"⎯{3}| ❯ "),  # Vitest
+    (r"⎯+ (?:Unhandled Rejection|Uncaught Exception|Unhandled Error) ⎯+", r"⎯{3}| ❯ "),
+    (r"  ● (?!Console$|Validation).*", r"  ● |(?:PASS|FAIL) |Test Suites:|Summary of all"),  # Jest
+    (r"test at (?P<path>.*):(?P<line>\d+):\d+", r"test at "),  # node --test
+    (r" *not ok \d+ - .*", r" *(?:stack:|\.\.\.$|(?:not )?ok )"),  # TAP
+    (r"(?:FAIL|ERROR|UNEXPECTED SUCCESS): \S+ \(.*", r"={70}|-{70}\nRan "),  # unittest
+    (r" *--- FAIL: .*", r" *--- |FAIL|ok |goroutine |=== "),  # go test
+    (r"FAIL\t\S+.*", r""),
+    (r"---- .* stdout ----", r"---- |failures:|stack backtrace"),  # cargo test
+    (r"error: (?:doc)?test failed, to rerun.*", r"(?!\nCaused|Caused| +process didn)"),
+    (r"\[ERROR\] {3}\S.*", r"\["),  # Surefire
+    (r"\S.* > .* FAILED", r"\S"),  # Gradle
+    (r"  \d+\) (?:\[.*?\] › )?(?P<path>\S.*?):(?P<line>\d+):\d+ › .*", r"  \d+|    attachment #"),  # Playwright
+    (r".*(?:Required test coverage of .* not reached|does not meet .*threshold|threshold for .* not met).*", r""),
+)
+# Lines of a failure that say where and not what: stack frames, quoted source and timings.
+TEST_NOISE = (
+    r"(?m)^\s*(?:at .*|File \".*(?:\n {4}.*)*|[> ]*\d* ?\|.*|[\^~]+|[-─=⎯]+|(?:duration_ms|location):.*|note: run .*"
+    r"|Call log:(?:\n +[-\d].*)*)$"
+)
+UNSTABLE = (
+    (r"(?<=[a-z])(?::\d+){1,2}\b|\(\d+,\d+\)|\b(?:lines?|col(?:umn)?) \d+|(?<=127\.0\.0\.1):\d+", "#"),
+    (r"(?<=at )0x[0-9a-f]{6,}|0xc[0-9a-f]{9}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b| id='\d+'", "#"),
+    (r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,]\d+Z?|\(\d[\d.]* ?m?s\)|\t[\d.]+s$|(?<=' )\(\d+\)(?= panicked)", "#"),
+    (r"(?:/private)?/(?:tmp|var/folders)/[^\s'\"]*|not ok \d+|^ *\d+\) |─+", "#"),
+    (r"\s+", " "),
+)
+UNION = r"""(?:"[^"\n]{0,99}"|[\w.\[\]]{1,99})(?: \| (?:"[^"\n]{0,99}"|[\w.\[\]]{1,99}))+"""
+# Output that shows a tool stopped before it had checked everything.
+STOPPED_EARLY = (
+    r"\A(?![\s\S]*error TS(?!2688)[27]\d{3}:)[\s\S]*error TS(?:100\d|1010|11[0-3]\d|116[01]|14[34]\d|1700\d|2688"
+    r"|5\d{3}|6053|1800\d):",
+    r"errors prevented further checking|^error: could not compile|COMPILATION ERROR|Compilation (?:failed|error)",
+    r"^vet: |\[(?:build|setup) failed\]|^panic: |^# \S+\n\S+\.go:\d+:\d+: (?:undefined|syntax error|cannot use)",
+    r"^!+ (?:stopping after|Interrupted|xdist)|diagnostics (?:not shown|exceeds)|^> .* && |^error: fatalError",
+    r"^\[INFO\] .* SKIPPED$|Testing stopped early",
+)
+MISSING_TOOL = (
+    r"^\S*python[\d.]*: No module named (?:pytest|mypy|ruff|pyright|flake8|pylint)\b.*|^error: Failed to spawn.*"
+    r"|^Command not found: .*|^error: no such command.*|Couldn't import Django|.*Command \"\S+\" not found.*"
+    r"|Plugin \S+ or one of its dependencies could not be resolved|.*JAVA_HOME .*not (?:set|defined).*"
+    r"|^doneguard: already running.*|npx canceled due to missing packages"
+)
+NO_TEST_RAN = (
+    r"no tests ran|^[= ]*\d+ (?:skipped|deselected)|No test(?:s| files) (?:found|to run)|\[no test(?:s to run| files)\]"
+    r"|^running \d+ tests?|^[ℹ#] pass 0|^Ran \d+ tests?|^ *Tests:? +\d+ (?:skipped|todo)|Executed 0 tests"
+    r"|Tests run: 0|^ +\d+ skipped$|^Found 0 test"
+)
+SOME_TEST_RAN = (
+    r"(?<!Files  )\b[1-9]\d* (?:x?passed|xfailed)|^ok\s(?!.*no tests to run)|^[ℹ#] pass [1-9]|Tests run: [1-9]"
+    r"|^Ran ([1-9]\d*) tests? in \S+\s+OK(?! \(skipped=\1\))|Executed [1-9]|with [1-9]\d* tests? passed"
+)
+
+
+def normalised(text: str, root: str) -> str:
+    """A message without what differs between two runs of the same fault, such as line numbers and addresses."""
+    text = text[:4000].replace(root, "") + (digest(text[4000:].replace(root, "")) if text[4000:] else "")
+    for pattern, replacement in UNSTABLE:
+        text = re.sub(pattern, replacement, text, flags=re.M)
+    if " | " in text:
+        text = re.sub(UNION, lambda union: " | ".join(sorted(union[0].split(" | "))), text)
+    return text.strip()
+
+
+def locator(root: str, folder: str) -> Callable[[str], str | None]:
+    """Turns a path as a tool printed it into the project's. Cargo prints them from the workspace's root."""
+
+    @cache
+    def locate(printed: str) -> str | None:
+        paths = (os.path.normpath(join(root, above, printed)) for above in upward(folder))
+        return next((os.path.relpath(path, root) for path in paths if isfile(path)), None)
+
+    return locate
+
+
+def parse_errors(output: str, root: str, folder: str, warnings_fail: bool) -> list[Problem]:
+    """The diagnostics in a tool's output. Warnings count where the command fails on them, or nothing else can have."""
+    locate = locator(root, folder)
+    found: dict[int, tuple[bool, Problem]] = {}
+    for shape in ERROR_SHAPES:
+        for match in re.finditer(shape, output, re.M):
+            parts = match.groupdict("")
+            under_heading = "line" in parts and "path" not in parts
+            printed = heading_above(output, match.start()) if under_heading else parts.get("path")
+            path = locate(printed) if printed else ""
+            if path is None or match.start() in found or parts["message"].startswith(("note:", "help:")):
+                continue
+            message = normalised(parts["message"] + re.sub(TEST_NOISE, "", parts.get("more", "")), root)
+            text = f"{path}:{match[0].strip()}" if under_heading else match[0]
+            mild = bool(re.match(MILD, parts.get("level") or parts["message"]))
+            found[match.start()] = mild, Problem(path, int(parts.get("line") or 0), message, text)
+    problems = [found[start] for start in sorted(found)]
+    errors = [problem for mild, problem in problems if warnings_fail or not mild]
+    return errors or [problem for _, problem in problems]
+
+
+def heading_above(output: str, place: int) -> str:
+    """The file that ESLint named above its list of problems."""
+    start = output.rfind("\n/", 0, place) + 1
+    return output[start : output.find("\n", start)]
+
+
+def parse_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
+    """Each line of pytest's summary, joined to the `E` lines of its section above."""
+    details, _, summary = output.rpartition(" short test summary info =")
+    parts = re.split(r"(?m)^_+ (?:ERROR (?:collecting|at \w+ of) )?(.*?[^_ ]_*) _+$", details)
+    sections: dict[str, list[str]] = {}
+    for title, body in zip(parts[1::2], parts[2::2]):
+        sections.setdefault(title, []).append(re.split(r"(?m)^={3,} ", body)[0].strip("\n"))
+    locate = locator(root, folder)
+    for line, printed, rest in re.findall(
+        r"(?m)^((?:SUB)?(?:FAIL|ERROR)\S* (?:.*?\) )??(.+?\.\w+)(::.*| - .*|))$", summary
+    ):
+        ends = [match.start() for match in re.finditer(" - |$", rest)]
+        titles = (rest[2:end].replace("::", ".") or printed for end in ends)
+        body = next((sections[title].pop(0) for title in titles if sections.get(title)), "")
+        place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
+        message = normalised("\n".join([line, *re.findall(r"(?m)^E .*", body)]), root)
+        yield Problem(locate(printed) or "", int(place[1]) if place else 0, message, f"{line}\n{body}", True)
+
+
+def parse_tests(output: str, root: str, folder: str) -> list[Problem]:
+    """The failing tests in a runner's output, and the compiler's errors where it has one."""
+    locate = locator(root, folder)
+    found = list(parse_pytest(output, root, folder)) if " short test summary info =" in output else []
+    for heading, end in () if found else TEST_SHAPES:
+        for match in re.finditer(f"^{heading}$", output, re.M):
+            stop = re.compile(f"^(?:{end})", re.M).search(output, match.end() + 1, match.end() + 50_000)
+            text = output[match.start() : stop.start() if stop else match.end() + 50_000].rstrip()
+            parts = match.groupdict("")
+            printed = parts.get("path") or jest_file(output, match.start())
+            message = normalised(re.sub(TEST_NOISE, "", re.sub(r"(?<=\n) FAIL  .*\n", "", text)), root)
+            found.append(Problem(locate(printed) or "", int(parts.get("line") or 0), message, text, True))
+    compiled = parse_errors(output, root, folder, False) if any(end + ":" in output for end in COMPILED) else []
+    compiled = [error for error in compiled if error.path.endswith(COMPILED) and not re.match(MILD, error.message)]
+    return compiled + list({(problem.path, problem.message): problem for problem in found}.values())
+
+
+def jest_file(output: str, place: int) -> str:
+    start = output.rfind("FAIL ", 0, place)
+    name = re.compile(r"FAIL (?:\S+ )??(\S+\.\w+)(?: \(|$)", re.M).match(output, start) if start >= 0 else None
+    return name[1] if name else ""
+
+
+def stopped_early(output: str) -> bool:
+    return any(re.search(pattern, output, re.M) for pattern in STOPPED_EARLY)
+
+
+def ran_no_test(output: str) -> bool:
+    return bool(output) and bool(re.search(NO_TEST_RAN, output, re.M)) and not re.search(SOME_TEST_RAN, output, re.M)
+
+
+def split_by_age(
+    problems: Iterable[Problem], before: Iterable[Sequence[str]], renamed: Mapping[str, str]
+) -> tuple[list[Problem], list[Problem]]:
+    """The new problems and the old. They are counted, so a second identical one is new."""
+    known: Counter[tuple[str, str]] = Counter()
+    for path, message in before:
+        known[renamed.get(path, path), message.replace(basename(path), "") if path else message] += 1
+    new: list[Problem] = []
+    old: list[Problem] = []
+    for problem in problems:
+        key = problem.path, problem.message.replace(basename(problem.path), "") if problem.path else problem.message
+        known[key] -= 1
+        (old if known[key] >= 0 else new).append(problem)
+    return new, old
+
+
+# --- Related tests ---
+
+JS_ENDINGS = (".ts", ".tsx", ".mts", ".cts", ".js", ".jsx", ".mjs", ".cjs", ".vue", ".svelte")
+JS_MANIFESTS = "package.json,package-lock.json,pnpm-lock.yaml,pnpm-workspace.yaml,yarn.lock,bun.lock*"
+PYTHON_MANIFESTS = "pyproject.toml,setup.cfg,setup.py,tox.ini,requirements*.txt,uv.lock,poetry.lock"
+PYTEST_CONFIGS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+# Files that no test reads unless some source names them, or they lie among the tests.
+INERT = (
+    "*.md,*.mdx,*.rst,*.adoc,*.png,*.jpg,*.gif,*.svg,*.ico,*.log,LICENSE*,CHANGE*,AUTHORS*,CODEOWNERS,Dockerfile,docs"
+    ",.*,*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
+)
+DATA_FOLDERS = "test,tests,__tests__,testdata,fixtures,__fixtures__,__snapshots__,templates,resources"
+ANYTHING = "*"
+
+
+class Language(NamedTuple):
+    """How files depend on each other: a file depends on those whose `names` are among its `imports`."""
+
+    endings: tuple[str, ...]
+    manifests: str
+    tests: str = ""
+    imports: Callable[[str, str], Iterable[str]] | None = None
+    names: Callable[[str, str], Iterable[str]] | None = None
+
+
+def python_imports(path: str, text: str) -> Iterator[str]:
+    """Absolute imports and strings that look like modules by name; relative ones and what pytest loads by path."""
+    statement = r"(?m)(?:^|[:;])[ \t]*(?:from\s+(\.*)\s*([\w.]*)\s+)?import\s*(\([^)]*\)|(?:\\\r?\n|[^\n#;])+)"
+    strings = re.findall(r"""['"]([A-Za-z_][\w.]*)(?::[\w.]+)?['"]""", text)
+    loads_by_name = re.search(r"import_module|importorskip|__import__|pytest_plugins|runpy", text)
+    modules = [string for string in strings if "." in string or loads_by_name]
+    for dots, module, members in re.findall(statement, text):
+        words = re.findall(r"([\w.*]+)(?:\s+as\s+\w+)?", re.sub("#.*", "", members))
+        package = ["", *path.split("/")[: -len(dots)]] if dots else []
+        modules += [".".join([*package, *filter(None, [module]), word]) for word in words]
+    for module in modules:
+        yield from (".".join(module.split(".")[:end]) for end in range(1, module.count(".") + 2))
+    for folder in upward(dirname(path)):
+        package_name = ".".join(["", *filter(None, folder.split("/"))])
+        yield from (package_name, package_name + ".conftest")
+    computed = r"""(?:import_module|__import__)\(\s*(?!['"][\w.]+['"]\s*\))|iter_modules|walk_packages|entry_points\("""
+    starts_programs = matches(split_globs(PYTHON.tests + ",conftest.py," + DATA_FOLDERS), path)
+    if re.search(computed + r"|spec_from_file|run_path" + r"|subprocess|os\.system|pexpect" * starts_programs, text):
+        yield ANYTHING
+
+
+def python_names(root: str, path: str) -> Iterator[str]:
+    """The module's path, and its name from every folder that could be on sys.path."""
+    parts = re.sub(r"(/?__init__)?\.pyi?$", "", path).split("/")
+    yield ".".join(["", *filter(None, parts)])
+    for start in range(len(parts)):
+        if start == 0 or not exists(join(root, *parts[:start], "__init__.py")):
+            yield ".".join(parts[start:])
+
+
+def js_stem(path: str) -> str:
+    return re.sub(r"((^|/)index)?\.([cm]?[jt]sx?|vue|svelte)$", "", path)
+
+
+def js_imports(path: str, text: str) -> Iterator[str]:
+    for name in re.findall(r"""(?:\bfrom|\bimport|\b(?:import|require|mock|URL)\s*\()\s*['"]([^'"\n]+)['"]""", text):
+        local = js_stem(os.path.normpath(join(dirname(path), name)))
+        yield "/" + local.rstrip(".") if name[0] == "." else "/".join(name.split("/")[: 2 if name[0] == "@" else 1])
+        yield from ["#"] * (name[0] == "#")
+    if re.search(r"""\b(?:import|require)\(\s*[^'"\s)]|child_process|\bexeca\b|\btinyexec\b""", text):
+        yield ANYTHING
+
+
+def js_names(root: str, path: str) -> Iterator[str]:
+    """A file answers to its path, and may be behind its package's name or any `#` import."""
+    yield "/" + js_stem(path)
+    if not matches(split_globs(JS.tests), path):
+        yield from ("#", str(manifest(root, nearest_with(root, dirname(path), "package.json") or "").get("name")))
+
+
+@cache
+def manifest(root: str, folder: str) -> dict[str, Any]:
+    return read_json(join(root, folder, "package.json"))
+
+
+def go_imports(path: str, text: str) -> list[str]:
+    blocks = re.findall(r"(?m)^import\s*(\([^)]*\)|.*)", text)
+    return ["/" + dirname(path), *re.findall(r'"([^"\n]+)"', " ".join(blocks))]
+
+
+def go_names(root: str, path: str) -> Iterator[str]:
+    yield "/" + dirname(path)
+    home = nearest_with(root, dirname(path), "go.mod") or ""
+    module = re.search(r'(?m)^module\s+"?([^\s"]+)', read_text(root, home, "go.mod"))
+    if module:
+        yield join(module[1], relative(dirname(path), home)).rstrip("/")
+
+
+PYTHON = Language((".py", ".pyi"), PYTHON_MANIFESTS, "test_*.py,*_test.py", python_imports, python_names)
+JS_TESTS = "*.{test,spec}.*,*[-_]test.*,test-*.*,test.*,**/{test,__tests__}/**,!**/{fixtures,__fixtures__}/**"
+JS = Language(JS_ENDINGS, JS_MANIFESTS + ",tsconfig*.json", JS_TESTS, js_imports, js_names)
+GO = Language((".go",), "go.mod,go.sum,go.work", "*_test.go,!testdata,!vendor,!**/[_.]*/**", go_imports, go_names)
+RUST = Language((".rs",), "Cargo.toml,Cargo.lock")
+JVM = Language((".java", ".kt"), "pom.xml,*.gradle,*.gradle.kts,gradle.properties,libs.versions.toml")
+SWIFT = Language((".swift",), "Package.resolved")
+LANGUAGES = (PYTHON, JS, GO, RUST, JVM, SWIFT)
+
+
+def importers(tree: Tree, language: Language, versions: Mapping[str, str]) -> dict[str, list[str]]:
+    """For each imported name, the files that import it. What a file imports is kept by its content."""
+    assert language.imports
+    memo_path = join(tree.store, "caches", f"imports{language.endings[0]}-{__version__}.json")
+    memo, fresh = read_json(memo_path), {}
+    users: dict[str, list[str]] = {}
+    for path, version in versions.items():
+        key = f"{version} {path}"
+        known = memo.get(key)
+        fresh[key] = (
+            known if isinstance(known, list) else sorted(set(language.imports(path, read_text(tree.root, path))))
+        )
+        for name in fresh[key]:
+            users.setdefault(name, []).append(path)
+    if fresh != memo:
+        keep(memo_path, fresh)
+    return users
+
+
+def dependents(tree: Tree, language: Language, versions: Mapping[str, str], changed: Iterable[str]) -> set[str]:
+    """The changed files and all that may import them, however indirectly."""
+    users, names = importers(tree, language, versions), language.names
+    assert names
+    start = {*changed, *users.pop(ANYTHING, ())}
+    return reachable(start, lambda path: [user for name in names(tree.root, path) for user in users.pop(name, ())])
+
+
+def is_inert(language: Language, path: str) -> bool:
+    """Whether a file is prose, a picture or part of another stack, and lies apart from the tests."""
+    foreign = [other for other in LANGUAGES if other is not language]
+    if path.endswith(language.endings):
+        return False
+    if any(path.endswith(other.endings) for other in foreign):
+        return True
+    inert = split_globs(",".join([INERT, *(other.manifests for other in foreign)]))
+    return matches(inert, path) and not matches(split_globs(DATA_FOLDERS), dirname(path))
+
+
+def may_be_data(tree: Tree, language: Language, sources: Collection[str], others: Collection[str]) -> bool:
+    """Whether tests may read any of these files, none of which is source in their language."""
+    if not all(is_inert(language, path) for path in others):
+        return True
+    names = {basename(path) + quote for path in others for quote in "'\"`"}
+    names |= {f"*{os.path.splitext(path)[1]}{quote}" for path in others for quote in "'\"" if "." in path[1:]}
+    readers = (path for path in sources if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", path))
+    texts = (read_text(tree.root, path) for path in readers) if names else ()
+    return len(names) > 1000 or any(name in text for text in texts for name in names)
+
+
+def pytest_settings(root: str, folder: str) -> tuple[str, str]:
+    """The folder and the text of the settings that pytest would read."""
+    for above in upward(folder):
+        for name in PYTEST_CONFIGS:
+            section = re.search(r"(?ms)^\[(?:tool[.:])?pytest[.\w]*\].*?(?=^\[\w|\Z)", read_text(root, above, name))
+            if section:
+                return above, re.sub(r"(?m)^\s*#.*", "", section[0])
+    return folder, ""
+
+
+def setting(text: str, key: str) -> list[str]:
+    """The words of a key's value in INI or TOML."""
+    value = re.search(rf"(?m)^{key}\s*=\s*(\[[^]]*\]|.*(?:\n[ \t]+\S.*)*)", text)
+    return re.findall(r"""[^\s"',\[\]]+""", value[1]) if value else []
+
+
+def pytest_files(root: str, job: Job, sources: Iterable[str]) -> list[str]:
+    """The files that a bare pytest would collect. A file named to it is collected whatever the settings say."""
+    home, text = pytest_settings(root, job.folder)
+    options = " ".join([*setting(text, "addopts"), job.line.command])
+    left_out = re.findall(r"--ignore(?:-glob)?[= ](\S+)", options)
+    left_out = [f"!/{os.path.normpath(join(job.folder, path))}".replace("*", "**") for path in left_out]
+    left_out += [f"!**/{name}/**" for name in setting(text, "norecursedirs") or (".*", "build", "dist", "venv")]
+    paths = [os.path.normpath(join(home, path)) for path in setting(text, "testpaths")] if home == job.folder else []
+    places = tuple(f"/{path}{end}" for path in paths if path != "." for end in ("", "/**"))
+    named = (*(setting(text, "python_files") or split_globs(PYTHON.tests)), *left_out)
+    return [path for path in sources if matches(named, path) and matches(places or ("*",), path)]
+
+
+def runner_settings(root: str, job: Job, language: Language, sources: Iterable[str]) -> str:
+    """The text in which a runner names the code that it loads by itself: plugins, set-up files and the like."""
+    if language is PYTHON:
+        plugins = re.findall(r"(?s)pytest11.*?(?:\n\n|\Z)", read_text(root, job.folder, "pyproject.toml"))
+        loaded = re.findall(
+            r"(?:-p\W+|pytest11[^=]*=\W*)([\w.]+)", pytest_settings(root, job.folder)[1] + "".join(plugins)
+        )
+        return " ".join(f"/{name.rpartition('.')[2]}." for name in loaded)
+    configs = [name for name in entries(join(root, job.folder)) if re.match(r"(vite|vitest|jest)\.\w+\.\w+$", name)]
+    text = "".join(read_text(root, job.folder, name) for name in configs) + json.dumps(
+        manifest(root, job.folder).get("jest")
+    )
+    loaded = re.findall(r"(?:setupFiles\w*|global(?:Setup|Teardown)|testEnvironment)\W+?(\[[^]]*|.*)", text)
+    return " ".join([*loaded, job.line.command, *(f"/{name}" for name in configs)])
+
+
+def defies_selection(root: str, job: Job, sources: Collection[str]) -> bool:
+    """Whether pytest here loads or leaves out files in ways that imports do not show."""
+    settings = pytest_settings(root, job.folder)[1] + job.line.command
+    conftests = (read_text(root, path) for path in sources if basename(path) == "conftest.py")
+    hooks = any(
+        re.search("collect_ignore|pytest_ignore_collect|pytest_collect_file|django", text) for text in conftests
+    )
+    return (
+        hooks
+        or bool(re.search("DJANGO_SETTINGS|--ds|--doctest", settings))
+        or exists(join(root, job.folder, "manage.py"))
+    )
+
+
+class Selection(NamedTuple):
+    """The test files to run. `whole` says that no selection can be trusted, and then they are all the tests."""
+
+    tests: list[str]
+    whole: bool
+    needed: bool = True
+
+
+def select_tests(tree: Tree, now: Snapshot, job: Job, language: Language | None) -> Selection:
+    versions = all_versions(tree, now)
+    if language is None:
+        return select_by_name(tree, job, [path for path in versions if is_under(path, job.folder)])
+    versions = {path: version for path, version in versions.items() if path.endswith(language.endings)}
+    sources = [path for path in versions if is_under(path, job.folder)]
+    tests = sorted(test_files(tree.root, job, language, sources))
+    changed = [path for path in job.files if path.endswith(language.endings)]
+    data = may_be_data(tree, language, sources, set(job.files) - set(changed))
+    if job.whole or data or not all(path in versions and "testdata/" not in path for path in changed):
+        return Selection(tests, True)
+    if not changed or not language.imports:
+        return Selection(tests, bool(changed), needed=bool(changed))
+    reached = dependents(tree, language, versions, changed)
+    settings = runner_settings(tree.root, job, language, sources)
+    stems = {os.path.splitext(basename(path))[0] for path in reached - set(tests)}
+    loaded = stems & set(re.findall(r"""(?<=[/'"])[\w.-]+?(?=(?:\.[cm]?[jt]sx?|\.)?(?:['"\s]|$))""", settings))
+    related = [path for path in tests if path in reached]
+    # Runners read `[` in a name as a pattern or a parameter.
+    odd = any("[" in path for path in related)
+    if loaded or odd or (job.line.tool == "pytest" and defies_selection(tree.root, job, sources)):
+        return Selection(tests, True)
+    return Selection(related, False)
+
+
+def test_files(root: str, job: Job, language: Language, sources: Iterable[str]) -> Iterable[str]:
+    if job.line.tool == "pytest":
+        return pytest_files(root, job, sources)
+    globs = split_globs("test*.py,*_test.py" if language is PYTHON else language.tests)
+    module = partial(nearest_with, root, name="go.mod")
+    own = (path for path in sources if language is not GO or module(dirname(path)) == module(job.folder))
+    return (path for path in own if matches(globs, path))
+
+
+def select_by_name(tree: Tree, job: Job, paths: Iterable[str]) -> Selection:
+    """For a language whose imports we do not read: changed tests alone, and for any other change all of them."""
+    named = r"(?i)(^|[/_.-])(tests?|spec)[_.-][^/]*$|[a-z](Test|Spec)s?\.\w+$|\.(bats|t)$"
+    tests = sorted(path for path in paths if job.line.covers(path) and re.search(named, path))
+    only_tests = not job.whole and set(job.files) <= set(tests)
+    return Selection(list(job.files), False) if only_tests else Selection(tests, True)
+
+
+def dependent_packages(tree: Tree, now: Snapshot, changed: Iterable[str]) -> set[str]:
+    """The packages of a JavaScript workspace that depend on a changed file. All may depend on the root's files."""
+    owners = {nearest_with(tree.root, folder, "package.json") for folder in set(map(dirname, changed))}
+    if not owners - {None}:
+        return set()
+    packages = {dirname(path) for path in all_versions(tree, now) if basename(path) == "package.json"}
+    if "" in owners and workspace_globs(tree.root, ""):
+        return packages
+    users: dict[str, list[str]] = {}
+    for folder in packages:
+        for name in js_dependencies(manifest(tree.root, folder)):
+            users.setdefault(name, []).append(folder)
+
+    def users_of(folder: str) -> list[str]:
+        return users.get(str(manifest(tree.root, folder).get("name")), [])
+
+    return reachable([user for owner in owners if owner is not None for user in users_of(owner)], users_of)
+
+
+def workspace_globs(root: str, folder: str) -> tuple[str, ...]:
+    """Globs for the package.json of each member of the workspace in this folder."""
+    declared = manifest(root, folder).get("workspaces")
+    section = re.search(r"(?ms)^packages:(.*?)(?=^\w|\Z)", read_text(root, folder, "pnpm-workspace.yaml"))
+    patterns = re.findall(r"(?!-\s)[!\w.*@{][^\s'\",\]]*", re.sub("#.*", "", section[1])) if section else []
+    patterns += map(str, listed(dig(declared, "packages") or declared))
+    paths = ((one[:1] == "!", os.path.normpath(join(folder, one.lstrip("!"), "package.json"))) for one in patterns)
+    return tuple("!" * excluded + "/" + path for excluded, path in paths)
+
+
+def js_dependencies(package: Mapping[str, Any]) -> set[str]:
+    return {
+        str(name) for key, names in package.items() if key.lower().endswith("dependencies") for name in listed(names)
+    }
+
+
+# --- Tools ---
+
+NPX = r"\bnpx +(?:--no|--no-install) +(?:-- +)?([\w@./-]+)"
+
+
+class Place(NamedTuple):
+    """Where a job runs: the project or a copy of it, and the variables that it gets there."""
+
+    root: str
+    env: Mapping[str, str | None] = {}
+
+
+class Call(NamedTuple):
+    """A command for `sh`, and the file names that it gets as arguments. `flags` go right after the tool's name."""
+
+    command: str
+    files: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    subset: bool = False
+    builds: bool = False  # it writes into the project, so it runs in a copy
+
+
+@contextmanager
+def no_caches(tree: Tree, job: Job, place: Place, home: str) -> Iterator[dict[str, str]]:
+    yield {}
+
+
+@contextmanager
+def fresh_bytecode(tree: Tree, job: Job, place: Place, home: str) -> Iterator[dict[str, str]]:
+    """Python trusts a .pyc with the source's size and second, so those of changed files go, before and after."""
+
+    def drop() -> None:
+        stems = {os.path.splitext(path)[0] for path in job.scope.changed if path.endswith(".py")}
+        for folder in set(map(dirname, stems)):
+            for name in entries(join(place.root, folder, "__pycache__")):
+                if join(folder, name.partition(".")[0]) in stems:
+                    remove(join(place.root, folder, "__pycache__", name))
+
+    tidy = tree.top and is_ignored(tree.root, join(job.folder, "__pycache__/a.pyc"))
+    options = f"-o cache_dir={shlex.quote(home)} {os.environ.get('PYTEST_ADDOPTS', '')}"
+    drop()
+    yield {"PYTEST_ADDOPTS": options, "PYTHONPYCACHEPREFIX": "", "PYTHONDONTWRITEBYTECODE": "" if tidy else "1"}
+    drop()
+
+
+@contextmanager
+def fresh_mypy_cache(tree: Tree, job: Job, place: Place, home: str) -> Iterator[dict[str, str]]:
+    """mypy trusts a file's size and second too. Its cache goes if a file changed since, yet claims to be older."""
+    began, ended = (read_json(home + ".json").get(key, default) for key, default in (("began", 0), ("ended", NEVER)))
+    files = (lstat(join(place.root, path)) for path in job.scope.changed if path.endswith(PYTHON.endings))
+    if any(info and info.st_ctime >= began - 0.02 and int(info.st_mtime) <= ended for info in files):
+        remove(home)
+    began = time.time()
+    keep(home + ".json", {"began": began})
+    yield {"MYPY_CACHE_DIR": home if place.root == tree.root else os.devnull}
+    keep(home + ".json", {"began": began, "ended": time.time()})
+
+
+@contextmanager
+def fresh_cargo_build(tree: Tree, job: Job, place: Place, home: str) -> Iterator[dict[str, str]]:
+    """Cargo trusts modification times, so a package with a moved or backdated file is cleaned. A copy builds apart."""
+    infos = {path: lstat(join(place.root, path)) for path in job.files}
+    backdated = [path for path, info in infos.items() if info and info.st_ctime - info.st_mtime > 0.05]
+    env = {} if place.root == tree.root else {"CARGO_TARGET_DIR": home}
+    for folder in {nearest_with(place.root, dirname(path), "Cargo.toml") or job.folder for path in backdated}:
+        name = re.search(r'(?s)\[package\].*?\bname\s*=\s*"(.+?)"', read_text(place.root, folder, "Cargo.toml"))
+        if name and not env:
+            execute(["cargo", "clean", "--offline", "-p", name[1]], join(place.root, folder), {}, within(30))
+    yield env
+
+
+def plain_calls(call: Call, folder: str, home: str) -> list[Call]:
+    return [call]
+
+
+def tsconfig_references(path: str) -> list[str]:
+    paths = (dig(item, "path") for item in listed(jsonc_object(read_text(path)).get("references")))
+    return [tsconfig_file(join(dirname(path), other)) for other in paths if isinstance(other, str)]
+
+
+def tsconfig_file(path: str) -> str:
+    return os.path.normpath(join(path, "tsconfig.json") if isdir(path) else path)
+
+
+def tsc_calls(call: Call, folder: str, home: str) -> list[Call]:
+    """`tsc -p` checks nothing in a solution-style config, and trusts the stale builds of references.
+
+    So a solution is checked project by project, and projects that build on each other with `-b`, in a copy.
+    """
+    option = r""" (?:-p|--project) +('[^']*'|"[^"]*"|\S+)"""
+    if "--noEmit" not in call.command or re.search(r" (-b|--build)\b|[;&|]", call.command) or call.files:
+        return [call]
+    named = re.search(option, call.command)
+    project = tsconfig_file(join(folder, named[1].strip("'\"") if named else ""))
+    projects, command = tsconfig_references(project), re.sub(option, "", call.command)
+    solution = jsonc_object(read_text(project))
+    has_files = solution.get("include") or solution.get("files", "include" not in solution)
+    if projects and (has_files or any(map(tsconfig_references, projects))):
+        flags = ("-b", os.path.relpath(project, folder), "--force")
+        return [Call(re.sub(r" --noEmit( true)?", "", command), flags=flags, builds=True)]
+    calls = []
+    for config in (os.path.relpath(path, folder) for path in projects or [project]):
+        cached = () if "ncremental" in command else ("--incremental", "--tsBuildInfoFile", join(home, digest(config)))
+        calls.append(Call(command, flags=("-p", config, *cached)) if projects else call._replace(flags=cached))
+    return calls
+
+
+class Tool(NamedTuple):
+    """What we know about one tool. A tool with no row runs as it is written."""
+
+    language: Language | None = None
+    configs: str = ""  # a change to one of these, or to a manifest, may change any result
+    flags: tuple[str, ...] = ()  # added unless the command has them
+    after: str = ""  # the words that the flags follow, where that is more than the tool's name
+    subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
+    everything: tuple[str, ...] | None = None  # the arguments for the whole suite; None names every test file
+    selects: tuple[str, str] | None = None  # the words that make it pick related tests, and those for all tests
+    lane: str = ""  # tools in one lane share a build folder
+    caches: Callable[[Tree, Job, Place, str], AbstractContextManager[dict[str, str]]] = no_caches
+    calls: Callable[[Call, str, str], list[Call]] = plain_calls
+
+
+TSC = Tool(JS, calls=tsc_calls)
+CARGO = Tool(RUST, lane="cargo", caches=fresh_cargo_build)
+UNITTEST = Tool(PYTHON, caches=fresh_bytecode)
+TOOLS = {
+    "tsc": TSC,
+    "vue-tsc": TSC,
+    "eslint": Tool(JS, "eslint.config.*,.eslintrc*,.eslintignore"),
+    "biome": Tool(JS, "biome.json,biome.jsonc"),
+    "oxlint": Tool(JS, ".oxlintrc.json,oxlint.config.*"),
+    "vitest": Tool(
+        JS,
+        "vite.config.*,vitest.config.*,vitest.workspace.*",
+        flags=("--passWithNoTests",),
+        after=r"vitest\S*(?: +(?:related|run)\b)?",
+        subset_flags=("--coverage.enabled=false",),
+        everything=(),
+        selects=(" related", " run"),
+    ),
+    "jest": Tool(
+        JS,
+        "jest.config.*,babel.config.*,.babelrc*,.swcrc",
+        flags=("--passWithNoTests",),
+        subset_flags=("--coverage=false",),
+        everything=(),
+        selects=(" --findRelatedTests", ""),
+    ),
+    "node --test": Tool(JS, flags=("--test-reporter=spec",), after="--test(?!-)", everything=()),
+    "ruff": Tool(PYTHON, "ruff.toml,.ruff.toml", ("--no-fix", "--force-exclude"), after=r"ruff\S* +check"),
+    "mypy": Tool(PYTHON, "mypy.ini,.mypy.ini", ("--no-pretty",), caches=fresh_mypy_cache),
+    "pyright": Tool(PYTHON, "pyrightconfig.json"),
+    "pytest": Tool(
+        PYTHON,
+        ",".join(PYTEST_CONFIGS),
+        flags=("-rfE", "--continue-on-collection-errors", "--maxfail=0"),
+        everything=(),
+        caches=fresh_bytecode,
+    ),
+    "unittest": UNITTEST,
+    "manage.py": UNITTEST._replace(everything=()),
+    "go vet": Tool(GO),
+    "go test": Tool(GO, everything=("./...",)),
+    "cargo check": CARGO,
+    "cargo clippy": CARGO,
+    "cargo test": CARGO._replace(flags=("--no-fail-fast",)),
+    **dict.fromkeys(("mvn", "mvnw", "gradle", "gradlew"), Tool(JVM, lane="jvm")),
+    **dict.fromkeys(("swift build", "swift test"), Tool(SWIFT, lane="swift")),
+}
+
+
+def tool_of(line: Line) -> Tool:
+    return TOOLS.get(line.tool, Tool())
+
+
+def selects_tests(line: Line) -> bool:
+    words = tool_of(line).selects
+    return bool(words and words[0] in line.command)
+
+
+def is_test_line(line: Line) -> bool:
+    return line.mode in ("tests", "e2e") or selects_tests(line)
+
+
+def node_program(folder: str, name: str) -> str | None:
+    paths = (join(above, "node_modules/.bin", name) for above in upward(folder))
+    return next((path for path in paths if exists(path)), None)
+
+
+def shell_script(line: Line, call: Call, folder: str) -> str:
+    """The text for `sh`. File names are not in it: they arrive as "$@"."""
+    tool, command = tool_of(line), call.command
+    wanted = (*call.flags, *tool.flags, *(tool.subset_flags if call.subset else ()))
+    flags = "".join(
+        f" {shlex.quote(flag)}" for flag in wanted if flag in call.flags or flag.split("=")[0] not in command
+    )
+    if flags:
+        own = tool_call(command)
+        after = tool.after or re.escape(line.tool).replace(r"\ ", " +") + r"\S*"
+        command = command[: -len(own)] + re.sub(after, lambda match: match[0] + flags, own, count=1)
+
+    def installed(match: re.Match[str]) -> str:
+        # npx is slow, and for a missing tool it asks the registry for a package of that name.
+        program = node_program(folder, match[1])
+        if not program:
+            raise Unavailable(f"{match[1]} is not installed (no node_modules/.bin/{match[1]})")
+        return shlex.quote(os.path.relpath(program, folder))
+
+    command = re.sub(NPX, installed, command) if "npx" in command else command
+    if "{" in command:
+        command = re.sub(PLACEHOLDER, lambda match: match[0] if match[1] == "evidence" else '"$@"', command)
+    return command + ' "$@"' if line.mode == "files" and "{files}" not in call.command else command
+
+
+def as_argument(path: str, folder: str) -> str:
+    """A file's name from the job's folder, in a form that no tool takes for an option."""
+    name = relative(path, folder) if is_under(path, folder) else os.path.relpath(path, folder)
+    return "./" + name if name[0] in "-@+!" else name
+
+
+# --- Planning ---
+
+
+def affects_all(line: Line, path: str) -> bool:
+    """Whether this is a config or manifest of the line's tool. Those count without a glob, unless one excludes them."""
+    tool = tool_of(line)
+    manifests = tool.language.manifests if tool.language else ""
+    # A manifest says little to a linter that reads one file at a time, except where it holds the linter's settings.
+    if line.mode == "files" and not is_test_line(line):
+        manifests = "pyproject.toml" if tool.language is PYTHON else ""
+    excluded = tuple(glob[1:] for glob in line.globs if glob[0] == "!")
+    return matches(split_globs(f"{tool.configs},{manifests}"), path) and not matches(excluded, path)
+
+
+def folders_of(tree: Tree, now: Snapshot, line: Line) -> set[str]:
+    """Every folder that a line can run in."""
+    if not line.folder.startswith("@"):
+        return {line.folder}
+    folders = {dirname(path) for path in all_versions(tree, now) if line.covers(path)}
+    return {home for folder in folders if (home := nearest_with(tree.root, folder, line.folder[1:])) is not None}
+
+
+def jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
+    """A job for each folder with changed files of this line, or with a config or a dependency that changed."""
+    home = cache(lambda folder: nearest_with(tree.root, folder, line.folder[1:]))
+    files: dict[str, list[str]] = {}
+    for path in filter(line.covers, scope.changed):
+        folder = home(dirname(path)) if line.folder.startswith("@") else line.folder
+        if folder is not None:
+            files.setdefault(folder, []).append(path)
+    whole = set()
+    if line.mode in ("files", "filter", "tests") and line.tool in TOOLS:
+        configs = {dirname(path) for path in scope.changed if affects_all(line, path)}
+        users = users_of_changes(tree, now, line, scope)
+        for folder in folders_of(tree, now, line) if configs or users else ():
+            above = any(is_under(folder, place) for place in configs)
+            below = line.folder == folder and any(is_under(place, folder) for place in configs)
+            if (above or below or folder in users) and isdir(join(tree.root, folder)):
+                whole.add(folder)
+    return [
+        Job(line, folder, tuple(files.get(folder, ())), scope, folder in whole) for folder in sorted({*files, *whole})
+    ]
+
+
+def users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set[str]:
+    if tool_of(line).language is not JS or not line.folder or not (line.mode == "filter" or is_test_line(line)):
+        return set()
+    sources = (path for path in scope.changed if matches(line.globs, path) and not is_inert(JS, path))
+    return dependent_packages(tree, now, (path for path in sources if not matches(split_globs(JS.tests), path)))
+
+
+def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope_of: Callable[[Line], Scope]) -> list[Job]:
+    """The jobs, in the config's order. A database line is always there, and starts only if a job below it runs."""
+    jobs = []
+    for line in lines:
+        found = jobs_for(tree, now, line, scope_of(line))
+        if line.mode in DATABASE_MODES and not found:
+            found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope_of(line))]
+        if line.mode == "files" and not is_test_line(line):
+            found = [job for job in found if job.whole or any(isfile(join(tree.root, path)) for path in job.files)]
+        jobs += found
+    while jobs and jobs[-1].line.mode in DATABASE_MODES and not jobs[-1].files:
+        jobs.pop()
+    return jobs
+
+
+def call_for(tree: Tree, now: Snapshot, job: Job) -> Call | None:
+    """What to run for a job, or None if no test is related. Paths are the project's."""
+    line = job.line
+    if line.mode == "tests" or selects_tests(line):
+        return test_call(tree, now, job)
+    if line.mode != "files":
+        return Call(line.command)
+    asked = sorted(path for path in all_versions(tree, now) if is_under(path, job.folder)) if job.whole else job.files
+    files = tuple(path for path in asked if line.covers(path) and isfile(join(tree.root, path)))
+    return Call(line.command, files) if files else None
+
+
+def test_call(tree: Tree, now: Snapshot, job: Job) -> Call | None:
+    line, tool = job.line, tool_of(job.line)
+    takes_files = selects_tests(line) or "{test" in line.command
+    guessed = (one for one in LANGUAGES if one.imports and any(path.endswith(one.endings) for path in job.files))
+    language = tool.language or next(guessed, None)
+    if not takes_files and not tool.language:
+        return Call(line.command)
+    tests, whole, needed = select_tests(tree, now, job, language)
+    if not needed:
+        return None
+    if not takes_files or (whole and tool.everything is not None):
+        return whole_suite(line)
+    if selects_tests(line):
+        # The runner follows imports itself. We add the tests that reach code in other ways.
+        tests = sorted({*tests, *(path for path in job.files if path.endswith(JS_ENDINGS))})
+    return Call(line.command, tuple(tests), subset=not whole) if tests else None
+
+
+def whole_suite(line: Line) -> Call:
+    tool = tool_of(line)
+    command = line.command.replace(*tool.selects, 1) if tool.selects else line.command
+    return Call(re.sub(r"\{test(s|_dirs)\}", " ".join(tool.everything or ()), command))
+
+
+def arguments(job: Job, call: Call) -> list[str]:
+    if "{test_dirs}" not in call.command:
+        return [as_argument(path, job.folder) for path in call.files]
+    return sorted({join(".", dirname(relative(path, job.folder))).rstrip("/") for path in call.files})
+
+
+# --- Copies ---
+
+DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn")
+LOCK_FILES = "*.lock,*-lock.json,*-lock.yaml,requirements*.txt"
+MAX_IGNORED_FILES = 2000
+# A copy shares the project's dependencies, so no package manager may install from it.
+NO_INSTALLS = {"UV_NO_SYNC": "1", "pnpm_config_verify_deps_before_run": "false"}
+
+
+@contextmanager
+def copy_of(tree: Tree, snapshot: Snapshot, ignored_until: float) -> Iterator[str]:
+    """The root of a temporary copy of a snapshot, which shares the project's installed dependencies.
+
+    Other ignored files come along only if they were last written before `ignored_until`: a later one may have
+    been built from the new code.
+    """
+    with scratch_folder() as scratch:
+        source = tree.top or tree.root
+        top = join(scratch, basename(source))
+        root = join(top, tree.prefix).rstrip("/")
+        os.makedirs(root)
+        if snapshot.head:
+            export_commit(tree.top, snapshot.head, top)
+        restore(tree, snapshot.files, root)
+        for path in ignored_paths(tree):
+            with suppress(OSError):
+                share(source, top, path, ignored_until)
+        yield root
+
+
+def restore(tree: Tree, versions: Mapping[str, str], root: str) -> None:
+    for path in versions:
+        if os.path.realpath(dirname(join(root, path))) == dirname(join(root, path)):
+            remove(join(root, path))
+    for path, version in sorted(versions.items()):
+        target, data = join(root, path), contents(tree, {path: version}).get(path)
+        if version.startswith(STAMPED):
+            data = os.fsencode(join(tree.root, path)) if version.endswith(stamp(lstat(join(tree.root, path)))) else None
+        elif version and data is None:
+            raise Unavailable(f"the earlier content of {path} is no longer stored")
+        if data is not None and version.startswith((LINK, STAMPED)):
+            os.makedirs(dirname(target), exist_ok=True)
+            os.symlink(data, os.fsencode(target))
+        elif data is not None:
+            write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+
+
+def ignored_paths(tree: Tree) -> list[str]:
+    """What a snapshot leaves out, from the top of the work tree. A folder stands for all that is in it."""
+    if not tree.top:
+        folders = {above for path in walk(tree.root) for above in upward(dirname(path))}
+        return [join(one, name) for one in folders for name in BUILD_FOLDERS if isdir(join(tree.root, one, name))]
+    options = ["-z", "-o", "-i", "--exclude-standard", "--directory", "--exclude=node_modules", "--exclude=.venv"]
+    return [path.rstrip("/") for path in records(git(tree.top, "ls-files", *options))]
+
+
+def share(source: str, top: str, path: str, until: float) -> None:
+    from itertools import islice
+
+    real, target = join(source, path), join(top, path)
+    if os.path.lexists(target) or not isdir(dirname(target)):
+        return
+    if basename(path) == "node_modules":
+        link_modules(source, top, path)
+    elif basename(path) in DEPENDENCY_FOLDERS or exists(join(real, "pyvenv.cfg")):
+        os.symlink(real, target)
+    elif basename(path) not in CACHE_FOLDERS | {"target", ".build", ".gradle"}:
+        is_folder = isdir(real) and not os.path.islink(real)
+        names = islice(walk(real, CACHE_FOLDERS), MAX_IGNORED_FILES + 1) if is_folder else [""]
+        files = [join(path, name).rstrip("/") for name in names]
+        # A link holds nothing of the new code once it has been pointed at the copy.
+        written = [changed_at(join(source, name)) for name in files if not os.path.islink(join(source, name))]
+        for name in files if len(files) <= MAX_IGNORED_FILES and max(written, default=0) < until else ():
+            copy_ignored(source, top, name)
+
+
+def copy_ignored(source: str, top: str, path: str) -> None:
+    os.makedirs(dirname(join(top, path)), exist_ok=True)
+    if os.path.islink(join(source, path)):
+        link_into_copy(source, top, path)
+    elif (data := read_bytes(join(source, path))) is not None:
+        write_file(join(top, path), data, os.stat(join(source, path)).st_mode)
+
+
+def link_into_copy(source: str, top: str, path: str) -> None:
+    """Link a path of the copy to the project's, unless that leads to the project's own code: then to the copy's."""
+    real = os.path.realpath(join(source, path))
+    own = is_under(real, source) and "node_modules" not in relative(real, source).split("/")
+    os.symlink(join(top, relative(real, source)) if own else join(source, path), join(top, path))
+
+
+def link_modules(source: str, top: str, path: str) -> None:
+    """Link each package on its own, because some are links to the workspace's."""
+    os.mkdir(join(top, path))
+    for name in set(entries(join(source, path))) - {".vite", ".vite-temp", ".cache", ".tmp"}:
+        (link_modules if name.startswith("@") else link_into_copy)(source, top, join(path, name))
+
+
+def virtual_env(root: str, job: Job) -> str:
+    folders = (join(above, name) for above in upward(join(root, job.folder).rstrip("/")) for name in (".venv", "venv"))
+    found = next((folder for folder in folders if exists(join(folder, "pyvenv.cfg"))), "")
+    if not found and "poetry run" in job.line.command:
+        ran = execute(["poetry", "env", "info", "-p"], join(root, job.folder), {}, within(30), stderr=subprocess.PIPE)
+        found = as_text(ran.out).strip()
+    return found or os.environ.get("VIRTUAL_ENV", "")
+
+
+def site_packages(venv: str) -> list[str]:
+    return [join(venv, "lib", name, "site-packages") for name in entries(join(venv, "lib"))] if venv else []
+
+
+def copy_place(tree: Tree, job: Job, root: str, env: Mapping[str, str | None]) -> Place:
+    """A copy's variables. Its source comes first on Python's path, ahead of an editable install."""
+    venv = virtual_env(tree.root, job)
+    files = (join(site, name) for site in site_packages(venv) for name in entries(site))
+    pointers = "\n".join(read_text(path) for path in files if path.endswith((".pth", "_finder.py")))
+    pointers += "\n" + os.environ.get("PYTHONPATH", "").replace(os.pathsep, "\n")
+    folders = [path[1:] for path in re.findall(rf"(?m)^{re.escape(tree.root)}(/.*|)$", pointers)]
+    folders += [dirname(path) for path in re.findall(rf"'{re.escape(tree.root)}/([^'\n]*)'", pointers)]
+    for path in (path for path in job.scope.changed if path.endswith(".py")):
+        above = list(upward(dirname(path)))
+        outside = [folder for folder in above if not exists(join(tree.root, folder, "__init__.py"))]
+        folders += [folder for folder in outside if basename(folder) == "src"] or (
+            outside[:1] if outside[:1] != above[:1] else []
+        )
+    search = [*(join(root, folder) for folder in dict.fromkeys(folders)), os.environ.get("PYTHONPATH", "")]
+    python = {"PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONDONTWRITEBYTECODE": "1"}
+    shared = {"VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else {}
+    return Place(root, {**env, **NO_INSTALLS, **python, **shared})
+
+
+def installed_stamps(root: str, job: Job) -> dict[str, float]:
+    """When each .env file and installed package that a job can see was last written."""
+    folders = [join(above, "node_modules") for above in upward(join(root, job.folder).rstrip("/"))]
+    folders += site_packages(virtual_env(root, job))
+    paths = [join(folder, name) for folder in folders for name in entries(folder)]
+    records_of_installs = (".package-lock.json", ".modules.yaml", ".yarn-integrity", ".yarn-state.yml", ".prisma")
+    paths = [path for path in paths if basename(path)[0] not in "._" or path.endswith((*records_of_installs, ".pth"))]
+    # Python writes bytecode into a package's folder, so there the record of the install stands for it.
+    paths = [path for path in paths if "node_modules" in path or "." in basename(path)]
+    return {path: changed_at(path) for path in (*paths, *env_files(root, job.folder))}
+
+
+def dependencies_replaced(tree: Tree, job: Job) -> bool:
+    """Whether the change replaced installed packages. A copy shares the new ones, so it can't show the old state."""
+    manifests = split_globs(f"{LOCK_FILES},package.json,pyproject.toml")
+    paths = [path for path in job.scope.changed if matches(manifests, path)]
+    if not paths or max(installed_stamps(tree.root, job).values(), default=0) < job.scope.old.time:
+        return False
+    pin = r"""[=~^<>@]=?\s*\d+\.\d|"(?!version")[^"]+": "\d+\.\d|-\d+\.\d[\w.]*\.tar\.gz|"resolved":|"integrity":"""
+    for path, text in texts_at(tree, job.scope.old, paths).items():
+        lines = ({line.strip(" \t,") for line in one.splitlines()} for one in (text, read_text(tree.root, path)))
+        if any(re.search(pin, line) for line in next(lines) - next(lines)):
+            return True
+    return False
+
+
+# --- Runner ---
+
+ACTIVE = "DONEGUARD_ACTIVE"
+CHECK_ENV = {"CI": "1", "RUFF_NO_CACHE": "true"}
+BROKEN_CONFIG = r"(?m)^\S+\.(toml|ini|cfg): (\[mypy|Invalid|Expected|File contains|No \[mypy)"
+
+
+class Attempt(NamedTuple):
+    """One run of a job's command. `partial` says that some errors may not be in the output."""
+
+    code: int
+    output: str
+    problems: list[Problem]
+    partial: bool
+    command: str
+
+
+def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
+    """Run a job's command in one place. Raises Unavailable if its tool is missing or its time runs out."""
+    tree, tool = run.tree, tool_of(job.line)
+    real = place.root == tree.root
+    name = digest(tool.lane or job.key, job.folder, real)
+    home, folder = join(tree.store, "caches", name), join(place.root, job.folder).rstrip("/")
+    if not isdir(folder):
+        raise Unavailable(f"its folder {job.folder} does not exist")
+    calls = tool.calls(call, folder, home)
+    with ExitStack() as stack:
+        if real and calls[0].builds:
+            place = copy_place(tree, job, stack.enter_context(copy_of(tree, run.now, NEVER)), place.env)
+        if tool.lane or tool.caches is fresh_mypy_cache:
+            stack.enter_context(locked(join(tree.store, "locks", name), run.deadline))
+        caches = fresh_bytecode if tool.caches is no_caches and has_python(job) else tool.caches
+        env = {**CHECK_ENV, ACTIVE: tree.root, **stack.enter_context(caches(tree, job, place, home)), **place.env}
+        return read_runs(job, place, *run_calls(run, job, calls, Place(place.root, env)))
+
+
+def has_python(job: Job) -> bool:
+    return job.line.tool not in TOOLS and job.line.mode != "files" and any(path.endswith(".py") for path in job.files)
+
+
+def run_calls(run: Run, job: Job, calls: Sequence[Call], place: Place) -> tuple[list[Ran], str]:
+    folder = join(place.root, job.folder).rstrip("/")
+    limit = within(job.line.timeout)
+    runs, shown = [], []
+    for call in calls:
+        script, names = shell_script(job.line, call, folder), arguments(job, call)
+        shown.append(script.replace('"$@"', shlex.join(names[:10]) + " …" * (len(names) > 10)).strip())
+        for batch in batches(names):
+            runs.append(execute(["/bin/sh", "-c", script, "sh", *batch], folder, place.env, min(limit, run.deadline)))
+            if runs[-1].code is None:
+                raise Unavailable(out_of_time(job.line, limit <= run.deadline))
+    return runs, "; ".join(shown)
+
+
+def out_of_time(line: Line, own_limit: bool) -> str:
+    if own_limit:
+        return f"timed out after {line.timeout:g} s (timeout=SECONDS on its line allows more)"
+    return "timed out: it did not finish before the stop's deadline"
+
+
+def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Attempt:
+    code = next((ran.code for ran in runs if ran.code), 0)
+    raw = as_text(b"".join(ran.out for ran in runs)[-MAX_OUTPUT:]).rstrip()
+    known = variables(place.root, job.folder) if raw else []
+    output = redact(printable(raw), known) if raw else ""
+    if job.line.tool == "mypy" and re.search(BROKEN_CONFIG, output):
+        code = code or 1
+    if not code:
+        return Attempt(0, output, [], False, command)
+    check_installed(job, code, output)
+    if is_test_line(job.line):
+        problems = parse_tests(output, place.root, job.folder)
+    else:
+        problems = parse_errors(output, place.root, job.folder, bool(re.search(WARNINGS_FAIL, command)))
+    crashed = code < 0 or code > 128 or sum(len(ran.out) for ran in runs) >= MAX_OUTPUT
+    hidden = stopped_early(output) or " && " in tool_call(job.line.command)
+    return Attempt(code, output, [] if crashed else problems, hidden, redact(command, known))
+
+
+def check_installed(job: Job, code: int, output: str) -> None:
+    """A missing tool is a skip, unless the change itself removed the program or wrote the call."""
+    missing = re.search(r"(?im)^.*(not found|no such file).*\Z", output) if code == 127 else None
+    missing = missing or (re.search(MISSING_TOOL, output, re.M) if len(output) < 5000 else None)
+    if missing and not {basename(path) for path in job.scope.changed} & set(re.split(r"[\s/:'\"]+", missing[0])):
+        raise Unavailable(re.sub(r"^(/bin/)?sh: (line )?(\d+: )?", "", missing[0].strip()))
+
+
+def baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
+    return join(tree.store, "baselines", digest(job.key, call.command, call.files, *state))
+
+
+def baseline_record(done: Attempt) -> dict[str, Any]:
+    problems = [[problem.path, problem.message] for problem in done.problems]
+    return {"problems": problems, "partial": bool(done.code and (done.partial or not problems))}
+
+
+def old_problems(
+    run: Run, job: Job, call: Call, renamed: Mapping[str, str], copy: Callable[[Call], Attempt]
+) -> dict[str, Any]:
+    """What the job reports on the old state: from a baseline that saw that state, or else from a run on a copy."""
+    tree, old = run.tree, job.scope.old
+    earlier = {new: path for path, new in renamed.items()}
+    versions = versions_at(tree, old, [earlier.get(path, path) for path in call.files])
+    asked = call._replace(files=tuple(path for path, version in versions.items() if version))
+    seen = read_json(baseline_path(tree, job, asked, old.key, old.time))
+    path = baseline_path(tree, job, asked, old.key, installed_stamps(tree.root, job))
+    record = seen or (read_json(path) if run.reuse else {})
+    if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in record.get("problems", [0])):
+        return record
+    if (call.files and not asked.files) or not (old.head or old.files) or dependencies_replaced(tree, job):
+        return {"problems": []}
+    try:
+        record = baseline_record(copy(asked))
+    except (Unavailable, UserError, OSError) as error:
+        return {"problems": [], "unknown": str(error)}
+    keep(path, record)
+    return record
+
+
+def attempt_on(run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call) -> Attempt:
+    """Run a job on a copy of another state, with databases of its own."""
+    until = snapshot.time or int(git_line(run.tree.top, "log", "-1", "--format=%ct", snapshot.head) or 0) + 1
+    with copy_of(run.tree, snapshot, until) as root:
+        return attempt(run, job, call, copy_place(run.tree, job, root, {}))
+
+
+def judge(run: Run, job: Job, call: Call, done: Attempt, above: Sequence[Job]) -> Outcome:
+    """Sort a failure's problems into new and old. What can't be shown to be old is new."""
+    failed = Outcome(job, FAILED, "", done.output, code=done.code, new=done.problems, command=done.command)
+    if not done.problems or job.line.mode == "command":
+        return failed._replace(reason="" if done.problems else f"exit code {done.code}")
+    renamed = renames(run.tree, job.scope.old, job.scope.changed)
+    before = old_problems(run, job, call, renamed, partial(attempt_on, run, job, job.scope.old, above))
+    new, old = split_by_age(done.problems, before["problems"], renamed)
+    touched = set(job.scope.changed)
+    near = [problem for problem in old if problem.is_test or problem.path in touched]
+    if new:
+        output = "\n".join(problem.text for problem in new) if old else done.output
+        return failed._replace(reason=caveats(done, before, len(old)), output=output, new=new, old=near)
+    shown = "\n".join(problem.text for problem in near or old)
+    if done.partial:
+        reason = f"an old error stops it before it has checked everything: {old[0].text.splitlines()[0]}"
+        return failed._replace(status=SKIPPED, reason=reason, output=shown, new=(), old=near)
+    if near:
+        return failed._replace(status=OLD, reason=counted(len(near), "old failure"), output=shown, new=(), old=near)
+    return failed._replace(
+        status=PASSED, reason=f"{counted(len(old), 'old error')} in untouched files", output="", new=()
+    )
+
+
+def caveats(done: Attempt, before: Mapping[str, Any], old: int) -> str:
+    said = {
+        f"{counted(old, 'old failure')} not shown": old,
+        "it stopped early, so these errors may hide others": done.partial and stopped_early(done.output),
+        "the old state could not be checked in full, so some of these may be old": before.get("partial"),
+        f"the old state could not be checked ({before.get('unknown')}), so these count as new": before.get("unknown"),
+    }
+    return "; ".join(text for text, applies in said.items() if applies)
+
+
+def idle_outcome(run: Run, job: Job, call: Call, done: Attempt) -> Outcome:
+    """A runner that ran no test has not passed. If its config changed and the tests are still there, it has failed."""
+    outcome = Outcome(job, EMPTY, "no related test ran", done.output, code=done.code, command=done.command)
+    language = tool_of(job.line).language
+    reconfigured = not call.subset and any(affects_all(job.line, path) for path in job.files)
+    if reconfigured and language and not re.search(r"[1-9]\d* skipped", done.output):
+        paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
+        if any(path.endswith(language.endings) and matches(split_globs(language.tests), path) for path in paths):
+            return outcome._replace(status=FAILED, reason="its settings changed, and it now finds none of the tests")
+    return outcome
+
+
+def check_job(run: Run, job: Job, call: Call, place: Place, above: Sequence[Job]) -> Outcome:
+    done = attempt(run, job, call, place)
+    tests = is_test_line(job.line)
+    if tests and done.code in (0, 5) and (ran_no_test(done.output) or (done.code and job.line.tool == "pytest")):
+        return idle_outcome(run, job, call, done)
+    only_coverage = all(
+        re.search("coverage|threshold", problem.message) and not problem.path for problem in done.problems
+    )
+    if done.code and call.subset and only_coverage and tool_of(job.line).everything is not None:
+        # No test failed, so the cause may be the subset itself, as with a coverage floor.
+        return check_job(run, job, whole_suite(job.line), place, above)
+    if job.line.mode == "filter" and place.root == run.tree.root:
+        note_baseline(run, job, call, done, run.now.files)
+    if done.code:
+        return judge(run, job, call, done, above)
+    return Outcome(job, PASSED, "", done.output, code=0, command=done.command)
+
+
+def note_baseline(run: Run, job: Job, call: Call, done: Attempt, watched: Iterable[str]) -> None:
+    """Keep a result as the baseline of the present state, unless the tool may have seen other content."""
+    if not written_since(run.tree, watched, run.now.time):
+        keep(baseline_path(run.tree, job, call, run.now.key, run.now.time), baseline_record(done))
+
+
+def perform(run: Run, job: Job, place_for: Callable[[], Place], above: Sequence[Job] = ()) -> Outcome:
+    """Run one job to its outcome. The place is asked for only when there is something to run."""
+    if run.watch:
+        run.watch(job, None)
+    began = time.monotonic()
+    try:
+        call = call_for(run.tree, run.now, job)
+        outcome = check_job(run, job, call, place_for(), above) if call else Outcome(job, EMPTY, "no related tests")
+    except (Unavailable, OSError) as error:
+        outcome = Outcome(job, SKIPPED, str(error))
+    return announce(run, outcome._replace(seconds=time.monotonic() - began))
+
+
+def announce(run: Run, outcome: Outcome) -> Outcome:
+    if run.watch:
+        run.watch(outcome.job, outcome)
+    return outcome
+
+
+def stages(jobs: Iterable[Job]) -> list[list[Job]]:
+    """Groups of jobs that may run side by side. A `command` line runs alone."""
+    groups: list[list[Job]] = []
+    for job in jobs:
+        if not groups or "command" in (job.line.mode, groups[-1][-1].line.mode):
+            groups.append([])
+        groups[-1].append(job)
+    return groups
+
+
+def run_jobs(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
+    tasks = ([partial(perform, run, job, partial(Place, run.tree.root)) for job in stage] for stage in stages(jobs))
+    return [outcome for stage in tasks for outcome in side_by_side(stage)]
+
+
+def take_baselines(run: Run, lines: Sequence[Line]) -> None:
+    """Note what each `filter` line reports before the agent has changed anything. This also warms its cache."""
+    files = all_versions(run.tree, run.now)
+    for line in lines:
+        if line.mode in DATABASE_MODES:
+            return
+        for folder in sorted(folders_of(run.tree, run.now, line))[:8] if line.mode == "filter" else ():
+            job, call = Job(line, folder, (), Scope(run.now, ())), Call(line.command)
+            with suppress(Unavailable, OSError):
+                done = attempt(run, job, call, Place(run.tree.root))
+                if scan(run.tree).key != run.now.key:
+                    return
+                note_baseline(run, job, call, done, files)
+
+
+# --- Rendering ---
+
+SIGNS = {PASSED: ("✓", 32), FAILED: ("✗", 31), SKIPPED: ("-", 33), OLD: ("!", 33), EMPTY: ("-", 2)}
+BLOCK_START = "doneguard: not done yet."
+MAX_MESSAGE = 8500  # bytes; Codex cuts the middle out of a reason of about 10,000
+MAX_SHOWN = 50_000
+MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
+OLD_ADVICE = "This was already failing before your changes. Fix it if it is part of your task; if not, leave it."
+
+
+def shortened(text: str, limit: int) -> str:
+    """At most `limit` bytes of a text: its start, where the first errors are, and its end, where the summary is."""
+    data = text.encode("utf-8", "replace")
+    if len(data) <= limit:
+        return text
+    room = max(0, limit - 40)
+    start, end = data[: room * 2 // 3].decode(errors="ignore"), data[len(data) - room // 3 :].decode(errors="ignore")
+    return f"{start}\n[… {len(data) - room} bytes left out …]\n{end}" if room else ""
+
+
+def shares(texts: Sequence[str], room: int) -> list[str]:
+    """Shorten texts to fit together. The short ones stay whole, and the long ones share the rest."""
+    sizes = sorted(len(text.encode("utf-8", "replace")) for text in texts)
+    while sizes and sizes[0] <= room // len(sizes):
+        room -= sizes.pop(0)
+    return [shortened(text, max(0, room) // len(sizes)) for text in texts] if sizes else list(texts)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def finding_line(finding: Finding) -> str:
+    place = f"{finding.path}:{finding.line}" if finding.line else finding.path
+    return one_line(f"{place}: {finding.message} [{finding.group}{', note' * (finding.severity == 'note')}]")
+
+
+def details(outcome: Outcome) -> str:
+    """What there is to read about an outcome that did not simply pass."""
+    output = outcome.output if outcome.status in (FAILED, OLD) or outcome.old else ""
+    return "\n".join(filter(None, [*map(finding_line, outcome.findings), output]))
+
+
+def status_text(outcome: Outcome) -> str:
+    word = "cached" if outcome.cached else "" if outcome.status == PASSED else outcome.status
+    return one_line(": ".join(filter(None, [word, outcome.reason])))
+
+
+def is_clean(outcome: Outcome) -> bool:
+    return outcome.status == PASSED and not outcome.findings
+
+
+def rerun_command(outcome: Outcome, head: str) -> str:
+    old = outcome.job.scope.old.head
+    base = f" --base {old[:12]}" if old and old != head else ""
+    return f"doneguard check --only {shlex.quote(outcome.job.line.name)}{base}"
+
+
+def block_section(outcome: Outcome, head: str) -> tuple[str, str]:
+    """An outcome's heading and advice, which are never cut, and its details."""
+    lines = [f"✗ {one_line(outcome.job.label)}: {status_text(outcome)}"]
+    lines += [OLD_ADVICE] * (outcome.status != FAILED and bool(outcome.old))
+    if outcome.command:
+        lines.append(f"Run it again with: {rerun_command(outcome, head)}")
+    return "\n".join(lines), details(outcome)
+
+
+def block_message(outcomes: Sequence[Outcome], head: str, attempt_text: str, log: str) -> str:
+    """What the agent is told. It names every check that holds it up, however long their output is."""
+    names = shortened(", ".join(one_line(outcome.job.label) for outcome in outcomes), 3000)
+    opening = f"{BLOCK_START} Fix what these checks report, then finish again{attempt_text}: {names}."
+    headings, bodies = zip(*(block_section(outcome, head) for outcome in outcomes[:12]))
+    closing = f"The full output is in {log}"
+    fixed = len("".join([opening, *headings, closing]).encode("utf-8", "replace")) + 50
+    sections = (f"{heading}\n{body}".rstrip() for heading, body in zip(headings, shares(bodies, MAX_MESSAGE - fixed)))
+    return shortened(printable("\n\n".join([opening, *sections, closing])), MAX_MESSAGE)
+
+
+def full_log(outcomes: Iterable[Outcome]) -> bytes:
+    parts = (f"{one.job.label}: {status_text(one) or PASSED}\n$ {one.command}\n{details(one)}\n\n" for one in outcomes)
+    return "".join(parts).encode("utf-8", "replace")
+
+
+def person_note(outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[str]) -> str:
+    """What the person is told when the agent may stop: one line if all is well, and one more for each exception."""
+    clean = [one_line(one.job.label) + " (cached)" * one.cached for one in outcomes if is_clean(one)]
+    lines = [f"✓ {' · '.join(clean)} ({seconds:.1f} s)"] if clean and not having(FAILED, outcomes) else []
+    for outcome in (outcome for outcome in outcomes if not is_clean(outcome)):
+        firsts = [one_line(problem.text.strip().partition("\n")[0])[:200] for problem in (*outcome.new, *outcome.old)]
+        shown = [*map(finding_line, outcome.findings), *firsts] or details(outcome).splitlines()[-2:]
+        lines.append(f"{one_line(outcome.job.label)} {status_text(outcome)}")
+        lines += [f"  {line}" for line in shown[:8]] + [f"  and {len(shown) - 8} more"] * (len(shown) > 8)
+    first = [remark for remark in remarks if remark.startswith("✗")]
+    lines = [*first, *lines, *(one.evidence for one in outcomes if one.evidence), *remarks[len(first) :]]
+    return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
+
+
+def terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
+    sign, code = SIGNS[OLD if outcome.findings and outcome.status == PASSED else outcome.status]
+    sign = f"\x1b[{code}m{sign}\x1b[0m" if colour else sign
+    return f"{sign} {one_line(outcome.job.label):<{width}}  {outcome.seconds:5.1f} s  {status_text(outcome)}".rstrip()
+
+
+def terminal_text(outcomes: Sequence[Outcome], remarks: Sequence[str], colour: bool) -> str:
+    """One line a check, and the details behind a bar, so that no CI takes a tool's output for its own commands."""
+    width = max((len(outcome.job.label) for outcome in outcomes), default=0)
+    lines = []
+    for outcome in outcomes:
+        lines.append(terminal_line(outcome, width, colour))
+        body = "\n".join(filter(None, [shortened(details(outcome), MAX_SHOWN), outcome.evidence]))
+        lines += [f"  │ {line}".rstrip() for line in body.splitlines()]
+    counts = Counter(outcome.status for outcome in outcomes)
+    summary = ", ".join(f"{counts[status]} {status}" for status in SIGNS if counts[status])
+    closing = f"doneguard: {verdict_of(outcomes)} ({summary})" if outcomes else "doneguard: nothing to check"
+    return "\n".join([*lines, *map(one_line, remarks), closing])
+
+
+@contextmanager
+def live_lines(jobs: Sequence[Job], colour: bool) -> Iterator[Callable[[Job, Outcome | None], None]]:
+    """On a terminal, keep one line a check up to date, and take the lines away at the end."""
+    states: dict[int, Outcome | float] = {}
+    size, width = os.get_terminal_size(), max((len(job.label) for job in jobs), default=0)
+    shown, over = jobs[: (size.lines or 24) - 1], threading.Event()
+
+    def row(job: Job) -> str:
+        state = states.get(id(job))
+        if isinstance(state, Outcome):
+            return terminal_line(state, width, colour)
+        return f"… {one_line(job.label):<{width}}  " + (f"{time.monotonic() - state:5.1f} s" if state else "waiting")
+
+    def draw() -> None:
+        while shown and not over.wait(0.1):
+            rows = "".join(f"{row(job)[: (size.columns or 80) - 1]}\x1b[K\n" for job in shown)
+            print(f"{rows}\x1b[{len(shown)}A", end="", flush=True)
+
+    painter = threading.Thread(target=draw)
+    painter.start()
+    try:
+        yield lambda job, outcome: states.__setitem__(id(job), outcome or time.monotonic())
+    finally:
+        over.set()
+        painter.join()
+        print("\r\x1b[J", end="")
+
+
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "name": outcome.job.line.name,
+        "dir": outcome.job.folder or ".",
+        "status": outcome.status,
+        "seconds": round(outcome.seconds, 2),
+        "cached": outcome.cached,
+        "reason": outcome.reason,
+        "output": shortened(outcome.output, MAX_SHOWN),
+    }
+
+
+def result_json(outcomes: Sequence[Outcome], files: Iterable[str], remarks: Sequence[str]) -> dict[str, Any]:
+    fields = ("group", "severity", "path", "line", "message")
+    return {
+        "schema_version": 1,
+        "verdict": verdict_of(outcomes),
+        "files": list(files),
+        "checks": [outcome_json(outcome) for outcome in outcomes],
+        "shortcuts": [dict(zip(fields, finding)) for outcome in outcomes for finding in outcome.findings],
+        "notes": list(remarks),
+    }
+
+
+def markdown_text(text: str) -> str:
+    """Text that Markdown shows as it is, and in which GitHub links no user or issue."""
+    escaped = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", one_line(text)[:500])
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;")
+
+
+def fenced(text: str) -> str:
+    """A code block whose fence nothing in the text can close, and whose lines are no workflow commands."""
+    text = re.sub(r"`{20,}", "`" * 20, re.sub(r"(?m)^(\s*)(?=::)|(?=##\[)", "\\1\u200b", text))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
+    rows = ["| Check | Result | Time |", "|---|---|---|"]
+    for one in outcomes:
+        result = f"✓ passed {status_text(one)}" if is_clean(one) else f"{SIGNS[one.status][0]} {status_text(one)}"
+        result = result.replace("✓", "!") if one.findings else result
+        rows.append(f"| {markdown_text(one.job.label)} | {markdown_text(result.strip())} | {one.seconds:.1f} s |")
+    table = shortened("\n".join(rows), MAX_REPORT // 2) if outcomes else "Nothing to check."
+    parts = [f"## doneguard: {verdict_of(outcomes)}", table, *map(markdown_text, remarks[:10])]
+    told = [outcome for outcome in outcomes if details(outcome)][:25]
+    room = MAX_REPORT - len("".join(parts).encode()) - 700 * len(told)
+    for outcome, body in zip(told, shares([details(outcome) for outcome in told], room * 3 // 4)):
+        parts += [f"### {markdown_text(outcome.job.label[:100])}", fenced(body)]
+    return "\n\n".join(parts)
+
+
+def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
+    """A block counts as fixed when the blocks in a row that it belongs to end in a pass."""
+    sessions: dict[str, int] = {}
+    results, failing, agents = Counter[str](), Counter[str](), Counter[str]()
+    fixed, last = 0, ""
+    for entry in log:
+        session, result = str(entry.get("session")), str(entry.get("result"))
+        fixed += sessions.get(session, 0) if result == "pass" else 0
+        sessions[session] = sessions.get(session, 0) + 1 if result == "block" else 0
+        results[result] += 1
+        agents[str(entry.get("agent"))] += 1
+        failing.update(map(str, listed(entry.get("failed"))))
+        named = (f"; {key}: {', '.join(map(str, listed(entry[key])))}" for key in LOGGED if entry.get(key))
+        last = f"{ago(entry['time'])}, {entry.get('agent')}: {RESULT_WORDS.get(result, result)}{''.join(named)}"
+    if not sessions:
+        return "No stop has been checked yet."
+    rows = {
+        "Stops checked": sum(results.values()),
+        "Sessions": len(sessions),
+        '"Done" blocked': results["block"],
+        "Then fixed": f"{fixed} ({100 * fixed / results['block']:.0f}%)" if results["block"] else 0,
+        "Let go, still failing": results["released"],
+        "Most failing": ", ".join(f"{name} ({count})" for name, count in failing.most_common(5)) or "none",
+        "Agents": ", ".join(f"{name} ({count})" for name, count in agents.most_common()),
+        "Last stop": last,
+    }
+    return "\n".join(f"{title:<23}{one_line(str(value))}" for title, value in rows.items())
+
+
+LOGGED = (FAILED, SKIPPED, OLD)
+RESULT_WORDS = {
+    "block": "sent back",
+    "released": "let go, still failing",
+    "kept": "let go with notes",
+    "pass": "passed",
+}
+
+
+def ago(moment: float) -> str:
+    seconds = max(0, time.time() - moment)
+    size, unit = next(
+        pair for pair in ((DAY, "day"), (3600, "hour"), (60, "minute"), (1, "second")) if seconds + 1 >= pair[0]
+    )
+    return counted(int((seconds + 1) // size), unit) + " ago"
+
+
+# --- Gate ---
+
+MAX_REMINDERS = 4
+
+
+class Event(NamedTuple):
+    """One call of a hook, in terms that are the same for every agent."""
+
+    agent: str
+    via: str  # which hook entry made the call, where an agent runs more than one
+    session: str
+    cwd: str
+    began: float
+    hooks_in: Callable[[str], list[str]]
+    deadline: float = NEVER
+    prompt: str = ""
+    message: str = ""
+    command: str = ""
+    files: Sequence[str] = ()
+    unfinished: bool = False  # aborted, ended in an error, or only planned
+    after_block: bool = False
+
+
+class Answer(NamedTuple):
+    """A reason to send the agent back, a note for the person, and context for the agent."""
+
+    block: str = ""
+    note: str = ""
+    context: str = ""
+
+
+class Decision(NamedTuple):
+    """`result` is block, released, inconclusive, kept or pass. `send` is what the agent must hear."""
+
+    result: str
+    send: list[Outcome]
+    watch: Watch
+
+
+def number_from(variable: str, default: int) -> int:
+    value = os.environ.get(variable, "").strip()
+    return int(value) if value.isdecimal() else default
+
+
+def failure_keys(outcome: Outcome) -> set[str]:
+    return problem_keys(outcome.job, outcome.new) or {
+        digest(outcome.job.label, normalised(outcome.output[-4000:], "\0"))
+    }
+
+
+def unsent(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
+    """The part of an outcome that goes to the agent only once and has not yet, with its keys."""
+    findings = [one for one in outcome.findings if one.severity == "block" and one.key not in sent]
+    old = problem_keys(outcome.job, outcome.old if outcome.status != FAILED else ()) - set(sent)
+    return outcome._replace(findings=findings), old | {finding.key for finding in findings}
+
+
+def decide(watch: Watch, outcomes: Sequence[Outcome], attempts: int) -> Decision:
+    """Rules 3, 4 and 6 of a stop."""
+    failures = {key for outcome in having(FAILED, outcomes) for key in failure_keys(outcome)}
+    parts = [unsent(outcome, watch.sent) for outcome in outcomes]
+    send = [part for part, keys in parts if keys or part.status == FAILED]
+    blocked = watch._replace(in_turn=True, sent=sorted({*watch.sent, *(key for _, keys in parts for key in keys)}))
+    allowed = watch._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
+    if failures and watch.attempts < (min(1, attempts) if failures <= set(watch.released) else attempts):
+        return Decision("block", send, blocked._replace(attempts=watch.attempts + 1))
+    if failures:
+        return Decision("released", [], allowed._replace(released=sorted(failures | set(watch.released))))
+    if send and attempts and watch.reminders < MAX_REMINDERS:
+        return Decision("block", send, blocked._replace(reminders=watch.reminders + 1))
+    kept = having(OLD, outcomes) or any(one.severity == "block" for outcome in outcomes for one in outcome.findings)
+    result = "inconclusive" if having(SKIPPED, outcomes) else "kept" if kept else "pass"
+    return Decision(result, [], allowed._replace(released=[]))
+
+
+def locate_project(folder: str, known: Mapping[str, Watch]) -> tuple[str, str] | None:
+    """The root of the project around a folder, and its config. A linked work tree without one borrows it."""
+    root, top = find_root(folder), work_tree_top(folder)
+    if root or not top:
+        return (root, join(root, CONFIG)) if root else None
+    main = dirname(common_folder(top))
+    for other in (*known, find_root(join(main, relative(folder, top)).rstrip("/"))):
+        other_top = work_tree_top(other) if other else ""
+        if other and other_top not in ("", top) and common_folder(other_top) == common_folder(top):
+            source = known[other].source if other in known else join(other, CONFIG)
+            return join(top, relative(other, other_top)).rstrip("/"), source
+    return None
+
+
+def config_text(source: str) -> str:
+    with suppress(UserError):
+        return read_config(source)
+    return ""
+
+
+def begin_turn(event: Event, tree: Tree, watch: Watch, now: Snapshot) -> Watch:
+    """Note the tree. Shortcuts of an aborted turn still count; what the person has edited since does not."""
+    trusted, aborted = load_snapshot(tree, watch.trusted), load_snapshot(tree, watch.aborted)
+    if trusted and aborted:
+        trusted = overlay(tree, trusted, versions_at(tree, now, changed_files(tree, aborted, now)))
+    turn = save_snapshot(tree, now)
+    trusted_from = save_snapshot(tree, trusted) if trusted and aborted else turn
+    guards = {"config": config_text(watch.source), "hooks": event.hooks_in(tree.root)}
+    return watch._replace(turn=turn, trusted=trusted_from, aborted="")._replace(**guards)  # type: ignore[arg-type]
+
+
+def guessed_watch(event: Event, session: Session, root: str, source: str) -> Watch:
+    """For a tree that no start hook has marked: its HEAD when the session started, or else now."""
+    tree = open_tree(root)
+    mark = head_at(tree, session.started or time.time() + 1) if tree.top else Snapshot("", {}, 0)
+    reference = save_snapshot(tree, mark)
+    config = texts_at(tree, mark, [CONFIG]).get(CONFIG, "") if session.started else ""
+    config = config or config_text(source)
+    return Watch(source, reference, provisional=True, turn=reference, trusted=reference, config=config)
+
+
+@contextmanager
+def session_for(event: Event) -> Iterator[Session]:
+    """The session, locked, with a watch for the tree that the event comes from."""
+    key = digest(event.session or work_tree_top(event.cwd) or find_root(event.cwd))
+    with locked(session_path(key) + ".lock", event.deadline):
+        session = load_session(key)
+        project = locate_project(event.cwd, session.watches)
+        if project and project[0] not in session.watches:
+            session.watches[project[0]] = guessed_watch(event, session, *project)
+        elif project and project[1] == join(project[0], CONFIG):
+            session.watches[project[0]] = session.watches[project[0]]._replace(source=project[1])
+        yield session._replace(watches={root: watch for root, watch in session.watches.items() if isdir(root)})
+
+
+def on_start(event: Event) -> Answer:
+    """Set the mark. A second start of the same session, after compaction or on resume, keeps it."""
+    with session_for(event) as session:
+        fresh = [root for root, watch in session.watches.items() if watch.provisional and not session.started]
+        for root in fresh:
+            tree, watch = open_tree(root), session.watches[root]
+            watch = watch if watch.in_turn else begin_turn(event, tree, watch, scan(tree))
+            session.watches[root] = watch._replace(mark=watch.turn, provisional=False)
+        save_session(session._replace(started=session.started or event.began))
+    for root in fresh:
+        watch = session.watches[root]
+        spawn([sys.executable, os.path.abspath(__file__), "_baseline", root, watch.source, watch.mark], "/", {})
+    for watch in session.watches.values():
+        parse_config(read_config(watch.source), watch.source)
+    return Answer()
+
+
+def in_background(root: str, source: str, mark: str) -> None:
+    """The detached half of `start`. Its lock file holds its process id, so that a stop can end it."""
+    os.nice(5)
+    tree = open_tree(root)
+    snapshot, lock = load_snapshot(tree, mark), join(tree.store, "locks", "baseline")
+    prune_state()
+    with locked(lock, within(600)), open(lock, "w") as file:
+        print(os.getpid(), file=file, flush=True)
+        if snapshot and scan(tree).key == snapshot.key:
+            take_baselines(Run(tree, snapshot, within(900)), parse_config(read_config(source)))
+
+
+def end_baseline(tree: Tree) -> None:
+    """Once files have changed, a baseline that is still running can't count, and would only slow the checks."""
+    with suppress(OSError, ValueError), open(join(tree.store, "locks", "baseline")) as file:
+        if not try_lock(file.fileno()):
+            os.kill(int(file.read()), signal.SIGTERM)
+
+
+def on_prompt(event: Event) -> Answer:
+    """Begin a turn, unless one is open. Several agents also call this with our own block text, or after a tool."""
+    if not event.prompt.strip() or BLOCK_START in event.prompt:
+        return Answer()
+    with session_for(event) as session:
+        for root, watch in session.watches.items():
+            if not watch.in_turn:
+                tree = open_tree(root)
+                watch = begin_turn(event, tree, watch, scan(tree))
+            prompt = f"{watch.prompt}\n{redact(event.prompt[:4000])}"[-8000:]
+            session.watches[root] = watch._replace(in_turn=True, prompt=prompt)
+        if session.watches:
+            save_session(session._replace(last_stop={**session.last_stop, "vias": []}))
+    return Answer()
+
+
+class Stop(NamedTuple):
+    """What a stop found in one work tree."""
+
+    tree: Tree
+    now: Snapshot
+    outcomes: list[Outcome]
+    decision: Decision
+    remarks: list[str]
+    changed: Sequence[str] = ()
+
+
+def stop_lines(watch: Watch, turn: Scope, arrived: bool) -> tuple[list[Line], list[Outcome]]:
+    """Rule 2: the lines to run, with those that this turn lost, and what there is to say about the config."""
+    before: list[Line] = []
+    with suppress(UserError):
+        before = [] if arrived else parse_config(watch.config)
+    try:
+        lines = parse_config(read_config(watch.source), watch.source)
+    except UserError as error:
+        if config_text(watch.source) == watch.config or arrived:
+            raise
+        job = Job(Line(("*",), "", "command", "", "config", 0), "", (CONFIG,), turn)
+        return before, [Outcome(job, FAILED, "it can no longer be read", str(error))]
+    return with_lost_lines(before, lines), []
+
+
+def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
+    now = scan(tree)
+
+    @cache
+    def scope_since(reference: str) -> Scope:
+        old = rebuilt(tree, load_snapshot(tree, reference) or at_commit(now.head), now, watch.unchecked)
+        return Scope(old, changed_files(tree, old, now))
+
+    began = load_snapshot(tree, watch.turn) or at_commit(now.head)
+    remarks = ["Work was stashed during this turn, and was not checked."] * (
+        now.stashes > began.stashes and not watch.provisional
+    )
+    if event.unfinished:
+        resting = watch._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
+        return Stop(tree, now, [], Decision("", [], resting), [])
+    turn = scope_since(watch.turn)
+    guards_stand = config_text(watch.source) == watch.config and set(watch.hooks) <= set(event.hooks_in(tree.root))
+    if not turn.changed and guards_stand and not (watch.attempts or watch.reminders or watch.aborted):
+        return Stop(tree, now, [], Decision("", [], watch._replace(in_turn=False, prompt="")), remarks)
+    arrived = CONFIG not in turn.changed and turn.old is not began and CONFIG in changed_files(tree, began, now)
+    lines, about_config = stop_lines(watch, turn, arrived)
+    end_baseline(tree)
+
+    def scope_of(line: Line) -> Scope:
+        return scope_since(watch.trusted if line.mode == "cheats" else watch.behind.get(line.identity, watch.mark))
+
+    outcomes = about_config + run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope_of))
+    decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
+    if not load_snapshot(tree, watch.mark):
+        remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
+    stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark).changed)
+    return (
+        stop if decision.result == "block" else stop._replace(decision=decision._replace(watch=after_stop(event, stop)))
+    )
+
+
+def after_stop(event: Event, stop: Stop) -> Watch:
+    """Rules 5 and 6: the turn is over. The mark moves unless a check still fails, and never for a skipped line."""
+    watch = begin_turn(event, stop.tree, stop.decision.watch, stop.now)._replace(provisional=False)
+    if stop.decision.result == "released":
+        return watch
+    skipped = {outcome.job.line.identity for outcome in having(SKIPPED, stop.outcomes)}
+    mark = load_snapshot(stop.tree, watch.mark) or stop.now
+    return watch._replace(
+        mark=watch.turn,
+        behind={identity: watch.behind.get(identity, watch.mark) for identity in skipped},
+        unchecked=left_behind(stop.tree, mark, stop.now, watch.unchecked),
+    )
+
+
+def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
+    result, send, watch = stop.decision
+    log = join(stop.tree.store, "logs", session.key + ".log")
+    where = f"\nThese checks ran in {one_line(stop.tree.root)}" * (len(session.watches) > 1)
+    if result in ("block", "released"):
+        log = log if keep(log, full_log(stop.outcomes)) else "no file, because the log could not be written"
+    if result == "block":
+        count = f" (attempt {watch.attempts})" * bool(having(FAILED, send))
+        return Answer(block_message(send, stop.now.head, count, log + where))
+    remarks = [f"✗ The agent was let go while checks still fail. The full output is in {log}"] * (result == "released")
+    remarks += (
+        stop.remarks + ["The session's record was unreadable, so only uncommitted changes were checked."] * session.lost
+    )
+    return Answer(note=person_note(stop.outcomes, time.time() - event.began, remarks))
+
+
+def log_stop(event: Event, session: Session, stops: Sequence[Stop]) -> None:
+    outcomes = [outcome for stop in stops for outcome in stop.outcomes]
+    results = {stop.decision.result for stop in stops}
+    if outcomes or session.last_stop.get("block"):
+        result = next((one for one in ("block", "released", "inconclusive", "kept") if one in results), "pass")
+        names = {status: sorted({one.job.line.name for one in having(status, outcomes)}) for status in LOGGED}
+        names[FAILED] += {one.job.line.name for stop in stops for one in stop.decision.send if one.findings}
+        append_record(log_path(), {"agent": event.agent, "session": session.key[:12], "result": result, **names})
+
+
+def is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) -> bool:
+    """Whether this call overlapped the last one, or is the same stop arriving through another hook."""
+    ended, vias = last.get("ended"), listed(last.get("vias"))
+    if not isinstance(ended, float) or not vias:
+        return False
+    if event.began <= ended <= time.time():
+        return True
+    return (
+        event.via not in vias and 0 < event.began - ended < 30 and last.get("keys") == [scan(one).key for one in trees]
+    )
+
+
+def on_stop(event: Event) -> Answer:
+    with session_for(event) as session:
+        trees, last = [open_tree(root) for root in session.watches], session.last_stop
+        if not trees:
+            return Answer()
+        if is_same_stop(event, last, trees):
+            save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
+            return Answer(str(last.get("block")), str(last.get("note")))
+        stops = [stop_in(event, tree, session.watches[tree.root]) for tree in trees]
+        answers = [answer_for(event, session, stop) for stop in stops]
+        block = "\n\n".join(shares([one.block for one in answers if one.block], MAX_MESSAGE))
+        note = "\n".join(one.note for one in answers if one.note)
+        if any(stop.decision.result for stop in stops):
+            log_stop(event, session, stops)
+        last = {"ended": time.time(), "vias": [event.via], "keys": [stop.now.key for stop in stops]}
+        watches = {stop.tree.root: stop.decision.watch for stop in stops}
+        saved = save_session(session._replace(watches=watches, last_stop={**last, "block": block, "note": note}))
+    if block and event.after_block and not saved:
+        # With nowhere to count attempts, the agent's own flag is the only way out.
+        return Answer(note="doneguard: ✗ Checks still fail. The agent was let go, because no state can be saved.")
+    return Answer(block, note)
+
+
+# --- Agents ---
+
+HOOK_COMMANDS = {
+    "start": "start",
+    "prompt": "hook prompt",
+    "stop": "verify",
+    "edit": "hook edit",
+    "shell": "hook shell",
+}
+OUR_HOOK = r"""doneguard(?:\.py)?['"]? +(start|verify|hook +\w+)"""
+EAGER = ("edit", "shell")
+EVENTS = {
+    "start": "SessionStart",
+    "prompt": "UserPromptSubmit",
+    "stop": "Stop",
+    "edit": "PostToolUse",
+    "shell": "PreToolUse",
+}
+MAX_PAYLOAD = 32 * MB
+PLUGIN_START = """\
+// Written by `doneguard init`; `doneguard uninstall` removes it.
+import { execFile } from "node:child_process"
+
+const doneguard = (command, payload) =>
+  new Promise((done) => {
+    const args = [...command.split(" "), "--agent", "AGENT"]
+    const child = execFile("doneguard", args, { timeout: 600000 }, (error, output) =>
+      done(error ? { systemMessage: `doneguard did not run: ${error.message}` } : JSON.parse(output || "{}")))
+    child.stdin.on("error", () => {}).end(JSON.stringify(payload))
+  })
+const eager = EAGER
+"""
+OPENCODE_PLUGIN = """
+export const Doneguard = async ({ client, directory: cwd }) => {
+  const subagents = new Set(), failed = new Set(), choices = new Map()
+  let started
+  return {
+    "chat.message": async ({ sessionID: session_id }, { message: { agent, model }, parts }) => {
+      if (subagents.has(session_id)) return
+      choices.set(session_id, { agent, model })
+      await started
+      await doneguard("hook prompt", { session_id, cwd, prompt: parts.map((part) => part.text).join("\\n") })
+    },
+    "tool.execute.before": async ({ tool, sessionID: session_id }, { args }) => {
+      const reply = eager && tool === "bash" && (await doneguard("hook shell", { session_id, cwd, tool_input: args }))
+      if (reply.reason) throw new Error(reply.reason)
+    },
+    "tool.execute.after": async ({ tool, sessionID: session_id, args }, result) => {
+      const edits = eager && /edit|write|patch/.test(tool)
+      const reply = edits && (await doneguard("hook edit", { session_id, cwd, tool_input: args }))
+      if (reply.context) result.output += `\\n${reply.context}`
+    },
+    event: async ({ event: { type, properties } }) => {
+      const session_id = properties?.sessionID ?? properties?.info?.id
+      if (type === "session.created" && properties.info?.parentID) subagents.add(session_id)
+      if (subagents.has(session_id)) return
+      if (type === "session.created") started = doneguard("start", { session_id, cwd })
+      if (type === "session.error") failed.add(session_id)
+      if (type !== "session.idle") return
+      const status = failed.delete(session_id) ? "aborted" : "completed"
+      const { reason, systemMessage } = await doneguard("verify", { session_id, cwd, status })
+      const body = { ...choices.get(session_id), parts: [{ type: "text", text: reason }] }
+      if (reason) await client.session.prompt({ path: { id: session_id }, body })
+      else if (systemMessage) await client.tui.showToast({ body: { message: systemMessage, variant: "info" } })
+    },
+  }
+}
+"""
+PI_PLUGIN = """
+export default function (pi) {
+  const call = (command, ctx, more) =>
+    doneguard(command, { session_id: ctx.sessionManager.getSessionId(), cwd: ctx.cwd, ...more })
+  pi.on("session_start", async (_, ctx) => void (await call("start", ctx)))
+  pi.on("input", async ({ text }, ctx) => void (await call("hook prompt", ctx, { prompt: text })))
+  pi.on("tool_call", async ({ toolName, input }, ctx) => {
+    const { reason } = eager && toolName === "bash" && (await call("hook shell", ctx, { tool_input: input }))
+    if (reason) return { block: true, reason }
+  })
+  pi.on("tool_result", async ({ toolName, input, content }, ctx) => {
+    const { context } = eager && /edit|write/.test(toolName) && (await call("hook edit", ctx, { tool_input: input }))
+    if (context) return { content: [...content, { type: "text", text: context }] }
+  })
+  pi.on("agent_before_settle", async ({ outcome, entries }, ctx) => {
+    const { reason, systemMessage } = await call("verify", ctx, { status: outcome })
+    const entry = { type: "custom_message", customType: "doneguard", content: reason, display: true }
+    if (reason) return { entries: [...entries, entry], continue: true }
+    if (systemMessage) ctx.ui.notify(systemMessage, "info")
+  })
+}
+"""
+AMP_PLUGIN = """
+export default function (amp) {
+  const call = (command, event, more) =>
+    doneguard(command, { session_id: event.thread?.id, cwd: process.cwd(), ...more })
+  amp.on("session.start", async (event) => void (await call("start", event)))
+  amp.on("agent.end", async (event) => {
+    const { reason } = await call("verify", event, { status: event.status })
+    if (reason) return { action: "continue", userMessage: reason }
+  })
+}
+"""
+# Where each fact is found in the agents' payloads. The first that is there counts.
+PAYLOAD_KEYS = {
+    "session": ("session_id", "sessionId", "conversation_id", "properties.sessionID", "input.sessionID", "thread.id"),
+    "cwd": ("cwd", "working_dir", "properties.info.directory"),
+    "prompt": ("prompt", "message", "text"),
+    "message": ("last_assistant_message", "prompt_response", "assistant_response"),
+    "command": ("tool_input.command", "toolArgs.command", "command"),
+    "file": ("tool_input.file_path", "tool_input.path", "tool_input.filePath", "toolArgs.path", "file_path"),
+    "status": ("status", "outcome", "stopReason", "stop_reason"),
+    "mode": ("permission_mode", "composer_mode"),
+}
+PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
+
+
+class Settings(NamedTuple):
+    """A file that holds hooks: the keys that lead to its events, and what a new one starts with."""
+
+    path: str
+    keys: tuple[str, ...] = ("hooks",)
+    preset: Mapping[str, object] = {}
+
+
+class Hook(NamedTuple):
+    """One hook to write. The timeout is in the agent's own unit."""
+
+    event: str
+    command: str
+    timeout: int
+    matcher: str
+
+
+def nested_entry(hook: Hook) -> dict[str, object]:
+    handler = {"type": "command", "command": hook.command, "timeout": hook.timeout}
+    return {**({"matcher": hook.matcher} if hook.matcher else {}), "hooks": [handler]}
+
+
+def copilot_entry(hook: Hook) -> dict[str, object]:
+    return {"type": "command", "bash": hook.command, "timeoutSec": hook.timeout}
+
+
+def cursor_entry(hook: Hook) -> dict[str, object]:
+    return {"command": hook.command, "timeout": hook.timeout, **({"loop_limit": None} if hook.event == "stop" else {})}
+
+
+def kiro_entry(hook: Hook) -> dict[str, object]:
+    action = {"type": "command", "command": hook.command}
+    return {"name": f"doneguard-{hook.event}", "trigger": hook.event, "action": action, "timeout": hook.timeout}
+
+
+# A reply is a JSON template in which TEXT stands for the message and EVENT for the event's name.
+BLOCK = '{"decision": "block", "reason": TEXT}'
+DENY = '{"decision": "deny", "reason": TEXT}'
+REFUSAL = '"permissionDecision": "deny", "permissionDecisionReason": TEXT'
+
+
+class Agent(NamedTuple):
+    """One coding agent. `settings` lists the files that it reads; we write the first unless another must be used."""
+
+    title: str
+    program: str
+    folder: str
+    settings: tuple[Settings, ...]
+    step: str = "Restart it."
+    events: Mapping[str, str] = EVENTS
+    matchers: Mapping[str, str] = {}
+    entry: Callable[[Hook], dict[str, object]] = nested_entry
+    plugin: str = ""
+    companions: Mapping[str, str] = {}  # other files that it needs
+    timeout: int = 600  # seconds that we allow a stop
+    default_timeout: int = 600  # seconds that it allows one when no timeout is written
+    unit: int = 1  # its timeout's units in a second
+    block: str = BLOCK
+    note: str = '{"systemMessage": TEXT}'
+    allow: str = ""
+    context: str = '{"hookSpecificOutput": {"hookEventName": EVENT, "additionalContext": TEXT}}'
+    refuse: str = '{"hookSpecificOutput": {"hookEventName": EVENT, ' + REFUSAL + "}}"
+    signs: tuple[str, ...] = ()  # payload keys that only it sends
+    reads_claude: bool = False
+    first_hides_rest: bool = False  # making the first settings file would hide the hooks in the others
+    switch: str = r'"disableAllHooks"\s*:\s*true'  # what turns its hooks off
+    trust: tuple[str, str] | None = None  # the file in HOME that lists trusted folders, and the pattern for one
+
+
+def plugin_agent(title: str, program: str, path: str, plugin: str, step: str) -> Agent:
+    replies = {"context": '{"context": TEXT}', "refuse": BLOCK}
+    agent = Agent(title, program, path.split("/")[0], (Settings(path),), step, plugin=plugin)
+    return agent._replace(context=replies["context"], refuse=replies["refuse"])
+
+
+def some_events(*kinds: str) -> dict[str, str]:
+    return {kind: EVENTS[kind] for kind in kinds}
+
+
+GOOSE_PLUGIN = '{"name": "doneguard", "version": "1.0.0", "description": "Written by `doneguard init`"}\n'
+AGENTS = {
+    "claude": Agent(
+        "Claude Code",
+        "claude",
+        ".claude",
+        (Settings(".claude/settings.local.json"), Settings(".claude/settings.json")),
+        "Start a new session, and trust the folder if it asks.",
+        matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
+    ),
+    "codex": Agent(
+        "Codex",
+        "codex",
+        ".codex",
+        (Settings(".codex/hooks.json"),),
+        "Restart it, trust the project, and approve each hook in /hooks. Until then it skips them silently.",
+        matchers={"edit": "apply_patch", "shell": "Bash"},
+        signs=("turn_id",),
+        switch=r"(?m)^\s*(features\.)?hooks\s*=\s*false",
+        trust=(".codex/config.toml", r'FOLDER"\]\s*trust_level\s*=\s*"trusted"'),
+    ),
+    "gemini": Agent(
+        "Gemini CLI",
+        "gemini",
+        ".gemini",
+        (Settings(".gemini/settings.json"),),
+        "Restart it in the project's root, and trust the folder.",
+        {
+            "start": "SessionStart",
+            "prompt": "BeforeAgent",
+            "stop": "AfterAgent",
+            "edit": "AfterTool",
+            "shell": "BeforeTool",
+        },
+        {"edit": "write_file|replace", "shell": "run_shell_command"},
+        default_timeout=60,
+        unit=1000,
+        allow="{}",
+        refuse=DENY,
+        signs=("prompt_response",),
+        switch=r'"hooksConfig"\s*:\s*\{[^}]*"enabled"\s*:\s*false',
+        trust=(".gemini/trustedFolders.json", r'FOLDER(/[^/"]*"\s*:\s*"TRUST_PARENT|"\s*:\s*"TRUST_)'),
+    ),
+    "copilot": Agent(
+        "Copilot CLI",
+        "copilot",
+        ".copilot",
+        (Settings(".github/hooks/doneguard.json", preset={"version": 1}),),
+        "Restart it, and trust the folder. Until then it skips the hooks silently.",
+        {
+            "start": "sessionStart",
+            "prompt": "userPromptSubmitted",
+            "stop": "agentStop",
+            "edit": "postToolUse",
+            "shell": "preToolUse",
+        },
+        entry=copilot_entry,
+        default_timeout=30,
+        context='{"additionalContext": TEXT}',
+        refuse="{" + REFUSAL + "}",
+        signs=("stopReason", "stop_reason", "initial_prompt", "tool_result", "toolName"),
+        reads_claude=True,
+        trust=(".copilot/config.json", 'FOLDER"'),
+    ),
+    "droid": Agent(
+        "Droid",
+        "droid",
+        ".factory",
+        (Settings(".factory/hooks.json", ()), Settings(".factory/settings.json")),
+        matchers={"edit": "Create|Edit|ApplyPatch", "shell": "Execute"},
+        default_timeout=60,
+        signs=("tool_execution_count",),
+        first_hides_rest=True,
+        switch=r'"hooksDisabled"\s*:\s*true',
+    ),
+    "qwen": Agent(
+        "Qwen Code",
+        "qwen",
+        ".qwen",
+        (Settings(".qwen/settings.json"),),
+        "Restart it in the project's root.",
+        matchers={"edit": "write_file|edit", "shell": "run_shell_command"},
+        timeout=55,  # it aborts the turn at 60 s, whatever the setting
+        default_timeout=55,
+        unit=1000,
+        allow="{}",
+        signs=("context_limit", "submitted_prompt"),
+    ),
+    "opencode": plugin_agent(
+        "OpenCode",
+        "opencode",
+        ".opencode/plugins/doneguard.js",
+        OPENCODE_PLUGIN,
+        "Restart it. `opencode run` exits before it can be sent back.",
+    ),
+    "pi": plugin_agent(
+        "Pi", "pi", ".pi/extensions/doneguard.ts", PI_PLUGIN, "Restart it in the project's root, and trust the project."
+    ),
+    "cursor": Agent(
+        "Cursor",
+        "cursor",
+        ".cursor",
+        (Settings(".cursor/hooks.json", preset={"version": 1}),),
+        "Trust the workspace.",
+        {"start": "sessionStart", "prompt": "beforeSubmitPrompt", "stop": "stop", "shell": "beforeShellExecution"},
+        entry=cursor_entry,
+        block='{"followup_message": TEXT}',
+        note="",
+        allow="{}",
+        context='{"additional_context": TEXT}',
+        refuse='{"permission": "deny", "agent_message": TEXT, "user_message": TEXT}',
+        signs=("cursor_version",),
+        reads_claude=True,
+    ),
+    "devin": Agent(
+        "Devin CLI",
+        "devin",
+        ".devin",
+        (Settings(".devin/hooks.v1.json", ()),),
+        matchers={"edit": "edit|write|apply_patch", "shell": "exec"},
+        note="",
+        refuse=BLOCK,
+        reads_claude=True,
+    ),
+    "kiro": Agent(
+        "Kiro",
+        "kiro-cli",
+        ".kiro",
+        (Settings(".kiro/hooks/doneguard.json", preset={"version": "v1"}),),
+        events=some_events("start", "stop"),
+        entry=kiro_entry,
+        default_timeout=60,
+        note="",
+        context="",
+        signs=("assistant_response",),
+    ),
+    "amp": plugin_agent("Amp", "amp", ".amp/plugins/doneguard.ts", AMP_PLUGIN, "Restart it."),
+    "goose": Agent(
+        "goose",
+        "goose",
+        ".config/goose",
+        (Settings(".agents/plugins/doneguard/hooks/hooks.json"),),
+        events=some_events("start", "stop"),
+        companions={".agents/plugins/doneguard/plugin.json": GOOSE_PLUGIN},
+        default_timeout=30,
+        note="",
+        context="",
+        signs=("event",),
+    ),
+    "openhands": Agent(
+        "OpenHands",
+        "openhands",
+        ".openhands",
+        (Settings(".openhands/hooks.json"),),
+        events=some_events("start", "stop"),
+        default_timeout=60,
+        block=DENY,
+        note="",
+        context="",
+        signs=("event_type",),
+    ),
+}
+# VS Code runs Copilot's hooks and Claude Code's, and obeys only its own reply.
+VSCODE = AGENTS["claude"]._replace(
+    settings=AGENTS["copilot"].settings,
+    block='{"hookSpecificOutput": {"hookEventName": "Stop", "decision": "block", "reason": TEXT}}',
+)
+
+
+def caller(named: str, payload: Mapping[str, Any], kind: str) -> str:
+    """Who is calling. The payload counts before the environment, which leaks from one agent into another."""
+    signed = next((name for name, agent in AGENTS.items() if not payload.keys().isdisjoint(agent.signs)), "")
+    if named in ("", "claude") and signed or named not in ("", "claude", "copilot"):
+        return signed if named in ("", "claude") else named
+    names_event = not payload.keys().isdisjoint(("hook_event_name", "hookEventName"))
+    if "timestamp" in payload and names_event and not signed and (kind == "stop" or "COPILOT_CLI" not in os.environ):
+        return "vscode"
+    if named == "copilot" or "timestamp" in payload:
+        return "copilot"
+    return "devin" if "DEVIN_PROJECT_DIR" in os.environ and "transcript_path" not in payload else "claude"
+
+
+def read_payload() -> dict[str, Any]:
+    """The JSON object on stdin, without waiting for an end that may never come. Anything else is an empty one."""
+    data = bytearray()
+    with suppress(OSError, ValueError):
+        while not os.isatty(0) and len(data) < MAX_PAYLOAD and select.select([0], [], [], 1.5)[0]:
+            chunk = os.read(0, MB)
+            data += chunk
+            if not chunk or (data.rstrip().endswith(b"}") and not select.select([0], [], [], 0.02)[0]):
+                with suppress(ValueError, RecursionError):
+                    value = json.loads(data)
+                    return value if isinstance(value, dict) else {}
+                if not chunk:
+                    break
+    return {}
+
+
+def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
+    def fact(kind: str) -> str:
+        values = (dig(payload, *key.split(".")) for key in PAYLOAD_KEYS[kind])
+        return next((value for value in values if value and isinstance(value, str)), "")
+
+    folders = [fact("cwd"), *listed(payload.get("workspace_roots")), *map(os.environ.get, PROJECT_VARIABLES)]
+    found = [folder for folder in folders if isinstance(folder, str) and isdir(folder)]
+    cwd = next((folder for folder in found if find_root(os.path.realpath(folder))), found[0] if found else ".")
+    patched = re.findall(r"(?m)^\*\*\* (?:Add|Update) File: (.+)", fact("command"))
+    return Event(
+        name,
+        via,
+        fact("session"),
+        os.path.realpath(cwd),
+        began,
+        hook_entries,
+        prompt=fact("prompt"),
+        message=fact("message"),
+        command=fact("command"),
+        files=[*filter(None, [fact("file")]), *patched],
+        unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status"))) or fact("mode") in ("plan", "spec"),
+        after_block=payload.get("stop_hook_active") is True or bool(payload.get("loop_count")),
+    )
+
+
+def reply(agent: Agent, kind: str, answer: Answer) -> str:
+    choices = (
+        (answer.block, agent.refuse if kind == "shell" else agent.block),
+        (answer.context, agent.context),
+        (answer.note, agent.note),
+    )
+    text, template = next(((text, template) for text, template in choices if text and template), ("", agent.allow))
+    values = {"TEXT": text, "EVENT": agent.events.get(kind, "")}
+    return re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
+
+
+def our_handlers(node: Node, trail: tuple[Node, ...] = ()) -> Iterator[tuple[str, tuple[Node, ...]]]:
+    """Each hook entry that calls doneguard: its kind, and the nodes from the top of the file down to it."""
+    texts = (dig(node.value, *key.split(".")) for key in ("command", "bash", "action.command"))
+    call = next((match for text in texts if isinstance(text, str) and (match := re.search(OUR_HOOK, text))), None)
+    if call and trail and isinstance(trail[-1].value, list):
+        yield call[1].split()[-1].replace("verify", "stop"), (*trail, node)
+        return
+    for member in node.members.values():
+        yield from our_handlers(member, (*trail, node))
+
+
+@cache
+def handlers_in(text: str) -> dict[str, dict[str, Any]]:
+    with suppress(ValueError, RecursionError):
+        return {kind: trail[-1].value for kind, trail in our_handlers(parse_jsonc(text))} if "doneguard" in text else {}
+    return {}
+
+
+def installed_hooks(root: str, agent: Agent) -> dict[str, dict[str, Any]]:
+    """Our entries in an agent's settings, by kind."""
+    texts = [read_text(root, settings.path) for settings in reversed(agent.settings)]
+    if agent.plugin:
+        return {"stop": {"plugin": digest(texts)}} if '"verify"' in texts[0] else {}
+    return {kind: handler for text in texts for kind, handler in handlers_in(text).items()}
+
+
+def switched_off(folder: str, agent: Agent) -> str:
+    """The file below a folder that turns the agent's hooks off, if any does."""
+    names = ("settings.json", "settings.local.json", "config.toml", "config.json")
+    paths = (join(folder, agent.folder, name) for name in names)
+    return next((path for path in paths if (text := read_text(path)) and re.search(agent.switch, text)), "")
+
+
+def hook_entries(root: str) -> list[str]:
+    """Our working hooks as "FILE KIND HASH", so that the loss or the change of one shows."""
+    found = []
+    for agent in AGENTS.values():
+        hooks = installed_hooks(root, agent)
+        if hooks and not switched_off(root, agent):
+            found += [f"{agent.settings[0].path} {kind} {digest(handler)}" for kind, handler in hooks.items()]
+    return found
+
+
+def seconds_allowed(agent: Agent, host: Agent, folder: str, kind: str) -> float:
+    """Rule 7: how long we may take, a margin short of the timeout that is really written in the host's settings."""
+    handler = installed_hooks(find_root(folder) or folder, host).get(kind, {"timeout": host.timeout * host.unit})
+    written = handler.get("timeout", handler.get("timeoutSec"))
+    seconds: float = agent.default_timeout
+    if isinstance(written, (int, float)) and written > 0:
+        seconds = written / host.unit if written >= 1000 or host is not AGENTS["qwen"] else written
+    seconds = min(seconds, agent.timeout) if agent.timeout < 600 else seconds
+    return max(seconds / 2, seconds * 0.97 - 5)
+
+
+# --- Hook files ---
+
+RULES = """\
+<!-- doneguard:start -->
+## Before you say that you are done
+
+Run `doneguard check`, and fix what it reports. Do not skip, delete or weaken a test or a check to make it pass.
+<!-- doneguard:end -->
+"""
+RULES_BLOCK = r"(?s)(?:\r?\n)?<!-- doneguard:start -->.*?<!-- doneguard:end -->(?:\r?\n)?"
+WRITTEN_BY = "Written by `doneguard init"
+GIT_HOOK = """\
+#!/bin/sh
+# Written by `doneguard init git`; `doneguard uninstall git` removes it.
+{guard}command -v doneguard >/dev/null || {{ echo "doneguard is not on PATH: this commit was not checked" >&2; exit 0; }}
+exec doneguard check --staged
+"""
+
+
+class Setup(NamedTuple):
+    """What `init` would do for one target: the new text of files, None for one to remove, and what is left to do."""
+
+    files: Mapping[str, str | None]
+    step: str = ""
+
+
+class Options(NamedTuple):
+    eager: bool = False
+    owner: str = ""
+
+
+def exact_text(path: str) -> str | None:
+    """A file's text with nothing repaired, so that writing it back gives the same bytes. None if it is absent."""
+    data = read_bytes(path)
+    if data is None and os.path.lexists(path):
+        raise UserError(f"{path} is left alone: it is not a readable file of at most {MAX_FILE // MB} MB")
+    if data and b"\0" in data:
+        raise UserError(f"{path} is left alone: it is not UTF-8 text (UTF-16?). Save it as UTF-8.")
+    return None if data is None else data.decode("utf-8", "surrogateescape")
+
+
+def with_paragraph(text: str | None, added: str) -> str:
+    text = text or ""
+    return text + ("\n" * bool(text) + added).replace("\n", "\r\n" if "\r\n" in text else "\n")
+
+
+def hook_command(name: str, kind: str) -> str:
+    """Claude Code's entries name no agent, because others run them too."""
+    command = f"doneguard {HOOK_COMMANDS[kind]}" + f" --agent {name}" * (name != "claude")
+    # Gemini takes a missing command for a block, and Copilot refuses the tool when a hook before it fails.
+    if name == "gemini" or kind == "shell":
+        return command + """ 2>/dev/null || echo '{"systemMessage": "doneguard did not run. Is it on PATH?"}'"""
+    return command
+
+
+def settings_to_edit(root: str, agent: Agent) -> Settings:
+    texts = {settings.path: read_text(root, settings.path) for settings in agent.settings}
+    ours = [settings for settings in agent.settings if handlers_in(texts[settings.path])]
+    in_use = [settings for settings in agent.settings if texts[settings.path] and '"hooks"' in texts[settings.path]]
+    hidden = in_use if agent.first_hides_rest and not exists(join(root, agent.settings[0].path)) else []
+    return [*ours, *hidden, *agent.settings][0]
+
+
+def with_hooks(text: str | None, name: str, settings: Settings, kinds: Iterable[str]) -> str:
+    agent = AGENTS[name]
+    text = text if text and text.strip("\ufeff \t\r\n") else json.dumps(dict(settings.preset), indent=2) + "\n"
+    for kind in kinds:
+        seconds = agent.timeout if kind in ("stop", "shell") else min(30, agent.timeout)
+        hook = Hook(agent.events[kind], hook_command(name, kind), seconds * agent.unit, agent.matchers.get(kind, ""))
+        path = settings.keys if agent.entry is kiro_entry else (*settings.keys, hook.event)
+        text = json_append(text, path, agent.entry(hook))
+    return text
+
+
+def hook_agent(name: str, root: str, options: Options) -> Setup:
+    agent = AGENTS[name]
+    settings = settings_to_edit(root, agent)
+    path = join(root, settings.path)
+    text = exact_text(path)
+    if agent.plugin:
+        if text and WRITTEN_BY not in text:
+            raise UserError(f"{path} is left alone: doneguard did not write it")
+        eager = options.eager or "const eager = true" in (text or "")
+        return Setup(
+            {path: PLUGIN_START.replace("AGENT", name).replace("EAGER", json.dumps(eager)) + agent.plugin}, agent.step
+        )
+    kinds = [
+        kind
+        for kind in agent.events
+        if (options.eager or kind not in EAGER) and kind not in installed_hooks(root, agent)
+    ]
+    try:
+        files = {path: with_hooks(text, name, settings, kinds)}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is left alone, because it can't be read as JSON settings: {error}") from None
+    files.update({join(root, other): content for other, content in agent.companions.items()})
+    return Setup({**files, **kept_out_of_git(path)}, agent.step)
+
+
+def kept_out_of_git(path: str) -> dict[str, str]:
+    """A personal settings file goes on the repository's own list of ignored files, which is not committed."""
+    top = work_tree_top(dirname(path)) if which("git") else ""
+    if not top or ".local." not in basename(path) or is_ignored(top, relative(path, top)):
+        return {}
+    exclude = join(common_folder(top), "info", "exclude")
+    pattern = re.sub(r"[][*?\\]", r"\\\g<0>", relative(path, top))
+    return {exclude: with_paragraph(exact_text(exclude), f"# doneguard\n/{pattern}\n")}
+
+
+def without_hooks(text: str) -> str:
+    """Settings without our entries, and without the lists and objects that held nothing else."""
+    while found := next(our_handlers(parse_jsonc(text)), None):
+        trail = list(found[1])
+        while len(trail) > 2 and holds_only(trail[-2], text):
+            trail.pop()
+        text = json_delete(text, trail[-2], trail[-1])
+    return text
+
+
+def holds_only(container: Node, text: str) -> bool:
+    commented = re.search(r"//|/\*", re.sub(r'"(?:[^"\\]|\\.)*"', "", text[container.start : container.end]))
+    return len(set(container.members) - {"matcher"}) == 1 and not commented
+
+
+def unhook_agent(name: str, root: str) -> dict[str, str | None]:
+    agent = AGENTS[name]
+    paths = [join(root, path) for path in (*agent.companions, *([agent.settings[0].path] if agent.plugin else []))]
+    files: dict[str, str | None] = {path: None for path in paths if WRITTEN_BY in read_text(path)}
+    for settings in () if agent.plugin else agent.settings:
+        path = join(root, settings.path)
+        if re.search(OUR_HOOK, read_text(path)):
+            try:
+                text = without_hooks(exact_text(path) or "")
+            except ValueError as error:
+                raise UserError(f"{path} is left alone, because it can't be read as JSON settings: {error}") from None
+            files[path] = None if "".join(text.split()) == json.dumps(dict(settings.preset)).replace(" ", "") else text
+    return files
+
+
+def git_hook_path(root: str) -> str:
+    top = work_tree_top(root)
+    if not top or not which("git"):
+        raise UserError(f"{root} is not in a git repository, so there is no place for a git hook")
+    return os.path.normpath(join(top, git_line(top, "rev-parse", "--git-path", "hooks"), "pre-commit"))
+
+
+def hook_git(root: str, options: Options) -> Setup:
+    path, top = git_hook_path(root), work_tree_top(root)
+    text = read_text(path)
+    if "doneguard check" in text:
+        return Setup({})
+    if os.path.lexists(path):
+        raise UserError(f"{path} is left alone: it is another hook. Add this line to it: doneguard check --staged")
+    guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" * (root != top)
+    if not is_under(path, top) and not is_under(os.path.realpath(path), common_folder(top)):
+        guard += f"[ -f {CONFIG} ] || exit 0 # other repositories share this hook\n"
+    return Setup({path: GIT_HOOK.format(guard=guard)})
+
+
+def unhook_git(root: str) -> dict[str, str | None]:
+    path = git_hook_path(root) if work_tree_top(root) and which("git") else ""
+    if WRITTEN_BY not in read_text(path):
+        return {}
+    ours = r"#!/bin/sh$|# Written by `doneguard|cd \./.* exit 0$|\[ -f \.doneguard|command -v doneguard|exec doneguard"
+    others = [line for line in (exact_text(path) or "").splitlines(True) if not re.match(ours, line)]
+    return {path: "#!/bin/sh\n" + "".join(others) if "".join(others).strip() else None}
+
+
+def add_rules(root: str, options: Options) -> Setup:
+    path = join(root, "AGENTS.md")
+    text = exact_text(path)
+    return Setup({} if re.search(RULES_BLOCK, text or "") else {path: with_paragraph(text, RULES)})
+
+
+def remove_rules(root: str) -> dict[str, str | None]:
+    path = join(root, "AGENTS.md")
+    found = re.search(RULES_BLOCK, read_text(path))
+    return {path: re.sub(RULES_BLOCK, "", exact_text(path) or "") or None} if found else {}
+
+
+class Target(NamedTuple):
+    install: Callable[[str, Options], Setup]
+    uninstall: Callable[[str], dict[str, str | None]]
+
+
+TARGETS = {
+    **{name: Target(partial(hook_agent, name), partial(unhook_agent, name)) for name in AGENTS},
+    "git": Target(hook_git, unhook_git),
+    "rules": Target(add_rules, remove_rules),
+}
+
+
+def agents_found(root: str) -> list[str]:
+    places = (root, os.path.expanduser("~"))
+    return [
+        name for name, one in AGENTS.items() if which(one.program) or any(isdir(join(p, one.folder)) for p in places)
+    ]
+
+
+def install_files(tree: Tree, files: Mapping[str, str | None]) -> None:
+    """Write files, having noted what each held, so that `uninstall` can give back the very same bytes."""
+    ledger = read_json(join(tree.store, "installed.json"))
+    for path, text in files.items():
+        before = original_text(ledger, path, exact_text(path))
+        ledger[path] = {"before": before, "after": digest(text)}
+        keep(join(tree.store, "installed.json"), ledger)
+        write_file(path, text or "", 0o777 if (text or "").startswith("#!") else 0o666)
+
+
+def original_text(ledger: Mapping[str, Any], path: str, otherwise: str | None) -> str | None:
+    """What a file held before `init`, if no one has edited it since."""
+    untouched = dig(ledger, path, "after") == digest(exact_text(path))
+    before = dig(ledger, path, "before")
+    return before if untouched and not re.search(OUR_HOOK + "|" + WRITTEN_BY, str(before)) else otherwise
+
+
+def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
+    ledger = read_json(join(tree.store, "installed.json"))
+    for path, stripped in files.items():
+        text = original_text(ledger, path, stripped)
+        if text is not None:
+            write_file(path, text)
+            continue
+        remove(path)
+        for folder in (folder for folder in upward(dirname(path)) if is_under(dirname(folder), tree.root)):
+            with suppress(OSError):
+                os.rmdir(folder)
+        if tree.top and ".local." in basename(path):
+            exclude = join(common_folder(tree.top), "info", "exclude")
+            ours = rf"\n?# doneguard\r?\n/{re.escape(relative(path, tree.top))}\r?\n"
+            if re.search(ours, read_text(exclude)):
+                write_file(exclude, re.sub(ours, "", exact_text(exclude) or ""))
+
+
+# --- Stacks ---
+
+CONFIG_HEADER = """\
+# doneguard runs these checks on what changed. One check a line; `doneguard doctor` says what each one lacks.
+#   globs    which changes start it, with commas between them; ! excludes
+#   dir      where it runs; @NAME is each nearest folder that holds NAME
+#   mode     files, filter, tests, command, e2e, cheats, receipt or a database; then timeout=SECONDS, name=NAME
+#   command  runs under sh
+"""
+SIDE_FOLDERS = r"\..*|docs?|examples?|samples?|tests?|e2e|fixtures|bench\w*|scripts|vendor|third_party|playground|fuzz"
+JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
+TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
+
+
+class Draft(NamedTuple):
+    """A line for the config, and what the user should know about it."""
+
+    globs: str
+    mode: str
+    command: str
+    folder: str = ""
+    note: str = ""
+
+    @property
+    def columns(self) -> tuple[str, str, str, str]:
+        return self.globs, self.folder or ".", self.mode, self.command
+
+    @property
+    def line(self) -> Line:
+        return parse_line("|".join(self.columns))
+
+
+class Project(NamedTuple):
+    """A folder that a stack looks at. `files` are all the project's, by their paths from the root."""
+
+    root: str
+    folder: str
+    files: Sequence[str]
+
+    def find(self, globs: str) -> list[str]:
+        """The files that match, by their paths from this folder."""
+        own = (relative(path, self.folder) for path in self.files if is_under(path, self.folder))
+        return [path for path in own if matches(split_globs(globs), path)]
+
+    def text(self, globs: str) -> str:
+        return "\n".join(read_text(self.root, self.folder, path) for path in self.find(globs))
+
+    def above(self, name: str) -> str:
+        """The path from this folder to the nearest file of that name at or above it, or ""."""
+        home = nearest_with(self.root, self.folder, name)
+        return "" if home is None else os.path.relpath(join(home, name), self.folder or ".")
+
+
+def python_program(project: Project, tool: str) -> str:
+    """How this project starts a Python tool."""
+    venv = next(filter(None, (project.above(f"{name}/bin/python") for name in (".venv", "venv"))), "")
+    installed = venv and exists(join(project.root, project.folder, dirname(venv), tool))
+    standalone = tool in ("ruff", "pyright") and not installed and which(tool)
+    if project.above("uv.lock") and not standalone:
+        return f"uv run --no-sync {tool}"
+    if venv and (installed or not which(tool)):
+        return join(dirname(venv), tool)
+    if not standalone and (project.above("poetry.lock") or "[tool.poetry" in project.text("/pyproject.toml")):
+        return f"poetry run {tool}"
+    return "python3" if tool == "python" else tool
+
+
+def python_checks(project: Project) -> Iterator[Draft]:
+    settings = project.text("/pyproject.toml,/setup.cfg,/tox.ini")
+    declared = settings + project.text("/requirements*.txt,/requirements/*,/*-requirements.txt,/setup.py,/Pipfile")
+    program = partial(python_program, project)
+
+    def uses(tool: str) -> bool:
+        installed = exists(join(project.root, project.folder, program(tool)))
+        return installed or bool(re.search(rf"(?m)^[^#\n]*\b{tool}\b", declared))
+
+    configured = "[tool.ruff" in settings or project.above("ruff.toml") or project.above(".ruff.toml")
+    if configured or uses("ruff") or which("ruff"):
+        rules = "" if configured else " --select E9,F63,F7,F82"
+        yield Draft("*.py,*.pyi", "files", f"{program('ruff')} check --no-fix --output-format concise{rules}")
+    mypy = re.search(r"(?ms)^\[(tool\.)?mypy\].*?(?=^\[|\Z)", settings + "\n" + project.text("/mypy.ini,/.mypy.ini"))
+    if mypy:
+        packages = [
+            dirname(path) for path in project.find("/*/__init__.py") if not re.fullmatch(SIDE_FOLDERS, dirname(path))
+        ]
+        places = ["src"] if project.find("/src/**/*.py") else packages or ["."]
+        named = re.search(r"(?m)^(files|packages|modules)\s*=", mypy[0])
+        yield Draft("*.py,*.pyi", "filter", f"{program('mypy')} {'' if named else shlex.join(places)}".strip())
+    if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
+        python = program("python")
+        yield Draft("*.py,*.pyi", "filter", program("pyright") + f" --pythonpath {python}" * ("/" in python))
+    yield from python_tests(project, uses("pytest"))
+
+
+def python_tests(project: Project, has_pytest: bool) -> Iterator[Draft]:
+    python, tests = python_program(project, "python"), project.find("test*.py,*_test.py")
+    plain = re.search(r"(?m)^(import pytest|(async )?def test_)", project.text("test_*.py,*_test.py"))
+    django = project.find("/manage.py")
+    with_django = "DJANGO_SETTINGS" in pytest_settings(project.root, project.folder)[1] + project.text("conftest.py")
+    if django and not with_django:
+        yield Draft("*", "tests name=django", f"{python} manage.py test --noinput")
+    elif has_pytest or plain or project.find("/pytest.ini,conftest.py"):
+        yield Draft("*", "tests", f"{import_path(project)}{python_program(project, 'pytest')} -q --tb=short {{tests}}")
+    elif tests:
+        loose = [folder for folder in ("tests", "test") if project.find(f"/{folder}/test*.py")]
+        loose = [folder for folder in loose if not project.find(f"/{folder}/__init__.py")]
+        arguments = f"discover -s {loose[0]}" if loose else "{tests}"
+        yield Draft("*", "tests", f"{import_path(project, cwd=True)}{python} -m unittest {arguments}")
+
+
+def import_path(project: Project, cwd: bool = False) -> str:
+    """A PYTHONPATH for tests that could not otherwise import the project. `cwd` says that the runner adds "."."""
+    job = Job(Line((), "", "", python_program(project, "python"), "", 0), project.folder, (), Scope(at_commit(""), ()))
+    links = (join(site, name) for site in site_packages(virtual_env(project.root, job)) for name in entries(site))
+    installed = any(project.root in read_text(path) for path in links if path.endswith((".pth", "_finder.py", "-link")))
+    if installed or setting(pytest_settings(project.root, project.folder)[1], "pythonpath"):
+        return ""
+    if project.find("/src/**/*.py") and not project.find("/src/__init__.py"):
+        return "" if project.find("/pyproject.toml,/setup.py") and not cwd else "PYTHONPATH=src "
+    return (
+        ""
+        if cwd or project.find("/conftest.py,/tests/__init__.py") or not project.find("*/test*.py")
+        else "PYTHONPATH=. "
+    )
+
+
+def js_program(project: Project, tool: str) -> str:
+    return f"yarn run -T {tool}" if project.above(".pnp.cjs") else f"npx --no -- {tool}"
+
+
+def js_uses(project: Project, package: str) -> bool:
+    return any(package in js_dependencies(manifest(project.root, folder)) for folder in upward(project.folder))
+
+
+def js_scripts(project: Project) -> dict[str, str]:
+    scripts = manifest(project.root, project.folder).get("scripts")
+    return {name: str(dig(scripts, name)) for name in listed(scripts)}
+
+
+def js_types(project: Project) -> Iterator[Draft]:
+    tool = "vue-tsc" if js_uses(project, "vue-tsc") else "tsc"
+    installed = js_uses(project, "typescript") or node_program(join(project.root, project.folder), "tsc")
+    if project.find("/tsconfig.json") and installed:
+        globs = f"{TS_GLOBS},*.json" + ",*.vue" * (tool == "vue-tsc")
+        globs += f",{JS_GLOBS}" * bool(re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/tsconfig*.json")))
+        yield Draft(globs, "filter", f"{js_program(project, tool)} --noEmit --pretty false -p .")
+
+
+def js_linters(project: Project) -> Iterator[Draft]:
+    globs = f"{JS_GLOBS},{TS_GLOBS}" + ",*.vue" * js_uses(project, "vue") + ",*.svelte" * js_uses(project, "svelte")
+    scripts, program = " ".join(js_scripts(project).values()), partial(js_program, project)
+    strict = {
+        flag: f" {flag}" * (flag in scripts.replace("=", " ")) for flag in ("--max-warnings 0", "--deny-warnings")
+    }
+    if project.find("/eslint.config.*"):
+        yield Draft(globs, "files", f"{program('eslint')} --no-warn-ignored{strict['--max-warnings 0']}")
+    elif js_uses(project, "eslint") and (
+        project.find("/.eslintrc*") or '"eslintConfig"' in project.text("/package.json")
+    ):
+        yield Draft(globs if js_uses(project, "typescript") else JS_GLOBS, "files", program("eslint"))
+    if project.find("/biome.json,/biome.jsonc"):
+        yield Draft(globs, "files", f"{program('biome')} lint --reporter=github --no-errors-on-unmatched")
+    if "oxlint" in js_dependencies(manifest(project.root, project.folder)):
+        yield Draft(
+            globs, "files", f"{program('oxlint')} -f unix --no-error-on-unmatched-pattern{strict['--deny-warnings']}"
+        )
+
+
+def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
+    """The runner that the test scripts or a config name, with the variables and the options that it needs."""
+    scripts = js_scripts(project)
+    named = [scripts[name] for name in sorted(scripts, key=len) if re.match("test|unit", name) and "e2e" not in name]
+    steps = [step.strip() for script in named for step in re.split(r"&&|\|\||;", script)]
+    for tool, words in (("vitest", "related --run"), ("jest", "--findRelatedTests")):
+        step = next((step for step in steps if re.search(rf"(^|[ /]){tool}(\.js)?( |$)", step)), "")
+        declared = by_dependency and tool in js_dependencies(manifest(project.root, project.folder))
+        if step or declared or project.find(f"/{tool}.config.*"):
+            env = "".join(re.findall(r"(?<![\w-])[A-Z_]+=(?:'[^']*'|\"[^\"]*\"|\S+) ", step))
+            env += "NODE_OPTIONS=--experimental-vm-modules " * ("vm-modules" in step and "vm-modules" not in env)
+            options = "".join(
+                re.findall(
+                    r" (?:--(?:config|dir|root|environment|env)[ =]\S+|-c \S+|--typecheck|--globals|--runInBand)", step
+                )
+            )
+            yield Draft(
+                "*",
+                "files",
+                f"{env}{js_program(project, tool)}{options * (tool == 'jest')} {words}{options * (tool == 'vitest')} --passWithNoTests",
+            )
+            return
+    own = next((match for step in steps if (match := re.search(r"\bnode (?:.* )?--test\b(?!-).*", step))), None)
+    if own and "watch" not in own[0]:
+        yield Draft("*", "tests", own[0] + " {tests}" * own[0].split()[-1].startswith("--"))
+    elif runner := next((step for step in steps if re.match(r"(mocha|ava|tap|uvu)\b(?!.*watch)", step)), ""):
+        yield Draft("*", "tests", js_program(project, runner))
+
+
+def js_checks(project: Project) -> Iterator[Draft]:
+    """In a workspace, the root's own check serves where it covers the members. Otherwise each member has its own."""
+    globs = workspace_globs(project.root, project.folder)
+    folders = [dirname(path) for path in project.files if matches(globs, path) and dirname(path) != project.folder]
+    members = [
+        project._replace(folder=one) for one in folders if not re.search(r"(^|/)_*(examples?|fixtures|templates?)", one)
+    ]
+
+    def of_members(checks: Callable[[Project], Iterable[Draft]]) -> list[Draft]:
+        return [draft._replace(folder=member.folder) for member in members for draft in checks(member)]
+
+    config, member_types = jsonc_object(project.text("/tsconfig.json")), of_members(js_types)
+    covers_all = config.get("references") or re.search(r"\btsc\b", " ".join(js_scripts(project).values()))
+    if covers_all or not member_types or config.get("include") or config.get("files"):
+        yield from js_types(project)
+    yield from () if config.get("references") else member_types
+    yield from (*js_linters(project), *of_members(js_linters))
+    yield from (
+        list(js_tests(project, False)) or of_members(partial(js_tests, by_dependency=True)) or js_tests(project, True)
+    )
+
+
+def maven_checks(project: Project) -> Iterator[Draft]:
+    maven = "./mvnw" if project.find("/mvnw") else "mvn"
+    yield Draft("*.java,*.kt", "filter name=compile", f"{maven} -B -q test-compile")
+    yield Draft("*", "tests name=maven", f"{maven} -B test")
+
+
+def gradle_checks(project: Project) -> Iterator[Draft]:
+    gradle = "./gradlew" if project.find("/gradlew") else "gradle"
+    yield Draft("*.java,*.kt", "filter name=compile", f"{gradle} --console=plain -q testClasses")
+    yield Draft("*", "tests name=gradle", f"{gradle} --console=plain --continue test")
+
+
+def cargo_checks(project: Project) -> Iterator[Draft]:
+    members = " --workspace" * ("[workspace]" in project.text("/Cargo.toml"))
+    # Benchmarks that need the nightly compiler would make every check fail.
+    targets = "--tests --examples" if "feature(test)" in project.text("**/benches/*.rs") else "--all-targets"
+    yield Draft("*.rs", "filter", f"cargo check {targets}{members} --message-format short")
+    yield Draft("*", "tests", f"cargo test{members}")
+
+
+def fixed_checks(*drafts: Draft) -> Callable[[Project], Iterable[Draft]]:
+    return lambda project: drafts
+
+
+class Stack(NamedTuple):
+    """`markers` show that a folder holds this stack. With `nests`, a folder below one that does has its own checks."""
+
+    markers: str
+    checks: Callable[[Project], Iterable[Draft]]
+    nests: bool = True
+
+
+STACKS = (
+    Stack("/package.json", js_checks),
+    Stack("/pyproject.toml,/setup.py,/setup.cfg,/requirements*.txt,/Pipfile,/manage.py,/pytest.ini", python_checks),
+    Stack("/go.mod", fixed_checks(Draft("*.go", "filter", "go vet ./..."), Draft("*", "tests", "go test {test_dirs}"))),
+    Stack("/Cargo.toml", cargo_checks, nests=False),
+    Stack("/pom.xml", maven_checks, nests=False),
+    Stack("/{build,settings}.gradle{,.kts}", gradle_checks, nests=False),
+    Stack("/Package.swift", fixed_checks(Draft("*.swift", "filter", "swift build"), Draft("*", "tests", "swift test"))),
+)
+
+
+def stack_drafts(top: Project) -> list[Draft]:
+    """The lines for every stack at the root and one folder down."""
+    below = sorted({path.split("/")[0] for path in top.files if "/" in path})
+    below = [name for name in below if not re.fullmatch(SIDE_FOLDERS, name) and not re.search(r"^@|[|\n\\]", name)]
+    members = workspace_globs(top.root, "")
+    drafts = []
+    for stack in STACKS:
+        found = [project for folder in ("", *below) if (project := top._replace(folder=folder)).find(stack.markers)]
+        found = found[:1] if found and not found[0].folder and not stack.nests else found
+        if stack.checks is python_checks and not found and top.find("/*.py,/tests/test*.py"):
+            found = [top]
+        for project in found:
+            if (
+                stack.checks is not js_checks
+                or not project.folder
+                or not matches(members, f"{project.folder}/package.json")
+            ):
+                drafts += [draft._replace(folder=draft.folder or project.folder) for draft in stack.checks(project)]
+    return drafts
+
+
+def detect(tree: Tree) -> list[Draft]:
+    """The lines that `init` proposes, in the order that they should run."""
+    files = records(git(tree.root, "ls-files", "-z", "-co", "--exclude-standard")) if tree.top else walk(tree.root)
+    files = sorted(path for path in files if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/"))
+    drafts = stack_drafts(Project(tree.root, "", files))
+    return sorted(drafts, key=lambda draft: is_test_line(draft.line))
+
+
+def config_lines(drafts: Sequence[Draft]) -> list[str]:
+    rows = [draft.columns for draft in drafts]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+    return [" | ".join([*(text.ljust(width) for text, width in zip(row, widths)), row[3]]) for row in rows]
+
+
+def is_same_check(line: Line, draft: Draft) -> bool:
+    """Whether a line of the user's already does a draft's job, however it has been edited."""
+    wanted = draft.line
+    if wanted.mode in ("cheats", *DATABASE_MODES):
+        return line.mode == wanted.mode
+    same_tool = wanted.name == line.name or (wanted.tool == line.tool and is_test_line(wanted) == is_test_line(line))
+    return same_tool and (line.folder == wanted.folder or line.folder.startswith("@"))
+
+
+def line_or_comment(text: str) -> Line | None:
+    """The check on a line of the config, even if it is commented out."""
+    with suppress(UserError):
+        return parse_line(text.lstrip("\ufeff# \t"))
+    return None
+
+
+def updated_config(text: str, drafts: Sequence[Draft]) -> tuple[str, list[Draft]]:
+    """The config with each missing line put in above those that should follow it, and the drafts that were missing."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    bom, rows = "\ufeff" * text.startswith("\ufeff"), text.lstrip("\ufeff").splitlines(True)
+    rows = rows[:-1] + [row if row.endswith(("\n", "\r")) else row + newline for row in rows[-1:]]
+    known = [line for line in map(line_or_comment, rows) if line]
+    new = [draft for draft in drafts if not any(is_same_check(line, draft) for line in known)]
+    for draft, row in zip(new, config_lines(new)):
+        rows.insert(place_for_draft(rows, draft, drafts[drafts.index(draft) + 1 :]), row + newline)
+    return bom + "".join(rows) if new else text, new
+
+
+def place_for_draft(rows: Sequence[str], draft: Draft, later: Sequence[Draft]) -> int:
+    mode = draft.line.mode
+    static = not is_test_line(draft.line) and mode not in DATABASE_MODES
+    for index, row in enumerate(rows):
+        line = None if row.lstrip().startswith("#") else line_or_comment(row)
+        needs = line and (mode == "cheats" or (static and line.mode in DATABASE_MODES))
+        if line and (needs or any(is_same_check(line, other) for other in later)):
+            # A comment right above a line belongs to it, unless it is the head of the file.
+            comments = next((n for n, above in enumerate(reversed(rows[:index])) if above.lstrip()[:1] != "#"), 0)
+            return index - comments
+    return len(rows)
+
+
+# --- Doctor ---
+
+REMEDIES = (
+    (r"uv run", "uv sync"),
+    (r"poetry run", "poetry install"),
+    (r"(\S*venv/bin/)(\S+)", r"\1python -m pip install \2"),
+    (r"\b(ruff|mypy|pyright|pytest)\b", r"python3 -m pip install \1"),
+)
+INSTALLERS = {"pnpm-lock.yaml": "pnpm install", "yarn.lock": "yarn install", "package.json": "npm install"}
+SHELL_WORDS = r"cd|test|\[|true|false|exit|echo|if|for|while|case|set|export|\.|:|!|[({].*"
+
+
+class Advice(NamedTuple):
+    subject: str
+    state: str
+    remedy: str = ""  # empty when all is well
+
+
+def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | None:
+    """The first program that a command needs and lacks, and the command that brings it."""
+    project, here = Project(root, folder, ()), join(root, folder)
+    for tool in re.findall(NPX, command):
+        if not node_program(here, tool):
+            return f"node_modules/.bin/{tool}", next(
+                (how for name, how in INSTALLERS.items() if project.above(name)), f"npm install -D {tool}"
+            )
+    first = next((word for word in command.split() if not re.match(r"\w+=", word)), "").strip("'\"")
+    first = "node" if first == "npx" else first
+    present = os.access(join(here, first), os.X_OK) if "/" in first else which(first)
+    if not present and not re.fullmatch(SHELL_WORDS, first):
+        matched = (match.expand(how) for pattern, how in REMEDIES[2:] if (match := re.match(pattern, first)))
+        return first, next(matched, f"install {first}, and put it on the PATH that the agent starts with")
+    managed = next(((pattern, how) for pattern, how in REMEDIES[:2] if pattern in command), None)
+    job = Job(Line((), "", "", command, "", 0), folder, (), Scope(at_commit(""), ()))
+    tool = "python" if "python" in command else tool_name(command)
+    return (tool, managed[1]) if managed and not exists(join(virtual_env(root, job), "bin", tool)) else None
+
+
+def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
+    label = f"{line.name} ({line.folder})" if line.folder else line.name
+    if line.mode in ("cheats", "receipt"):
+        return Advice(label, "needs nothing")
+    for folder in sorted(folders_of(tree, now, line)):
+        if not isdir(join(tree.root, folder)):
+            return Advice(label, f"the folder {folder} does not exist", f"correct its dir in {CONFIG}")
+        if line.command != "-" and (missing := missing_program(tree.root, folder, line.command)):
+            return Advice(
+                label, f"{missing[0]} is missing", f"cd {shlex.quote(folder)} && " * bool(folder) + missing[1]
+            )
+    if not any(map(line.covers, all_versions(tree, now))):
+        return Advice(label, "ready, but no file matches its globs and dir yet")
+    return Advice(label, f"needs {line.tool}: found")
+
+
+def agent_advice(root: str, name: str, wanted: bool) -> Advice:
+    agent, home = AGENTS[name], os.path.expanduser("~")
+    through_claude = agent.reads_claude and installed_hooks(root, AGENTS["claude"])
+    hooks = installed_hooks(root, agent) or through_claude or {}
+    if "stop" not in hooks:
+        return Advice(agent.title, "not hooked", f"doneguard init {name}" * (wanted or bool(hooks)))
+    fired = changed_at(join(open_tree(root).store, "fired", name))
+    state = "hooked" + " through Claude Code's settings" * (not installed_hooks(root, agent))
+    state += f", last fired {ago(fired)}" if fired else ", never fired"
+    if off := switched_off(root, agent) or switched_off(home, agent):
+        return Advice(agent.title, f"{state}, but hooks are switched off", f"switch them on in {off}")
+    listing = read_text(home, agent.trust[0]) if agent.trust else ""
+    trusted = (
+        re.search(agent.trust[1].replace("FOLDER", '"' + re.escape(up)), listing) for up in upward(root) if agent.trust
+    )
+    if listing and not any(trusted):
+        return Advice(
+            agent.title, f"{state}, but ~/{agent.trust and agent.trust[0]} leaves this folder untrusted", agent.step
+        )
+    return Advice(agent.title, state)
+
+
+def path_advice() -> Advice:
+    if found := which("doneguard"):
+        return Advice("doneguard", f"on PATH ({found})")
+    return Advice(
+        "doneguard", "not on PATH, so the hooks can't run", "install it with `pipx install` or `uv tool install`"
+    )
+
+
+def install_record(name: str) -> str | None:
+    """A file that the installer left about this copy: "" if it left none, and None if this copy was not installed."""
+    folder = join(dirname(os.path.abspath(__file__)), f"doneguard-{__version__}.dist-info")
+    return read_text(folder, name) if isdir(folder) else None
+
+
+def version_advice() -> Advice:
+    """Only a copy that came from a package index asks that index for a newer one."""
+    if install_record("direct_url.json") != "":
+        return Advice("version", f"{__version__}, not from a package index, so no newer one was looked for")
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    index = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX") or "https://pypi.org/simple"
+    try:
+        with urlopen(f"{index.rstrip('/')}/doneguard/", timeout=3) as response:
+            released = re.findall(r"doneguard-(\d+(?:\.\d+)+)(?:-py|\.tar)", as_text(response.read(MB)))
+    except (OSError, ValueError, HTTPException):
+        return Advice("version", f"{__version__}; the package index did not answer")
+    newest = max([__version__, *released], key=lambda version: [int(part) for part in version.split(".")])
+    news = "the newest" if newest == __version__ else f"and {newest} is out: `pipx upgrade doneguard` brings it"
+    return Advice("version", f"{__version__}, {news}")
+
+
+def diagnose(tree: Tree, source: str) -> list[Advice]:
+    lines, now = parse_config(read_config(source), source), scan(tree)
+    advice = [line_advice(tree, now, line) for line in lines] or [
+        Advice(CONFIG, "has no checks", "doneguard init --update")
+    ]
+    hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
+    git_hook = tree.top and "doneguard check" in read_text(git_hook_path(tree.root))
+    names = [name for name in AGENTS if name in {*hooked, *agents_found(tree.root)}] or ["claude"]
+    advice += [agent_advice(tree.root, name, wanted=not hooked and not git_hook) for name in names]
+    advice.append(
+        Advice("other agents", "not found or hooked: " + ", ".join(name for name in AGENTS if name not in names))
+    )
+    advice.append(Advice("git hook", "installed" if git_hook else "not installed; `doneguard init git` adds it"))
+    return [*advice, path_advice(), version_advice()]
+
+
+def advice_text(advice: Sequence[Advice]) -> str:
+    width = max(len(one.subject) for one in advice)
+    signs = ["✗" if one.remedy else "-" if one.state.startswith("not ") else "✓" for one in advice]
+    rows = (f"{sign} {one.subject:<{width}}  {one.state}" for sign, one in zip(signs, advice))
+    return "\n".join(
+        one_line(row) + f"\n    To mend it: {one.remedy}" * bool(one.remedy) for row, one in zip(rows, advice)
+    )
+
+
+# --- Commands ---
+
+HOOKS: dict[str, Callable[[Event], Answer]] = {"start": on_start, "prompt": on_prompt, "stop": on_stop}
+
+
+def option(*flags: str, **settings: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+    return flags, settings
+
+
+def switch(flag: str, text: str) -> tuple[tuple[str, ...], dict[str, Any]]:
+    return option(flag, action="store_true", help=text)
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    handler: Callable[[argparse.Namespace], int] | None = None  # the hooks have none: they bypass the parser
+    options: Sequence[tuple[tuple[str, ...], dict[str, Any]]] = ()
+
+
+def current_project() -> tuple[Tree, str]:
+    found = locate_project(os.path.realpath("."), {})
+    if not found:
+        raise UserError(f"there is no {CONFIG} here or above. `doneguard init` writes one.")
+    return open_tree(found[0]), found[1]
+
+
+def asked_scope(tree: Tree, now: Snapshot, args: argparse.Namespace) -> tuple[Scope, list[str]]:
+    """The changes that the options ask about, and remarks on them."""
+    if sum(map(bool, (args.base is not None, args.staged, args.all))) > 1 or (args.files and (args.staged or args.all)):
+        raise UserError("choose one of FILE, --base, --staged and --all")
+    if (args.base is not None or args.staged) and not tree.top:
+        raise UserError("--base and --staged need a git repository")
+    old = at_commit(now.head if args.base is None else merge_base(tree.top, args.base))
+    if args.staged:
+        staged, unstaged = (set(tree.local(dict.fromkeys(paths))) for paths in staged_files(tree.top))
+        both = ", ".join(sorted(staged & unstaged))
+        return Scope(old, sorted(staged)), [f"Checked as they are on disk, with their unstaged edits: {both}"] * bool(
+            both
+        )
+    changed = changed_files(tree, old, now)
+    if args.all or args.files:
+        known = {*all_versions(tree, now), *changed}
+        changed = sorted({path for name in args.files or [tree.root] for path in named_files(tree, known, name)})
+    return Scope(old, changed), []
+
+
+def named_files(tree: Tree, known: Collection[str], name: str) -> list[str]:
+    path = os.path.realpath(name) if isdir(name) else join(os.path.realpath(dirname(name)), basename(name))
+    wanted = relative(path, tree.root)
+    if not is_under(path, tree.root) or not (os.path.lexists(path) or wanted in known):
+        raise UserError(f"{name} is not a file of the project in {tree.root}")
+    return [wanted] if wanted in known else [one for one in known if is_under(one, wanted)]
+
+
+def chosen_lines(lines: Sequence[Line], only: Sequence[str]) -> list[Line]:
+    """The lines that --only names, with the databases above them."""
+    for name in only:
+        if not any(name in (line.name, line.tool) for line in lines):
+            raise UserError(f"no check is named '{name}'. {suggestion(name, dict.fromkeys(one.name for one in lines))}")
+    places = [index for index, line in enumerate(lines) if not only or {line.name, line.tool} & set(only)]
+    return [
+        one
+        for index, one in enumerate(lines[: max(places, default=0) + 1])
+        if index in places or one.mode in DATABASE_MODES
+    ]
+
+
+def as_asked(outcome: Outcome, args: argparse.Namespace) -> Outcome:
+    """Rule 4 and --strict: an old failure may be the task, so a plain `check` fails on it."""
+    if outcome.old and outcome.status != FAILED and not (args.staged or args.base):
+        return outcome._replace(status=FAILED, reason=f"{counted(len(outcome.old), 'old failure')}, also there on HEAD")
+    if args.strict and any(finding.severity == "block" for finding in outcome.findings):
+        return outcome._replace(status=FAILED)
+    return outcome
+
+
+def has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequence[str], list[str]]:
+    """The outcomes, the files and the remarks of the run that `check` and `report` share."""
+    tree, source = current_project()
+    lines = chosen_lines(parse_config(read_config(source), source), args.only)
+    now = scan(tree)
+    scope, remarks = asked_scope(tree, now, args)
+    jobs = [job._replace(whole=job.whole or args.all) for job in plan(tree, now, lines, lambda line: scope)]
+    if not jobs:
+        remarks.append(
+            "No check matches the changed files." if scope.changed else "Nothing has changed. --all checks every file."
+        )
+    with ExitStack() as stack:
+        watch = stack.enter_context(live_lines(jobs, has_colour())) if live else None
+        outcomes = run_jobs(Run(tree, now, reuse=not args.no_cache, watch=watch), jobs)
+    return [as_asked(outcome, args) for outcome in outcomes], scope.changed, remarks
+
+
+def check_command(args: argparse.Namespace) -> int:
+    if args.staged and is_off():
+        print("doneguard: switched off, so nothing was checked", file=sys.stderr)
+        return 0
+    if os.environ.get(ACTIVE) == current_project()[0].root:
+        print("doneguard: already running here, and a check called it again", file=sys.stderr)
+        return 127
+    markdown = args.command == "report"
+    live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (args.json or markdown)
+    outcomes, files, remarks = run_asked(args, live)
+    if args.json:
+        print(json.dumps(result_json(outcomes, files, remarks), indent=2))
+    else:
+        print(markdown_report(outcomes, remarks) if markdown else terminal_text(outcomes, remarks, has_colour()))
+    return int(verdict_of(outcomes) in (("fail", "inconclusive") if args.strict else ("fail",)))
+
+
+CHECK_OPTIONS = (
+    option("files", nargs="*", metavar="FILE", help="check these files or folders (default: uncommitted changes)"),
+    option("--base", metavar="REF", help="check all that changed since the merge base with REF"),
+    switch("--staged", "check the files that are staged"),
+    switch("--all", "check every file"),
+    option("--only", action="append", default=[], metavar="NAME", help="run only this check; may be repeated"),
+    switch("--strict", "also fail on a skipped check or a blocking shortcut"),
+    switch("--no-cache", "run everything again"),
+    switch("--json", "print one JSON object"),
+)
+
+
+def target_names(names: Iterable[str]) -> list[str]:
+    wanted = [one for name in map(str.lower, names) for one in (AGENTS if name == "all" else [name])]
+    for name in wanted:
+        if name not in TARGETS:
+            raise UserError(f"unknown target '{name}'. {suggestion(name, [*TARGETS, 'all'])}")
+    return list(dict.fromkeys(wanted))
+
+
+def init_root() -> str:
+    here = os.path.realpath(".")
+    return find_root(here) or here
+
+
+def init_config(tree: Tree, update: bool, dry_run: bool) -> None:
+    path = join(tree.root, CONFIG)
+    text, drafts = exact_text(path), detect(tree)
+    has_checks = any(line.mode != "cheats" for line in parse_config(read_config(path), path))
+    updated, new = updated_config(CONFIG_HEADER if text is None else text, drafts)
+    writes = text is None or (bool(new) and (update or (text.startswith(CONFIG_HEADER) and not has_checks)))
+    if writes and not dry_run:
+        write_file(path, updated)
+    if writes:
+        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' * bool(new)}")
+    else:
+        print(f"{CONFIG} is left as it is." + " `doneguard init --update` would add:" * bool(new))
+    for row in config_lines(new):
+        print("  " + row)
+    for draft in new:
+        missing = draft.command != "-" and missing_program(tree.root, draft.folder, draft.command)
+        note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}" if missing else draft.note
+        print(f"  Note on {draft.line.name}: {note}\n" * bool(note), end="")
+    if not has_checks and all(draft.mode == "cheats" for draft in drafts):
+        print("  No checks were found. Run `doneguard init` again once the project has code, or add your own lines.")
+
+
+def init_target(tree: Tree, name: str, args: argparse.Namespace) -> tuple[list[str], str]:
+    """Set one target up. Returns the files that changed, and the step that is left to the user."""
+    setup = TARGETS[name].install(tree.root, Options(args.eager, args.owner))
+    files = {path: text for path, text in setup.files.items() if text != exact_text(path)}
+    if not args.dry_run:
+        install_files(tree, files)
+    title = AGENTS[name].title if name in AGENTS else name
+    shown = [os.path.relpath(path, tree.root) for path in files]
+    print(
+        f"{'Would write' if args.dry_run else 'Wrote'} {', '.join(shown)} ({title})"
+        if files
+        else f"{title} is already set up."
+    )
+    shared = [path for path in shown if not path.startswith(("..", ".git/")) and ".local." not in path]
+    return shared, f"{title}: {setup.step}" if files and setup.step else ""
+
+
+def init_command(args: argparse.Namespace) -> int:
+    tree = open_tree(init_root())
+    names = target_names(args.targets) or agents_found(tree.root) or ["claude"]
+    init_config(tree, args.update, args.dry_run)
+    shared, steps, failed = [CONFIG], [], False
+    for name in sorted(names, key=lambda name: name != "claude"):
+        claude = installed_hooks(tree.root, AGENTS["claude"]) or (args.dry_run and "claude" in names)
+        if name in AGENTS and AGENTS[name].reads_claude and claude:
+            print(
+                f"{AGENTS[name].title} also runs Claude Code's hooks, so it gets none of its own: they would run twice."
+            )
+            steps.append(f"{AGENTS[name].title}: {AGENTS[name].step}")
+            continue
+        try:
+            files, step = init_target(tree, name, args)
+        except (UserError, OSError) as error:
+            print(f"doneguard: {error}", file=sys.stderr)
+            files, step, failed = [], "", True
+        shared, steps = shared + files, steps + [step] * bool(step)
+    steps += ["Try it with `doneguard check --all`.", f"If you commit them, the whole team gets: {', '.join(shared)}"]
+    if path_advice().remedy:
+        steps.insert(0, f"Warning: doneguard is {path_advice().state}. To mend it, {path_advice().remedy}.")
+    print("\nNext:\n" + "\n".join(f"  {step}" for step in steps))
+    return 2 if failed else 0
+
+
+INIT_OPTIONS = (
+    option("targets", nargs="*", metavar="TARGET", help=f"{', '.join(TARGETS)} or all (default: the agents found)"),
+    switch("--update", f"add newly detected checks to {CONFIG}"),
+    switch("--dry-run", "say what would be written, and write nothing"),
+    switch("--eager", "also scan each edit, and refuse a commit whose checks fail"),
+    option("--owner", default="", metavar="@NAME", help="with github: who owns the config and the workflow"),
+)
+
+
+def uninstall_command(args: argparse.Namespace) -> int:
+    tree = open_tree(init_root())
+    changed, failed = [], False
+    for name in target_names(args.targets) or TARGETS:
+        try:
+            files = TARGETS[name].uninstall(tree.root)
+            uninstall_files(tree, files)
+            changed += [os.path.relpath(path, tree.root) for path in files]
+        except (UserError, OSError) as error:
+            print(f"doneguard: {error}", file=sys.stderr)
+            failed = True
+    print(f"Took doneguard out of {', '.join(changed)}. {CONFIG} stays." if changed else "Nothing was removed.")
+    return 2 if failed else 0
+
+
+def stats_command(args: argparse.Namespace) -> int:
+    print(stats_text(read_records(log_path())))
+    return 0
+
+
+def doctor_command(args: argparse.Namespace) -> int:
+    advice = diagnose(*current_project())
+    print(advice_text(advice))
+    return int(any(one.remedy for one in advice))
+
+
+AGENT_OPTION = option("--agent", metavar="NAME", help="who calls (default: told from the payload)")
+COMMANDS = {
+    "init": Command("write the config and hook your agents", "init claude git", init_command, INIT_OPTIONS),
+    "check": Command("run the checks on what changed", "check --base main", check_command, CHECK_OPTIONS),
+    "report": Command(
+        "run the checks and print Markdown", "report --base main > report.md", check_command, CHECK_OPTIONS
+    ),
+    "stats": Command("show what the stop hook has caught", "stats", stats_command),
+    "doctor": Command("show what each check and hook needs and lacks", "doctor", doctor_command),
+    "uninstall": Command(
+        "remove our hook entries, and nothing else",
+        "uninstall codex",
+        uninstall_command,
+        [option("targets", nargs="*", metavar="TARGET", help="as for init (default: everything)")],
+    ),
+    "start": Command(
+        "the session-start hook: set the mark", "start --agent codex < payload.json", None, [AGENT_OPTION]
+    ),
+    "verify": Command("the stop hook: check, and send the agent back", "verify < payload.json", None, [AGENT_OPTION]),
+    "hook": Command(
+        "the other hooks",
+        "hook prompt < payload.json",
+        None,
+        [option("kind", choices=("prompt", "edit", "shell")), AGENT_OPTION],
+    ),
+}
+
+
+def is_off() -> bool:
+    return os.environ.get("DONEGUARD_OFF", "").lower() not in ("", "0", "false", "no")
+
+
+def answer_hook(kind: str, named: str, name: str, payload: Mapping[str, Any], began: float) -> Answer:
+    agent = AGENTS.get(name, VSCODE)
+    event = read_event(name, named or "claude", payload, began)
+    root = find_root(event.cwd)
+    if is_off() or (root and os.environ.get(ACTIVE) == root):
+        return Answer()
+    seconds = seconds_allowed(agent, AGENTS[named or "claude"], event.cwd, kind)
+    # The checks keep the deadline by themselves. The alarm is for whatever else may hang.
+    signal.setitimer(signal.ITIMER_REAL, min(seconds + 4, seconds * 1.5))
+    if root:
+        keep(state_path("trees", digest(root), "fired", name), b"")
+    return HOOKS[kind](event._replace(deadline=within(seconds)))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    import argparse
+
+    def example(text: str) -> dict[str, Any]:
+        return {"epilog": f"example:\n  doneguard {text}", "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+    parser = argparse.ArgumentParser("doneguard", description=__doc__.splitlines()[0], **example("init"))
+    parser.add_argument("--version", action="version", version=f"doneguard {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(name, help=command.summary, description=command.summary, **example(command.example))
+        for flags, settings in command.options:
+            sub.add_argument(*flags, **settings)
+    return parser
+
+
+# --- Main ---
+
+
+def interrupt(number: int, frame: object) -> None:
+    """Unwind once, so that every clean-up runs undisturbed by a second signal."""
+    if not INTERRUPTED.is_set():
+        INTERRUPTED.set()
+        raise KeyboardInterrupt("it ran out of time" if number == signal.SIGALRM else "interrupted")
+
+
+def guarded(action: Callable[[], T], on_error: Callable[[str, int], T]) -> T:
+    """The one error boundary: it tells a user's mistake, an interrupt and a bug apart."""
+    try:
+        return action()
+    except (UserError, Unavailable, OSError) as error:
+        return on_error(redact(printable(str(error))), 2)
+    except KeyboardInterrupt as error:
+        return on_error(str(error) or "interrupted", 130)
+    except Exception as error:
+        import traceback
+
+        keep(state_path("crash.log"), redact(printable(traceback.format_exc())).encode())
+        return on_error(f"internal error ({type(error).__name__}). Please report it with {state_path('crash.log')}", 2)
+
+
+def hook_main(argv: Sequence[str]) -> int:
+    """A hook prints only its agent's protocol and exits 0: most agents take any other code for an instruction."""
+    began = time.time() - time.process_time()
+    call = re.fullmatch(r"(?:hook )?(\S*)(?: --agent[ =](\S+))?(.*)", " ".join(argv), re.S)
+    assert call
+    kind, named, rest = call[1].replace("verify", "stop"), (call[2] or "").lower(), call[3]
+    payload = read_payload()
+    name = caller(named if named in AGENTS else "", payload, kind)
+
+    def answer() -> Answer:
+        if rest or kind not in HOOKS or named not in ("", *AGENTS):
+            raise UserError(
+                f"the hook's command is wrong: doneguard {' '.join(argv)}. See `doneguard {argv[0]} --help`."
+            )
+        return answer_hook(kind, named, name, payload, began)
+
+    said = guarded(answer, lambda cause, code: Answer(note=f"doneguard: nothing was checked: {cause}"))
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    with suppress(OSError):
+        text = reply(AGENTS.get(name, VSCODE), kind, said)
+        print(text, end="\n" * bool(text), flush=True)
+    return 0
+
+
+def command_main(argv: Sequence[str]) -> int:
+    if argv[:1] == ["_baseline"]:
+        in_background(*argv[1:])
+        return 0
+    args = build_parser().parse_args(argv)
+    handler = COMMANDS[args.command].handler
+    assert handler
+    return handler(args)
+
+
+def complain(cause: str, code: int) -> int:
+    print(f"doneguard: {cause}", file=sys.stderr)
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+        signal.signal(number, interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(errors="replace")
+    if words[:1] in (["start"], ["verify"], ["hook"]) and {"-h", "--help"}.isdisjoint(words):
+        return hook_main(words)
+    return guarded(partial(command_main, words), complain)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

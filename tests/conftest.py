@@ -1,0 +1,197 @@
+"""The shared fixtures: a throwaway home, a real repository, and the real program run in it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+MODULES = ROOT / "tests/tools/node_modules"
+PAYLOADS = ROOT / "tests/payloads"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="fail a test whose tool is missing, instead of skipping it")
+    parser.addoption("--core", action="store_true", help="leave out every test that needs more than Python and git")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*tools): programs on PATH, npm:PACKAGE or py:MODULE")
+
+
+def is_installed(tool):
+    kind, _, name = tool.rpartition(":")
+    if kind == "npm":
+        return (MODULES / name).exists() and bool(shutil.which("node"))
+    if kind == "py":
+        return subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode == 0
+    return bool(shutil.which(name))
+
+
+def unavailable(config, reason):
+    (pytest.fail if config.getoption("--all") else pytest.skip)(reason)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--core"):
+        items[:] = [item for item in items if not item.get_closest_marker("needs")]
+
+
+def pytest_runtest_setup(item):
+    missing = [tool for mark in item.iter_markers("needs") for tool in mark.args if not is_installed(tool)]
+    if missing:
+        unavailable(item.config, f"needs {', '.join(missing)}; .ci/install brings it")
+
+
+@pytest.fixture(scope="session")
+def bin_folder(tmp_path_factory):
+    """Holds `doneguard`, started as an installed copy is: by import, with its bytecode cached."""
+    folder = tmp_path_factory.mktemp("bin")
+    shutil.copy(ROOT / "doneguard.py", folder)
+    subprocess.run([sys.executable, "-m", "py_compile", str(folder / "doneguard.py")], check=True)
+    (folder / "doneguard").write_text(f"#!{sys.executable}\nimport sys, doneguard\nsys.exit(doneguard.main())\n")
+    (folder / "doneguard").chmod(0o755)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch, bin_folder):
+    """No test can reach the real home, its state folder, its git settings or the agents installed on the machine."""
+    folder, real = tmp_path / "home", Path.home()
+    folder.mkdir()
+    (folder / ".gitconfig").write_text("[user]\nname=Test\nemail=test@example.com\n[init]\ndefaultBranch=main\n")
+    for name in list(os.environ):
+        if name.startswith(("GIT", "DONEGUARD_", "XDG_", "CLAUDE", "PYTEST_", "PG", "VIRTUAL_ENV", "NO_COLOR")):
+            monkeypatch.delenv(name)
+    for name, default in (("RUSTUP_HOME", ".rustup"), ("CARGO_HOME", ".cargo"), ("GOCACHE", ".cache/go-build")):
+        monkeypatch.setenv(name, os.environ.get(name, str(real / default)))
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("PATH", os.pathsep.join([str(bin_folder), os.path.dirname(sys.executable), os.environ["PATH"]]))
+    return folder
+
+
+class Project:
+    """A folder with doneguard in it. The hook methods return the reply as a dict, and the others the process."""
+
+    def __init__(self, root):
+        self.root = root
+        root.mkdir(parents=True, exist_ok=True)
+
+    def write(self, files):
+        """Write dedented texts or bytes; None deletes."""
+        for name, content in files.items():
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if content is None:
+                path.unlink()
+            else:
+                path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return self
+
+    def read(self, name):
+        return (self.root / name).read_bytes().decode()
+
+    def sh(self, script):
+        done = subprocess.run(script, shell=True, cwd=self.root, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def commit(self, files=None, message="work"):
+        self.write(files or {}).sh(f"git add -A && git commit -q --allow-empty -m '{message}'")
+        return self
+
+    def with_node_modules(self):
+        """Use the JavaScript tools of tests/tools as if they were installed here."""
+        (self.root / "node_modules").mkdir()
+        for package in MODULES.iterdir():
+            (self.root / "node_modules" / package.name).symlink_to(package)
+        return self.write({".gitignore": "node_modules\n"})
+
+    def run(self, *args, stdin="", cwd=".", env=None):
+        options = {"cwd": self.root / cwd, "env": {**os.environ, **(env or {})}, "timeout": 300}
+        done = subprocess.run(["doneguard", *args], input=stdin, capture_output=True, encoding="utf-8", **options)
+        assert "Traceback" not in done.stderr and "internal error" not in done.stdout + done.stderr, crash_log()
+        return done
+
+    def check(self, *args, **options):
+        """The JSON of `check`, with its exit code as "code" and each check also under its name."""
+        done = self.run("check", "--json", *args, **options)
+        assert done.stdout, done.stderr
+        result = json.loads(done.stdout)
+        return {**{check["name"]: check for check in result["checks"]}, **result, "code": done.returncode}
+
+    def hook(self, *args, session="s1", cwd=".", env=None, **fields):
+        payload = {"session_id": session, "cwd": str(self.root / cwd), **fields}
+        done = self.run(*args, stdin=json.dumps(payload), cwd=cwd, env=env)
+        assert (done.returncode, done.stderr) == (0, "")
+        return json.loads(done.stdout or "{}")
+
+    def start(self, **fields):
+        return self.hook("start", **fields)
+
+    def prompt(self, text="Make the change.", **fields):
+        return self.hook("hook", "prompt", prompt=text, **fields)
+
+    def stop(self, **fields):
+        return self.hook("verify", **fields)
+
+    def blocked(self, **fields):
+        """The reason of a stop that must be blocked."""
+        reply = self.stop(**fields)
+        assert reply.get("decision") == "block", reply
+        return reply["reason"]
+
+    def allowed(self, **fields):
+        """The note of a stop that must be allowed; "" if it is silent."""
+        reply = self.stop(**fields)
+        assert "decision" not in reply, reply["reason"]
+        return reply.get("systemMessage", "")
+
+
+def state():
+    return Path.home() / ".local/state/doneguard"
+
+
+def crash_log():
+    return "".join(path.read_text() for path in state().glob("*/crash.log"))
+
+
+def wait_for(condition, seconds=60):
+    limit = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < limit, "it never happened"
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A project without git."""
+    return Project(tmp_path.resolve() / "project")
+
+
+@pytest.fixture
+def repo(folder):
+    """An empty repository."""
+    folder.sh("git init -q")
+    return folder
+
+
+# A real, tiny linter: it reports each line that holds BAD, as `path:line:text`, and fails if there is one.
+LINT = """import sys
+found = [f"{p}:{n}: {line.strip()}" for p in sys.argv[1:] for n, line in enumerate(open(p), 1) if "BAD" in line]
+print(*found, sep="\\n")
+sys.exit(bool(found))
+"""
+
+
+@pytest.fixture
+def linted(repo):
+    """A repository whose one check, `lint`, fails on a .txt file that holds BAD."""
+    config = "*.txt | . | files name=lint | python3 lint.py\n"
+    return repo.commit({".doneguard.conf": config, "lint.py": LINT, "a.txt": "fine\n", "b.txt": "fine\n"})
