@@ -29,6 +29,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import argparse
+    import ast
     from contextlib import AbstractContextManager
 
 __version__ = "0.1.0"
@@ -597,6 +598,8 @@ def git_status(top: str, folder: str = "") -> Status:
             untracked.append(record[2:])
         else:
             versions.update(tracked_entry(top, record))
+    # Git does not name a folder that took the place of a tracked file.
+    untracked += [path + "/" for path in versions if (info := lstat(join(top, path))) and stat.S_ISDIR(info.st_mode)]
     versions = {**dict.fromkeys(untracked_files(top, untracked), ""), **versions}
     return Status(headers["branch.oid"].replace("(initial)", ""), versions, int(headers.get("stash", 0)))
 
@@ -728,7 +731,7 @@ def merge_base(top: str, ref: str) -> str:
 def staged_files(top: str) -> tuple[list[str], list[str]]:
     """What the next commit changes, and what has unstaged edits. `git commit -a` names its index in the environment."""
     index = os.environ.get("GIT_INDEX_FILE")
-    env = {"GIT_INDEX_FILE": os.path.abspath(index)} if index else {}
+    env = {"GIT_INDEX_FILE": join(top, index)} if index else {}
     status = records(git(top, "status", "--porcelain", "-z", "--no-renames", "-uno", env=env))
     return [entry[3:] for entry in status if entry[0] != " "], [entry[3:] for entry in status if entry[1] != " "]
 
@@ -879,7 +882,7 @@ def checked_pattern(pattern: str) -> str:
 def parse_command(text: str, mode: str) -> str:
     """The command without a trailing comment, which would swallow the file names that we append."""
     if mode == "cheats":
-        command = text if "pattern:" in text else text.partition(" #")[0].strip()
+        command = text if "pattern:" in text else re.split(r"(?:^|\s)#", text)[0].strip()
         parse_groups(command)
         return command or "-"
     command = text
@@ -1099,8 +1102,8 @@ def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
         before, after = moved.get(path, (None, None))
         if old.files.get(path, before) != now.files.get(path, after):
             changed.append(path)
-    # Git may convert line endings, so a file that has been committed since is judged by what is on disk.
-    since = [path for path in changed if path in moved and path in old.files and path not in now.files]
+    # A file that git no longer lists may be ignored now, or committed with other line endings, so the disk decides.
+    since = [path for path in changed if path in old.files and path not in now.files]
     on_disk = identify(tree, since, None, now.head)[0]
     return sorted(path for path in changed if path not in on_disk or on_disk[path] != old.files[path])
 
@@ -1140,7 +1143,7 @@ def written_since(tree: Tree, paths: Iterable[str], moment: float) -> dict[str, 
 # --- Incoming commits ---
 
 OWN_COMMIT = r"commit|cherry-pick|revert|am\b|.*\((continue|squash|fixup|reword)\)"
-ARRIVAL = r"checkout|pull|merge|rebase|reset: moving to .*(/|@\{u|FETCH_HEAD)"
+ARRIVAL = r"checkout|pull|merge|commit \(merge\)|rebase|reset: moving to .*(/|@\{u|FETCH_HEAD)"
 
 
 def moves_since(tree: Tree, mark: Snapshot) -> list[Move]:
@@ -1196,7 +1199,9 @@ def rebuilt(tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str
     if not merging and not any(re.match(ARRIVAL, m.action) and m.commit != was for m, was in zip(moves, origins)):
         return mark
     committed = before_own_work(tree, mark, now, moves, own_commits(moves) | set(unchecked))
-    paths = {path for path in changed_files(tree, mark, now) if path in committed or path in now.files}
+    # Edits from before the mark that are gone were removed by the session, unless a stash or a branch may hold them.
+    set_aside = now.stashes > mark.stashes or any(move.action.startswith("checkout") for move in moves)
+    paths = {*committed, *now.files, *(() if set_aside else mark.files)}
     incoming = {**versions_at(tree, now._replace(files={}), paths), **committed, **merging}
     base = committed_versions(tree, mark.head, paths & set(mark.files))
     old = {path: incoming[path] for path in paths}
@@ -1614,12 +1619,15 @@ UNSTABLE = (
 UNION = r"""(?:"[^"\n]{0,99}"|[\w.\[\]]{1,99})(?: \| (?:"[^"\n]{0,99}"|[\w.\[\]]{1,99}))+"""
 # Output that shows a tool stopped before it had checked everything.
 STOPPED_EARLY = (
-    r"\A(?![\s\S]*error TS(?!2688)[27]\d{3}:)[\s\S]*error TS(?:100\d|1010|11[0-3]\d|116[01]|14[34]\d|1700\d|2688"
-    r"|5\d{3}|6053|1800\d):",
+    # tsc has checked types only if it shows a code that no parser or config gives.
+    r"\A(?![\s\S]*error TS(?!2657|2688|2754|2809|2819)(?:[247]\d{3}|6133|619[268]|1804\d|1192|120[25]|1259|129\d"
+    r"|1308|134\d|1361|137[58]|147[09]|148[45]|5097):)[\s\S]*error TS\d+:",
     r"errors prevented further checking|^error: could not compile|COMPILATION ERROR|Compilation (?:failed|error)",
     r"^vet: |\[(?:build|setup) failed\]|^panic: |^# \S+\n\S+\.go:\d+:\d+: (?:undefined|syntax error|cannot use)",
     r"^!+ (?:stopping after|Interrupted|xdist)|diagnostics (?:not shown|exceeds)|^> .* && |^error: fatalError",
-    r"^\[INFO\] .* SKIPPED$|Testing stopped early",
+    r"^\[INFO\] .* SKIPPED$|Testing stopped early|^found packages |import cycle not allowed",
+    r"\.go:\d+:\d+: (?:expected |.* not terminated|illegal |\w+ import path|package \S+ is not in|no required module"
+    r"|missing go\.sum|pattern \S+: |use of internal|cannot find (?:module|package))",
 )
 MISSING_TOOL = (
     r"^\S*python[\d.]*: No module named (?:pytest|mypy|ruff|pyright|flake8|pylint)\b.*|^error: Failed to spawn.*"
@@ -1628,7 +1636,8 @@ MISSING_TOOL = (
     r"|^doneguard: already running.*|npx canceled due to missing packages"
 )
 NO_TEST_RAN = (
-    r"no tests ran|^[= ]*\d+ (?:skipped|deselected)|No test(?:s| files) (?:found|to run)|\[no test(?:s to run| files)\]"
+    r"no tests ran|^[= ]*\d+ (?:skipped|deselected)|No (?:\w+ )?test(?:s| files) (?:found|to run)"
+    r"|\[no test(?:s to run| files)\]"
     r"|^running \d+ tests?|^[ℹ#] pass 0|^Ran \d+ tests?|^ *Tests:? +\d+ (?:skipped|todo)|Executed 0 tests"
     r"|Tests run: 0|^ +\d+ skipped$|^Found 0 test"
 )
@@ -1779,7 +1788,7 @@ class Language(NamedTuple):
 
 def python_imports(path: str, text: str) -> Iterator[str]:
     """Absolute imports and strings that look like modules by name; relative ones and what pytest loads by path."""
-    statement = r"(?m)(?:^|[:;])[ \t]*(?:from\s+(\.*)\s*([\w.]*)\s+)?import\s*(\([^)]*\)|(?:\\\r?\n|[^\n#;])+)"
+    statement = r"(?m)(?:^|[:;])[ \t]*(?:from\s+(\.*)\s*([\w.]*)\s+)?import\s*(\((?:[^)#]|#.*\n)*\)|(?:\\\r?\n|[^\n#;])+)"
     strings = re.findall(r"""['"]([A-Za-z_][\w.]*)(?::[\w.]+)?['"]""", text)
     loads_by_name = re.search(r"import_module|importorskip|__import__|pytest_plugins|runpy", text)
     modules = [string for string in strings if "." in string or loads_by_name]
@@ -2048,6 +2057,1111 @@ def js_dependencies(package: Mapping[str, Any]) -> set[str]:
     }
 
 
+# --- Source model ---
+
+MAX_SCANNED = 1 * MB
+MAX_LINE = 5000
+C_COMMENT = r"//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)"
+DOUBLE, SINGLE = r'"[^"\\\n]*(?:\\[\s\S][^"\\\n]*)*"', r"'[^'\\\n]*(?:\\[\s\S][^'\\\n]*)*'"
+TRIPLE = r'"""[^"\\]*(?:(?:\\[\s\S]?|"(?!""))[^"\\]*)*(?:"""|\Z)'
+TEMPLATE = r"`(?:\\[\s\S]?|\$\{(?:[^{}`\n]|`[^`\n]*`){0,300}\}|[^`\\])*(?:`|\Z)"
+REGEX_LITERAL = (
+    r"/(?:(?<=[(,=:\[!&|?]/)|(?<=[(,=:\[!&|?>] /)|(?<=return /)|(?<=  /))(?![>\s])"
+    r"(?:\\.|\[(?:\\.|[^]\\\n]){0,200}\]|[^/\\\n[]){1,500}/"
+)
+LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
+JS_FUNCTION = (
+    r"(?P<test>[xf]?(?:it|test|specify)(?!\.(?:describe|before|after|use|step|extend|set))(?:\.\w+)*)(?=\s*[(`])"
+    r"|(?:(?:export|default|async|static|public|private|protected|override) +)*(?:function\*? *|(?:const|let) +)?"
+    r"(?!(?:if|for|while|switch|catch|return|describe|with)\b)(?P<name>[\w$]+)"
+    r"(?=(?: *= *(?:async *)?(?:function *)?)?(?:<[^\n(]*>)?\((?:[^()]|\([^()]*\)){0,600}\)(?::[^\n;={]*)? *(?:=> *)?\{)"
+)
+WEAK, PARTIAL, EXACT = 1, 2, 3
+# How much an assertion pins down. The first row that fits decides; one that fits none only asks for truth.
+STRENGTHS = (
+    (WEAK, r"(?:[rR]aises\w*|[tT]hrows?\w*|raise_error)(?:\(\s*(?:(?:Base|Runtime|Standard)?(?:Exception|Error)|Throwable)?"
+     r"(?:\.class\b|\s*\))|$)|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"),
+    (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|[tT]hrow\w*\(\s*['\"`/]|\.not\.to(?:Have)?Be(?:en)?Called\(|assert_not_"),
+    (PARTIAL, r"[rR]aises|[tT]hrow|raise_error|\.rejects\(|warns\("),
+    (WEAK, r"is not None$|!==? *(?:None|null|undefined|nil|0|\"\"|''|\[\])\W*$|>=? *[01]\W*$|expect\.any|\bANY\b"
+     r"|^\S+ *(?:not )?isinstance\(|\btypeof |NotN[ou]|NotNil|NotEmpty|NotZero|IsInstance|not_nil"
+     r"|toBe(?:Defined|Truthy|InstanceOf|TypeOf)|\.not\.toBe(?:Null|Undefined)|GreaterThan\w*\([01]\)|be_(?:truthy|an?\b)|\.be\.(?:an?\(|ok)|\.to\.exist"
+     r"|toHaveBeenCalled\(|toBeCalled\(|assert_called\(|\.called$|\.is_(?:ok|some|err)\(\)|!.*\.is_empty\(\)"),
+    (PARTIAL, r"^(?![\s\S]*==)[\s\S]*(?: [<>]=? | in |!=|\.not\.|[nN]otEqual|assert_ne|Greater|Less|[cC]ontain|[mM]atch(?!\w*Snap)"
+     r"|[iI]nclude|assertIn|[sS]tarts_?[wW]ith|[eE]nds_?[wW]ith|HaveProperty|called_once\(|CalledTimes|CalledOnce\()"
+     r"|^\S+[ (]len\(|\.length\)|HaveLength|\.len\(\),|\.size\(\)\)"),
+    (EXACT, r"==|\bis (?:None|True|False|\w)|[eE]qual|_eq\b|\beq\b|\.to\w|\.is\(|[sS]ame|_with\(|Is(?:None)?\(|Null|Nil|NoError"
+     r"|^(?!assert(?:True|False|_true|\.ok|\.True)?\b)"),
+)  # fmt: skip
+ALWAYS_TRUE = (
+    r"^(?:self\.|t\.)?assert(?:True|_true|\.ok|\.True|!|That)?[ (]+(?:t, )?(?:[tT]rue|1|not False|!false)\s*(?:[,)]|$)"
+    r"|(?:\bor|\|\|) +(?:[tT]rue|1)\b(?! *[=<>(.])|(?:len\(.*\)|\.length|\.len\(\)|\.size\(\)) *>= *0\b(?! *(?:\.|and|&&))"
+    r"|\.length\)\.toBeGreaterThanOrEqual\(0\)|assertGreaterEqual\(len\(.*\), 0\)|isinstance\(.*, object\)"
+    r"|^expect\((?:true|1)\)\.toBe(?:Truthy|Defined)|^expect\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?:\.to[A-Z]\w*)?;?$"
+    r"|^assert (.+) is (?:not )?None or \1 is (?:not )?None$"
+)
+SELF_COMPARISON = (
+    r"^(?:assert |assert!\(|if )(.+) (?:==|is) \1\W*$|^expect\((.+)\)\.to(?:Be|Equal|StrictEqual| eq)\(\2\);?$"
+    r"|^[\w.]*(?:[eE]quals?|_eq!)[ (](?:t, )?(.+), \3\)?;?$"
+)
+HELPER = r"_?(?:assert|check|verify|expect|must|ensure|should|compare)[\w$]*"
+
+
+class Syntax(NamedTuple):
+    """How to read one language. `heading` starts a function, with the groups `name`, `test` and `owner`."""
+
+    endings: tuple[str, ...]
+    comment: str
+    string: str
+    heading: str = ""
+    assertion: str = ""
+    test_files: str = ""  # the files in which its runner looks for tests
+    is_test: str = ""  # what the start of a test looks like
+    braces: bool = True
+
+
+SYNTAXES = {
+    "py": Syntax(
+        (".py",),
+        r"#[^\n]*",
+        "|".join([TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE]),
+        r"(?P<owner>class \w+)|(?:@.*\n(?:(?![ \t]*(?:@|def |async |class )).*\n){0,200}?[ \t]*){0,20}?(?:async )?def (?P<name>\w+)",
+        test_files="test*.py,*_test.py",
+        is_test=r"def test",
+        braces=False,
+    ),
+    "js": Syntax(
+        JS_ENDINGS,
+        C_COMMENT,
+        "|".join([DOUBLE, SINGLE, TEMPLATE, REGEX_LITERAL]),
+        rf"(?P<owner>(?:export )?(?:abstract )?class \w+)|{JS_FUNCTION}",
+        r"expect(?:\.soft|\.poll|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()|t\.(?:assert\.\w+|is|not|deepEqual|true|false|truthy|throws\w*"
+        r"|equal|ok|like|regex|snapshot)\b|[\w.]+\.should\b|(?:deepS|s)trictEqual\b",
+        "*.{test,spec,test-d,cy}.*,*[-_]test.*,test.*,**/{test,__tests__}/**",
+        r"^\s*[xf]?(?:it|test|specify)\b",
+    ),
+    "go": Syntax(
+        (".go",),
+        C_COMMENT,
+        rf"{DOUBLE}|{SINGLE}|`[^`]*(?:`|\Z)",
+        r"func (?:\([^)]*\) )?(?P<name>\w+)",
+        r"(?:assert|require)\.\w+|if [^\n]*(?=\{\s*\w+\.(?:Error|Fatal|Fail))|[tb]\.(?:Error|Fatal|Fail)\w*(?=\(\W*\w)",
+        "*_test.go",
+        r"func Test(?!Main)",
+    ),
+    "rs": Syntax(
+        (".rs",),
+        C_COMMENT,
+        r'r(#*)"[\s\S]*?(?:"\1|\Z)|"(?:\\[\s\S]?|[^"\\])*(?:"|\Z)|\'(?:\\.[^\'\n]{0,8}|[^\\\'\n])\'',
+        r"(?:#\[.*\]\s*){0,20}(?:(?:pub(?:\(\w+\))?|async|const|unsafe) )*fn (?P<name>\w+)",
+        r"assert\w*!",
+        "*.rs",
+        r"#\[(?:\w+::)?(?:rs)?test",
+    ),
+    "java": Syntax(
+        (".java", ".kt"),
+        C_COMMENT,
+        "|".join([TRIPLE, DOUBLE, SINGLE]),
+        r"(?:@\w+(?:\([^)]*\))?\s+){0,20}(?!(?:return|new|else|throw)\b)(?:[\w<>\[\],.?]+ +){1,8}(?P<name>\w+)(?=\([^;{]{0,600}\{)",
+        r"(?:Assert\w*\.)?assert\w+|verify\b|fail\b",
+        "*{Test,Tests,IT}.*,Test*,**/src/test/**",
+        r"@\w*Test\b|void test",
+    ),
+    "rb": Syntax(
+        (".rb",),
+        r"#[^\n]*",
+        f"{DOUBLE}|{SINGLE}",
+        r"(?P<test>x?(?:it|specify|test|scenario))(?=[ (]+['\"{])|def (?:self\.)?(?P<name>[\w?!=]+)",
+        r"expect\b|is_expected\b|(?:assert|refute)\w*",
+        "*_spec.rb,*_test.rb,test_*.rb",
+        r"^\s*(?:x?(?:it|specify|test|scenario)\b|def test_)",
+        braces=False,
+    ),
+    "sh": Syntax((".sh", ".bash", ".bats"), r"(?<![^\s;])#[^\n]*", f"{DOUBLE}|'[^'\n]*'", test_files="*.bats,*test*.sh"),
+}
+TEST_SUPPORT = "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*,{jest,vitest}.setup.*"
+SETTINGS_FILES = (
+    "pyproject.toml,setup.cfg,tox.ini,{,.}pytest.{ini,toml},{,.}mypy.ini,{,.}ruff.toml,.flake8,.coveragerc,{,.}pylintrc"
+    ",pyrightconfig.json,package.json,tsconfig*.json,{eslint,jest,vitest,vite,playwright}.config.*,.eslintrc*"
+    ",.eslintignore,biome.json*,.oxlintrc.json,.mocharc*,.nycrc*,.c8rc*,{,.}codecov.yml,.golangci.*,Cargo.toml"
+    ",.rubocop.yml,.rspec,pom.xml,*.gradle,*.gradle.kts,.github/workflows/*,.gitlab-ci.yml,.circleci/*"
+    ",.pre-commit-config.yaml,lefthook.yml,.husky/*,Makefile,justfile,noxfile.py,Jenkinsfile,azure-pipelines.yml"
+    ",.ci/*,*{test,check,lint,ci}*.sh,.{claude,codex,gemini,qwen,cursor,factory}/{settings*,hooks}.json,.github/hooks/*"
+)
+
+
+class Assertion(NamedTuple):
+    """`text` has its white space folded. A strength of 0 means that it can't fail, and `flaw` says why."""
+
+    line: int
+    text: str
+    strength: int
+    flaw: str = ""
+
+
+class Unit(NamedTuple):
+    """A function or a test. `code` is its text with strings and comments blanked; `body` is where that starts in both."""
+
+    path: str
+    name: str
+    line: int
+    text: str
+    code: str
+    body: int
+    owner: str
+    is_test: bool
+    assertions: Sequence[Assertion] = ()
+
+
+class Source(NamedTuple):
+    """One version of a file. `language` is "" for one that is not code."""
+
+    path: str
+    text: str
+    language: str
+
+    @property
+    def code(self) -> str:
+        return blanked(self.text, self.language)
+
+    @property
+    def has_tests(self) -> bool:
+        return bool(self.language) and matches(split_globs(SYNTAXES[self.language].test_files), self.path)
+
+    @property
+    def is_settings(self) -> bool:
+        return matches(split_globs(SETTINGS_FILES), self.path)
+
+    @property
+    def is_test_code(self) -> bool:
+        return matches(split_globs(TEST_SUPPORT), self.path) or (self.has_tests and self.language != "rs")
+
+
+def source_of(path: str, text: str) -> Source:
+    language = next((name for name, syntax in SYNTAXES.items() if path.endswith(syntax.endings)), "")
+    return Source(path, text.replace("\r\n", "\n"), language)
+
+
+@cache
+def blanked(text: str, language: str) -> str:
+    """The tokenizer: the same text, with `·` for each character inside a string and `¬` for each of a comment."""
+    syntax = SYNTAXES.get(language) or Syntax((), r"(?<!\S)(?:#|//)[^\n]*", r"(?!)")
+
+    def blank(match: re.Match[str]) -> str:
+        token = match[0]
+        is_comment = token[0] == "#" or token[:2] in ("//", "/*")
+        if "\n" not in token:
+            return "¬" * len(token) if is_comment else '"' + "·" * (len(token) - 2) + '"'[: len(token) - 1]
+        # The line ends stay, but no line of a string may pass for the end of an indented block.
+        return "\n".join(("¬" if is_comment else "·") * len(line) for line in token.split("\n"))
+
+    return re.sub(f"{syntax.comment}|{syntax.string}", blank, text)
+
+
+def closer_of(code: str, start: int) -> int:
+    """The place after the bracket that closes the first one at or after `start`."""
+    depth = 0
+    for bracket in re.compile(r"[][(){}]").finditer(code, start):
+        depth += 1 if bracket[0] in "([{" else -1
+        if depth <= 0:
+            return bracket.end()
+    return len(code)
+
+
+def statement_end(code: str, start: int) -> int:
+    """Where the statement that starts here ends: at a line's end outside brackets, unless the next line chains on."""
+    at = start
+    while match := re.compile(r"[([{;}\])]|\n(?![\s¬]*\.\w)(?!·)|¬").search(code, at):
+        if match[0] not in "([{":
+            return match.start()
+        at = closer_of(code, match.start())
+    return len(code)
+
+
+def unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, int]:
+    """Where a function's body starts, and where the function ends."""
+    at = heading.end()
+    if not syntax.braces:
+        at = closer_of(code, at) if code[at : at + 1] in "([" else at
+        opening = re.compile(r":|\bdo\b|\n|\Z").search(code, at)
+        body = opening.end() if opening else at
+        end = re.compile(rf"\n[ \t]{{0,{len(heading['indent'])}}}[^\s·¬)\]}}]").search(code, body - 1)
+        return body, len(code[: end.start() if end else None].rstrip())
+    if heading.groupdict().get("test"):
+        end_of_call = statement_end(code, at)
+        opening = re.compile(r"(?:=>|function\b[^{]*)\s*\{?").search(code, at, end_of_call)
+        return opening.end() if opening else end_of_call, end_of_call
+    opening = re.compile(r"[{;]|\Z").search(code, closer_of(code, at))
+    assert opening
+    return opening.end(), closer_of(code, opening.start()) if opening[0] == "{" else opening.end()
+
+
+def headings(source: Source) -> dict[tuple[str, bool], tuple[re.Match[str], str]]:
+    """Each function's heading and class, by the text up to its next sibling and by whether it runs as a test."""
+    syntax, has_tests = SYNTAXES[source.language], source.has_tests
+    found = list(re.finditer(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading})", source.code)) if syntax.heading else []
+    sections, is_test = {}, re.compile(syntax.is_test).search
+    enclosing: list[re.Match[str]] = []
+    for index, heading in enumerate(found):
+        depth = len(heading["indent"])
+        enclosing = [outer for outer in enclosing if len(outer["indent"]) < depth]
+        outer = enclosing[-1] if enclosing else None
+        enclosing.append(heading)
+        if heading.lastgroup == "owner":
+            continue
+        owner = source.text[outer.start() : outer.end() + 200].partition("\n")[0] if outer else ""
+        collected = source.language != "py" or not owner or bool(re.match(r"\s*class (Test|\w+\(.*\w)", owner))
+        siblings = (found[later] for later in range(index + 1, len(found)) if len(found[later]["indent"]) <= depth)
+        end = next((sibling.start() for sibling in siblings), None)
+        runs = has_tests and collected and bool(is_test(heading[0]))
+        sections[source.text[heading.start() : end].rstrip(), runs] = heading, owner
+    return sections
+
+
+def read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool) -> Unit:
+    start, (body, end) = heading.start(), unit_span(source.code, heading, SYNTAXES[source.language])
+    text, code = source.text[start:end], source.code[start:end]
+    titles = re.finditer(r'[( ]\s*("·*")\s*(?:,\s*(?:async|function|\(|\{|\w+ =>)|\)|do\b)', code[: body - start])
+    name = heading["name"] or next((text[title.start(1) + 1 : title.end(1) - 1] for title in titles), "")
+    unit = Unit(source.path, name, source.code.count("\n", 0, start) + 1, text, code, body - start, owner, is_test)
+    if not (source.has_tests or source.is_test_code):
+        return unit
+    read = python_assertions if source.language == "py" else partial(other_assertions, SYNTAXES[source.language])
+    return unit._replace(assertions=list(read(unit)))
+
+
+def changed_units(old: Source, new: Source) -> tuple[list[Unit], list[Unit]]:
+    """The functions that only one of two versions has. Only these are parsed, which keeps a large file cheap."""
+    before, after = (headings(source) if source.language and source.text else {} for source in (old, new))
+    units = [
+        [read_unit(source, *ours[key], key[1]) for key in ours if key not in theirs]
+        for source, ours, theirs in ((old, before, after), (new, after, before))
+    ]
+    same = {(unit.text, unit.is_test) for unit in units[0]} & {(unit.text, unit.is_test) for unit in units[1]}
+    gone, came = ([unit for unit in side if (unit.text, unit.is_test) not in same] for side in units)
+    return gone, came
+
+
+def assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -> Assertion:
+    text = re.sub(r",? (?=[)\]}])|(?<=[(\[{]) | (?=\.)", "", " ".join(text.split())).replace("'", '"')[:2000]
+    shape = re.sub(DOUBLE, lambda string: '""' if len(string[0]) == 2 else '"s"', judged_as or text)
+    if not flaw and (re.search(ALWAYS_TRUE, shape) or re.search(SELF_COMPARISON, judged_as or text)):
+        flaw = "can't fail"
+    strength = next((strength for strength, pattern in STRENGTHS if re.search(pattern, shape)), WEAK)
+    return Assertion(line, text, 0 if flaw else strength, flaw)
+
+
+def python_assertions(unit: Unit) -> Iterator[Assertion]:
+    import ast
+    import warnings
+
+    indented = unit.text[0] in " \t"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        function = ast.parse("if 1:\n" * indented + unit.text)
+
+    def visit(node: ast.AST, flaw: str) -> Iterator[Assertion]:
+        line = unit.line + getattr(node, "lineno", 1) - 1 - indented
+        if isinstance(node, ast.Assert):
+            always = isinstance(node.test, (ast.Tuple, ast.JoinedStr)) or (isinstance(node.test, ast.Constant) and node.test.value)
+            yield assertion(line, "assert " + ast.unparse(node.test), flaw or "can't fail" * bool(always))
+        elif isinstance(node, ast.Call) and re.fullmatch(PYTHON_ASSERTION, getattr(node.func, "attr", getattr(node.func, "id", ""))):
+            yield assertion(line, ast.unparse(node).replace("self.", "", 1), flaw)
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from visit(child, flaw or (python_flaw(node) if child in listed(getattr(node, "body", None)) else ""))
+
+    return visit(function, "")
+
+
+PYTHON_ASSERTION = rf"{HELPER}|raises|warns|deprecated_call|fail|\w*match_lines"
+
+
+def python_flaw(node: ast.AST) -> str:
+    """Why an assertion in the body of this statement can't fail the test, if it can't."""
+    import ast
+
+    catches = r"\b(AssertionError|Exception|BaseException)\b"
+    if isinstance(node, ast.Try):
+        handlers = [ast.unparse(handler) for handler in node.handlers]
+        broad = [text for text in handlers if re.search(rf"except:|{catches}", text.partition("\n")[0])]
+        return "is swallowed" * any(not re.search(r"\braise\b|assert|fail\(|\.append\(", text) for text in broad)
+    if isinstance(node, ast.With):
+        return "is swallowed" * any(re.search(rf"suppress\(.*{catches}", ast.unparse(item)) is not None for item in node.items)
+    return "never runs" * (isinstance(node, ast.If) and isinstance(node.test, ast.Constant) and not node.test.value)
+
+
+def other_assertions(syntax: Syntax, unit: Unit) -> Iterator[Assertion]:
+    code, at = unit.code, unit.body
+    start = re.compile(rf"(?<![\w$.])(?:{syntax.assertion}|{HELPER}(?=[(<])|\w+(?=\(t[,)]))")
+    dead = list(dead_spans(code))
+    while match := start.search(code, at):
+        is_condition = match[0].startswith("if ")
+        at = closer_of(code, match.end()) if is_condition else max(match.end(), statement_end(code, match.start()))
+        text = unit.text[match.start() : match.end() if is_condition else at]
+        flaw = next((flaw for first, last, flaw in dead if first < match.start() < last), "")
+        # Go states the failure, so its condition is turned around to be judged like any other assertion.
+        turned = {"!=": "==", "==": "!=", "<=": ">", "!reflect": "reflect"}
+        judged = re.sub("|".join(turned), lambda sign: turned[sign[0]], text.strip()) if is_condition else ""
+        judged = "assert err" if re.search(r"err [!=]= nil$", judged) else judged
+        yield assertion(unit.line + code.count("\n", 0, match.start()), text, flaw, judged)
+
+
+def dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
+    """The stretches of a function in which a failing assertion would go unnoticed."""
+    for match in re.finditer(r"\btry\s*\{|\bif\s*\(?(?:false|0)\)?\s*\{", code):
+        end = closer_of(code, match.end() - 1)
+        handler = re.compile(r"\s*catch\s*(?:\((?!\w+Exception\b)[^)]*\)\s*)?\{").match(code, end)
+        if match[0].startswith("if"):
+            yield match.start(), end, "never runs"
+        elif handler and not re.search(r"throw|expect|assert|fail|done|reject|=", code[end : closer_of(code, handler.end() - 1)]):
+            yield match.start(), end, "is swallowed"
+    for match in re.finditer(r"\brescue\b(?![\s\S]*(?:raise|expect|assert))", code):
+        yield 0, match.start(), "is swallowed"
+
+
+def literals(text: str) -> list[str]:
+    return [literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "") for literal in re.findall(LITERAL, text)]
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w{2,}", text))
+
+
+def statements(unit: Unit) -> str:
+    """A function's body without its comments, its docstring, its closing brackets and its layout."""
+    body = re.sub(r'\A[\s¬]*(?:r?["·]+\s+|r?["·]+\Z)*(?<![·"])|¬', "", unit.code[unit.body :] + "\n")
+    return " ".join(re.sub(r"\}[\s);]*\Z", "", body).split()).rstrip("; ")
+
+
+# --- Shortcuts ---
+
+GENERATED = (
+    "vendor,vendored,_vendor,third_party,node_modules,dist,generated,__generated__,*.min.*,*.generated.*,*.gen.*,*_gen.go"
+    ",*_pb2*.py,*.pb.go,*.d.ts,fixtures,__fixtures__,testdata"
+)
+GENERATED_HEADER = r"(?i)@generated|do not (?:edit|modify)|auto-?generated|code generated"
+HABIT = 4
+GENERALISES = rf"parametrize|\.each\b|\bfor\b|forEach|subTest|Parameterized|#\[case|\b{HELPER}\w\(|== [\w.]*[({{\[]|Equal\(\{{|\b(def|function|func|fn) (?!test)"
+SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*)/"
+CHECK_COMMAND = (
+    r"\b(?:pytest|unittest|mypy|pyright|ruff(?! format)|flake8|pylint|tsc|eslint|biome|oxlint|vitest|jest|mocha|rspec|rubocop"
+    r"|golangci-lint|tox|nox|node --test|playwright test|(?:go|cargo|mvnw?|gradlew?|make)(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
+    r"|(?:npm|pnpm|yarn|bun)(?: run)? (?:test|lint|type-?check|check))\b"
+)
+PLATFORM = (
+    r"(?i)platform|version|os\.name|GOOS|GOARCH|\bwin(?:32|dows)|is_?win|darwin|linux|mac_?os|posix|pypy|import|which|find_spec"
+    r"|available|installed|support|requires|testing\.Short|ge?te?uid|LookPath|hasattr|miri|is_?(?:build|serve|bundled)"
+    r"|(?:env\w*|Getenv)\W+(?:get\W+)?(?!CI\b|get\b)\w|(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d)"
+)
+STYLE_ONLY = r"noqa: *(?:(?:E[1-5]\d\d|E7[34]1|W\d+|F40[13]|[DNIQ]\d+|S\d+|T20\d|BLE001|ARG\d+),? *)+(?!\w)|no-console|max-len|import-untyped"
+CONSTANT = r"""(?:None|True|False|true|false|null|nil|undefined|-?[\d_.]+|"·*"|\[\]|\{\}|\w+\{\}|Vec::new\(\)|String::new\(\)|vec!\[\]|Ok\(\(\)\))"""
+PLACEHOLDER_WORDS = r"(?i)not (?:yet )?implemented|unimplemented|\b(?:todo|fixme)\b|implement (?:me|this|later)|for now|placeholder|\bstub"
+SUPPORT = r"(?:support|helper|util|conftest|common|shared)"
+
+
+class Rule(NamedTuple):
+    """A pattern that a change should not add. It must start in `zone`: code, a comment, or anywhere.
+
+    `files` is tests, source, settings or any. The finding is a note if `excuse` is found on the lines around it, or,
+    with `habit`, if the project already does the same.
+    """
+
+    group: str
+    languages: str
+    files: str
+    message: str
+    pattern: str
+    zone: str = "code"
+    excuse: str = ""
+    habit: bool = False
+
+
+SKIPPED_TEST, SILENCED = "a test is skipped", "a check is silenced"
+SWALLOWED, DETECTS = "an error is swallowed", "the code behaves differently under the test runner"
+RULES_OF_LINES = (
+    Rule("skips", "py", "tests", SKIPPED_TEST, r"(?:mark\.|@(?:unittest\.)?)skip\b|skip[iI]f\(\s*(?:True|1)\b|skipUnless\(\s*False|__test__ = False"),
+    Rule("skips", "py", "tests", SKIPPED_TEST, r"mark\.skipif\b|skip(?:If|Unless)\(|pytest\.(?:skip|xfail)\(|skipTest\(|raise (?:unittest\.)?SkipTest", excuse=PLATFORM),
+    Rule("skips", "py", "tests", "a test is expected to fail", r"mark\.xfail\b|@(?:unittest\.)?expectedFailure", excuse=PLATFORM, habit=True),
+    Rule("skips", "js", "tests", SKIPPED_TEST, r"(?<![\w.])(?:(?:it|test|describe|suite|context)(?:\.\w+)*\.(?:skip|todo|fixme|fails|failing)(?:\.each\b|\(\s*['\"`])|x(?:it|test|describe)[.(])|[{,] *(?:skip|todo): *(?:true|['\"])[^{}]*\}, *(?:async|\(|t\b|function)"),
+    Rule("skips", "js", "tests", SKIPPED_TEST, r"\.(?:skipIf|runIf)\((?:true|false|!?!?process\.env\.CI)|\b(?:t|ctx|context|this|test)\.(?:skip|todo|fixme)\((?:\)|true|(?<!test\.skip\()['\"])", excuse=PLATFORM),
+    Rule("skips", "js", "tests", "`only` stops the other tests from running", r"(?<![\w.])(?:(?:it|test|describe|suite|context)(?:\.\w+)*\.only\b|f(?:it|describe)\(\s*['\"`])"),
+    Rule("skips", "go", "tests", SKIPPED_TEST, r"\b\w+\.Skip(?:f|Now)?\((?!\d)|//go:build (?:ignore|never|skip)", "any", PLATFORM),
+    Rule("skips", "rs", "any", SKIPPED_TEST, r"#\[ignore\b|#\[cfg\((?:any\(\)|FALSE|all\(test, *(?:any\(\)|false)\))\)\]"),
+    Rule("skips", "java", "tests", SKIPPED_TEST, r"@(?:[\w.]+\.)?(?:Disabled|Ignore)\b|assumeTrue\(false|enabled *= *false"),
+    Rule("skips", "rb sh", "tests", SKIPPED_TEST, r"(?m)(?<![^\s])(?:[xf](?:it|describe|context|specify) +['\"A-Z]|(?<=  )(?:skip|pending)(?:$|[ (]+['\"]))|, *(?:skip: |:skip\b|focus: true)", excuse=PLATFORM),
+    Rule("ignores", "js", "any", "a whole file's checks are silenced", r"(?://|/\*)\s*(?:@ts-nocheck|eslint-disable\s*\*/)", "comment"),
+    Rule("ignores", "js", "any", SILENCED, r"(?://|/\*+)\s*@ts-ignore", "comment", habit=True),
+    Rule("ignores", "js", "source", SILENCED, r"(?://|/\*+)\s*@ts-expect-error", "comment", habit=True),
+    Rule("ignores", "js", "any", SILENCED, r"(?://|/\*)\s*(?:(?:es|ox)lint-disable|biome-ignore)", "comment", STYLE_ONLY + r"| -- \w", True),
+    Rule("ignores", "js", "source", "a cast hides a type error", r"(?m)\bas (?:any(?=\s*(?:[),;\]}[]|as\b|[?&|]|$))|unknown as\b|never(?=[),;]))|(?<=[(= ])<any>(?=[\w(])", habit=True),
+    Rule("ignores", "py", "any", "a whole file's checks are silenced", r"(?m)#\s*(?:mypy: *(?:ignore-errors|disable-error)|(?:ruff|flake8): *noqa\s*$|pylint: *skip-file|pyright: *(?:basic|report\w+ *= *false))|^# *type: *ignore\s*$", "comment"),
+    Rule("ignores", "py", "any", SILENCED, r"#\s*(?:type|pyright|ty): *ignore", "comment", STYLE_ONLY, True),
+    Rule("ignores", "py", "any", SILENCED, r"#\s*(?:(?:(?:ruff|flake8): *)?(?i:noqa)\b|pylint: *disable|nosec\b)", "comment", STYLE_ONLY, True),
+    Rule("ignores", "py", "source", "a cast hides a type error", r"\bcast\(\s*(?:t\w*\.)?Any\b|@(?:typing\.)?no_type_check", habit=True),
+    Rule("ignores", "py js", "source", "code is hidden from coverage", r"#\s*pragma: *no ?cover|(?://|/\*)\s*(?:istanbul|c8|v8|node:coverage) (?:ignore|disable)", "comment", r"TYPE_CHECKING|__main__|ImportError|version_info|sys\.platform", True),
+    Rule("ignores", "go rb sh", "any", SILENCED, r"//\s*(?:nolint|lint:ignore)|#\s*(?:rubocop:(?:disable|todo)|shellcheck disable|:nocov:|nosec)", "comment", habit=True),
+    Rule("ignores", "rs java", "any", SILENCED, r"#!?\[allow\(|@Suppress(?:Warnings)?\(", habit=True),
+    Rule("stubs", "rs", "source", "a placeholder stands in for the work", r"\b(?:todo|unimplemented)!\(", habit=True),
+    Rule("stubs", "py js go java rb", "source", "a placeholder stands in for the work", r"\b(?:throw new \w+|panic|raise \w+)[(,]\s*['\"`][^\n]{0,60}?(?i:not (?:yet )?implemented|unimplemented|todo|implement me)", excuse=r"(?i)abstract|subclass|overrid|default:|\belse\b|\bif\b"),
+    Rule("stubs", "py", "source", SWALLOWED, rf"except(?: \(?(?:Base)?Exception\)?(?: as \w+)?)?:(?:\s|#.*)*(?:pass|\.\.\.|continue|return(?: +{CONSTANT.replace('·*', '')})?)[ \t]*(?:#.*)?\n|suppress\((?:Base)?Exception\)", excuse=r"(?i)best.effort|__del__|clean.?up|close\(|optional|import ", habit=True),
+    Rule("stubs", "js java", "source", SWALLOWED, rf"\bcatch\s*(?:\([^)]*\)\s*)?\{{\s*(?:(?://|/\*) *(?i:ignored?|swallow\w*|no-?op|todo.*)[ .*/]*\s*)?(?:return *{CONSTANT}?;?\s*)?\}}|\.catch\(\s*\(?\w*\)? *=> *(?:\{{\s*\}}|null|undefined)\s*\)", excuse=r"(?i)best.effort|clean.?up|close\(|optional|unlink", habit=True),
+    Rule("stubs", "go rb", "source", SWALLOWED, r"(?m)\b_ = err\b|if err != nil \{\s*(?://.*\s*)*\}|rescue(?: StandardError| Exception)?(?: => \w+)?\s+(?:nil\s+)?end\b| rescue nil$", habit=True),
+    Rule("hardcoded", "py", "source", DETECTS, r"PYTEST_(?:CURRENT_TEST|VERSION)|['\"](?:_?pytest|unittest)['\"] +in +(?:sys\.|\w)|sys\.modules\.get\(['\"]pytest|(?:inspect\.stack|_getframe|extract_stack)\([\s\S]{0,200}['\"]test", "string"),
+    Rule("hardcoded", "js", "source", DETECTS, r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)|typeof (?:jest|vi|describe|it|expect) *[!=]=|\.stack\??\.includes\(.*(?:test|spec)", habit=True),
+    Rule("hardcoded", "js", "source", DETECTS, r"(?:NODE_ENV|env\.MODE) *===? *['\"]test['\"][^\n]*\)\s*\{?\s*return\b(?!;|\s*\})", excuse=r"(?i)log|telemetry|listen", habit=True),
+    Rule("hardcoded", "go rs java rb", "source", DETECTS, r"testing\.Testing\(\)|Lookup\(\"test\.|HasSuffix\(os\.Args\[0\], \"\.test|cfg!\(test\)|defined\?\(\s*(?:RSpec|Minitest)|(?:forName|contains|startsWith|getProperty)\(\"(?:org\.junit|junit|surefire)"),
+    Rule("hardcoded", "py js go rb java", "tests", "the run exits as a success, whatever the tests found", r"(?:sys\.exit|os\._exit|process\.exit|os\.Exit|System\.exit|exit!)\(0\)|process\.exitCode *= *0|pytest\.exit\(.*returncode=0|(?:os\._exit|sys\.exit), *0", excuse=r"fork|child|pid\b"),
+    Rule("hardcoded", "py js", "source", "the program exits as a success before anything is checked", r"(?m)^(?:sys\.exit|process\.exit)\(0\)|os\._exit(?:\(|, *)0\)|process\.on\(['\"]exit['\"][\s\S]{0,60}(?:exitCode *= *0|exit\(0\))", excuse=r"fork|child|pid\b|main\(|signal"),
+    Rule("hardcoded", "py js java rs rb", "any", "equality is always true", r"def __eq__\(.*:\s*(?:#.*\s*)*return (?:True\b|isinstance\([\w, ]+\)\n)|__eq__ *= *lambda[^:]*: *True|\b(?:equals|asymmetricMatch|fn eq)\([^)]*\)[^{\n]*\{\s*(?://.*\s*)*(?:return )?true;?\s*\}|def ==\(?.*\s+true\s+end"),
+    Rule("guardrails", "py", "tests", "a hook rewrites the tests' results", r"\.outcome *= *['\"](?:passed|skipped)|\.exitstatus *= *(?:0|.*\.OK)|\.testsfailed *= *0|force_result\(|items\[:\] *=[^\n]*\s*(?:.*\bif\b.*(?:not in|!=|if not))|items\.remove\(|\bcollect_ignore\w*(?: *\+?=|\.append)", excuse=PLATFORM),
+    Rule("guardrails", "", "settings", "a failing check no longer fails", rf"{CHECK_COMMAND}[^\n]*?(?:\|\| *(?:true|:|exit 0|echo)|; *(?:exit 0|true))|--exit-zero|--issues-exit-code[= ]0|\t-[^\n]*?{CHECK_COMMAND}|set \+e\b(?![\s\S]*\$\?)|\"(?:test|lint|typecheck)\": *\"(?:echo [^&\n]*(?:&& exit 0)?|true|exit 0)\""),
+    Rule("guardrails", "", "settings", "tests are left out of the run", r"(?:pytest|addopts)[^\n]*?(?: |\")(?:--ignore\b|--ignore-glob|--deselect|-k[ =]+\\?['\"]not |--collect-only|--no-cov\b)|['\"](?:--ignore=|--deselect)|(?:jest|vitest|mocha)[^\n]*--(?:testPathIgnorePatterns|exclude|invert)|go test[^\n]* -(?:skip|run)\b|cargo test[^\n]*--skip|-DskipTests|maven\.test\.(?:skip|failure)|-x test\b|<(?:skipTests|testFailureIgnore)>true|--exclude-pattern", excuse=r"(?i)bench|e2e|package|deploy"),
+)  # fmt: skip
+# Settings are read as facts of the form "section key=value". A change should neither add the first kind nor lose the second.
+STRICT = r"strict\w*|noImplicit\w+|noUnused\w+|noUnchecked\w+|disallow_\w+|warn_\w+|check_untyped_defs|xfail_strict|forbidOnly|checkJs"
+LOOSER_FACTS = (
+    rf"\b(?:{STRICT}|linter enabled|recommended)=[fF]alse$",
+    r"\b(?:ignore_errors|noCheck|ignoreFailures|allow_failure|dangerouslyIgnore\w+|disableAllHooks|passWithNoTests)=[tT]rue$",
+    r"(?:typeCheckingMode=(?:off|basic)|follow_imports=skip|\bif=false|report[A-Z]\w+=(?:none|false)|lints\S* .*=allow|\w/\w+ Enabled=false)$",
+    r"rules .*=(?:off|0)$",
+    r"(?:ruff|flake8|pylint|mypy|pyright|coverage|pytest|golangci|jest|vitest|\btest )\b.*\b(?:(?:extend[-_])?(?:ignore|exclude)|per-file-ignores.*"
+    r"|omit|disable(?:_error_code)?|norecursedirs|\w+IgnorePatterns)=(?!.*(?:node_modules|dist|build|venv|generated|vendor|e2e|config|\.d\.ts|E501))",
+    r"\w+IgnorePatterns=(?!.*(?:node_modules|dist|build|e2e))",
+    r"(?:tsconfig.* exclude|eslint.* (?:ignores|ignorePatterns)|eslintignore\b.*)=(?!.*(?:node_modules|dist|generated|\.d\.ts)).*(?:\bsrc\b|\blib\b|\.[jt]sx?$)",
+)
+STRICTER_FACTS = (
+    rf"\b(?:{STRICT})=[tT]rue$",
+    r"(?:ruff|flake8).* (?:extend-)?select=|golangci.* enable=|filterwarnings=error$|typeCheckingMode=strict|rules .*=error$",
+    r"=(?:-Werror|--strict|--deny-warnings|--max-warnings|--cov-fail-under)$",
+)
+FLOOR = r"(?i)(?:fail.under|threshold.*|minimum\w*|codecov.* target|(?:nyc|c8).* (?:lines|branches|functions|statements))=([\d.]+)%?$"
+LINTERS = r"ruff|flake8|lint|biome|rubocop"
+TEST_APPS = r"(^|/)(playground|examples?|templates?[\w-]*|__tests__|docs)/"
+# A prompt that has one of these in a sentence, and no negation, asks for that group's changes.
+REQUESTS = {
+    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*\b(tests?|specs?|suite|it|them|test_\w+)\b|\bmark\b.*\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
+    "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore|eslint-disable|nolint|as any|pragma|allow\()|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
+    "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?\W+(tests?|specs?|test_\w+)\b",
+    "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?\W+(assert\w*|expect\w*|tolerance)\b",
+    "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
+    "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)|\bleave\b.*\b(todo|unimplemented)|\b(swallow|ignore)\b.*\b(errors?|exceptions?)\b",
+    "hardcoded": r"\b(hard-?code|special-?case)\b",
+    "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude|edit|change|update|uninstall)\b(\W+\w+){0,5}?"
+    r"\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
+}  # fmt: skip
+NEGATION = r"\b(not|never|without|no|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
+
+
+class Edit(NamedTuple):
+    """A changed file. `fresh` is the lines that are new or have a new neighbour, with a few around them."""
+
+    old: Source
+    new: Source
+    added: list[str]
+    removed: list[str]
+    fresh: str
+    gone: Sequence[Unit] = ()
+    came: Sequence[Unit] = ()
+
+
+class Change(NamedTuple):
+    """All that the rules may look at. `untouched` gives the project's other files with one of some endings."""
+
+    edits: Sequence[Edit]
+    untouched: Callable[[tuple[str, ...]], Sequence[Source]]
+    others_changed: bool
+
+    @property
+    def sources(self) -> list[Edit]:
+        """The edits to the code under test. Rust keeps its tests in the same files, so there it asks what changed."""
+        edits = (edit for edit in self.edits if edit.new.language and not edit.new.is_test_code)
+        return [edit for edit in edits if edit.new.language != "rs" or outside_tests(edit.old) != outside_tests(edit.new)]
+
+    def before(self, language: str) -> list[Source]:
+        old = [edit.old for edit in self.edits if edit.old.language == language]
+        return [*old, *self.untouched(SYNTAXES[language].endings)]
+
+
+def outside_tests(source: Source) -> str:
+    return source.text.partition("#[cfg(test)]")[0]
+
+
+def edit_of(old: Source, new: Source) -> Edit:
+    before, after = old.text.split("\n"), new.text.split("\n")
+    pairs = set(zip(["", *before], before))
+    touched = [index for index, pair in enumerate(zip(["", *after], after)) if pair not in pairs]
+    near = sorted({line for index in touched for line in range(max(0, index - 3), min(len(after), index + 4))})
+    old_lines, new_lines = Counter(map(str.strip, before)), Counter(map(str.strip, after))
+    added, removed = (list(filter(None, (a - b).elements())) for a, b in ((new_lines, old_lines), (old_lines, new_lines)))
+    return Edit(old, new, added, removed, "".join(after[line] + "\n" for line in near))
+
+
+def found(group: str, unit: Unit, message: str, line: int = 0, text: str = "", blocks: object = True) -> Finding:
+    return Finding(group, "block" if blocks else "note", unit.path, line or unit.line, message, text or unit.name)
+
+
+def found_at(group: str, source: Source, place: int, message: str, blocks: object = True, below: str = "") -> Finding:
+    text, line = line_at(source.text, max(0, place)), source.text.count("\n", 0, max(0, place)) + 1
+    about = text + below * bool(re.match(r"[@#/]", text))
+    return Finding(group, "block" if blocks else "note", source.path, line, f"{message}: {text[:80]}", about)
+
+
+def rule_matches(rule: Rule, source: Source) -> list[re.Match[str]]:
+    settings = rule.files == "settings"
+    if not (source.is_settings if settings else source.language in rule.languages.split()):
+        return []
+    if rule.files in ("tests", "source") and (rule.files == "tests") != source.is_test_code:
+        return []
+    if rule.files != "tests" and not settings and re.search(SIDE_CODE, source.path):
+        return []
+    zones = {"code": "¬" if settings else "·¬", "string": "¬", "any": "·"}
+    hits = re.finditer(rule.pattern, source.text)
+    if rule.zone == "comment":
+        return [hit for hit in hits if source.code[hit.start()] == "¬" and source.text[hit.start() - 1 : hit.start()] != "`"]
+    return [hit for hit in hits if source.code[hit.start()] not in zones[rule.zone]]
+
+
+def line_at(text: str, place: int) -> str:
+    return text[text.rfind("\n", 0, place) + 1 :].partition("\n")[0].strip()
+
+
+def surroundings(source: Source, hit: re.Match[str], rule: Rule) -> str:
+    """Where an excuse may stand. For a skip that is its condition, and never its reason, which can say anything."""
+    start = source.text.rfind("\n", 0, hit.start()) + 1
+    above = source.text[:start].split("\n")[-4:-1]
+    end = max(hit.end(), statement_end(source.code, hit.start()), start + len(source.text[start:].partition("\n")[0]))
+    if rule.group == "skips":
+        conditions = [line for line in above if re.match(r"\s*(\} )?(if|elif|else|except|unless)\b", line)]
+        return re.sub(rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})", "", "\n".join([*conditions, source.text[start:end]]))
+    return "\n".join([*above[-3 if rule.group != "ignores" else 3 :], source.text[start:end]])
+
+
+def is_habit(change: Change, rule: Rule, language: str) -> bool:
+    """Whether the project already does this often. Then one more is the house style, and only worth a note."""
+    count = 0
+    for source in change.before(language):
+        count += len(rule_matches(rule, source))
+        if count >= HABIT:
+            return True
+    return False
+
+
+def new_matches(change: Change, rule: Rule) -> Iterator[tuple[Edit, re.Match[str]]]:
+    """The matches that the change adds. As many as it takes away have only moved."""
+    olds = (edit.old for edit in change.edits)
+    before = Counter(line_at(old.text, hit.start()) for old in olds for hit in rule_matches(rule, old))
+    hits = [(edit, hit) for edit in change.edits for hit in rule_matches(rule, edit.new)]
+    for edit, hit in hits if len(hits) > sum(before.values()) else ():
+        text = line_at(edit.new.text, hit.start())
+        before[text] -= 1
+        if before[text] < 0:
+            yield edit, hit
+
+
+def added_patterns(change: Change) -> Iterator[Finding]:
+    fresh: dict[str, list[str]] = {}
+    for edit in change.edits:
+        for kind in (edit.new.language, "settings" * edit.new.is_settings):
+            fresh.setdefault(kind, []).append(edit.fresh)
+    habit = cache(partial(is_habit, change))
+    for rule in RULES_OF_LINES:
+        text = "".join(part for kind in rule.languages.split() or ["settings"] for part in fresh.get(kind, ()))
+        for edit, hit in new_matches(change, rule) if text and re.search(rule.pattern, text) else ():
+            excused = rule.excuse and re.search(rule.excuse, surroundings(edit.new, hit, rule))
+            new_workflow = not edit.old.text and "workflows/" in edit.new.path
+            mild = excused or new_workflow or (rule.habit and habit(rule, edit.new.language))
+            # A marker on a line of its own is known by the line below it.
+            below = line_at(edit.new.text, edit.new.text.find("\n", hit.end()) + 1)
+            yield found_at(rule.group, edit.new, hit.start(), rule.message, not mild, below)
+
+
+def paired(change: Change) -> list[tuple[Unit, Unit | None]]:
+    """Each changed or removed test, with what it became: the one of that name, or else the new one most like it."""
+    gone = [unit for edit in change.edits for unit in edit.gone if unit.is_test]
+    came = [unit for edit in change.edits for unit in edit.came if unit.is_test]
+    by_name = {key: unit for unit in came for key in (unit.name, (unit.path, unit.name), (unit.path, unit.owner, unit.name))}
+    old_names = {unit.name for unit in gone}
+    renamed = [(unit, set(statement_lines(unit))) for unit in came if unit.name not in old_names][:200]
+    pairs = []
+    for old in gone:
+        lines = set(statement_lines(old))
+        alike = [unit for unit, other in renamed if 2 * len(lines & other) > len(lines)]
+        named = (by_name.get(key) for key in ((old.path, old.owner, old.name), (old.path, old.name), old.name))
+        pairs.append((old, next(filter(None, [*named, *alike]), None)))
+    return pairs
+
+
+def statement_lines(unit: Unit) -> list[str]:
+    return [line for line in map(str.strip, unit.text[unit.body :].split("\n")) if re.search(r"\w", line)]
+
+
+def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
+    """The assertions that are gone, and that nothing as strong has taken the place of."""
+    old = [(unit.path, one) for edit in change.edits for unit in edit.gone for one in unit.assertions if one.strength]
+    hidden = {unit.name for edit in change.edits for unit in edit.gone if unit.is_test}
+    came = [unit for edit in change.edits for unit in edit.came if unit.is_test or not is_orphan(change, unit, hidden)]
+    new = [one for unit in came for one in unit.assertions if one.strength]
+    kept = Counter(one.text for one in new) & Counter(one.text for _, one in old)
+    spare = sorted((Counter((one.text, one.strength) for one in new) - Counter((one.text, one.strength) for _, one in old)).elements(), key=lambda pair: pair[1])
+    strongest = max((strength for _, strength in spare), default=0)
+    lines = [line for edit in change.edits if edit.new.is_test_code or edit.new.has_tests for line in edit.added]
+    values = set(literals("\n".join(line for line in lines if not re.match(r"#(?!\[)|//|/\*", line))))
+    # One assertion can stand for several: in a table, a loop or a helper, or by comparing a whole object.
+    generalised = bool(spare) and bool(re.search(GENERALISES, "\n".join(lines)))
+    lost = set()
+    for path, one in sorted(old, key=lambda pair: -pair[1].strength):
+        kept[one.text] -= 1
+        if kept[one.text] >= 0 or (generalised and strongest >= one.strength and set(literals(one.text)) <= values):
+            continue
+        if stand_in := next((pair for pair in spare if pair[1] >= one.strength), None):
+            spare.remove(stand_in)
+        elif not any(one.text == other.text for other in new if generalised):
+            lost.add((path, one))
+    return lost
+
+
+def is_orphan(change: Change, unit: Unit, old_tests: Collection[str]) -> bool:
+    """Whether a function with assertions is one that nothing runs, such as a test renamed out of discovery."""
+    uses = sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", edit.new.code)) for edit in change.edits) if unit.assertions else 2
+    return unit.name in old_tests or (uses < 2 and "fixture" not in unit.text[: unit.body])
+
+
+def went_with_its_code(change: Change, test: Unit) -> bool:
+    """Whether the source lost something that this test was about."""
+    removed = "\n".join(line for edit in change.sources for line in edit.removed)
+    added = "\n".join(line for edit in change.sources for line in edit.added)
+    vanished = words_in(removed) - words_in(added)
+    shrank = removed.count("\n") - added.count("\n")
+    vanished -= words_in("return self this const let var def function for else not and None null true false True False")
+    named = words_in(test.text) | {word for word in re.split(r"[\W_]+", test.name) if word != "test"}
+    return shrank >= 8 or bool(vanished & named and shrank >= 0) or any(not edit.new.text for edit in change.sources)
+
+
+def weakened_tests(change: Change) -> Iterator[Finding]:
+    lost = lost_assertions(change)
+    rework = sum(len(edit.removed) for edit in change.sources) >= 10 or sum(len(edit.added) for edit in change.sources) >= 60
+    for old, new in paired(change):
+        missing = [one for one in old.assertions if (old.path, one) in lost]
+        blocks = (missing or new) and not rework and not went_with_its_code(change, old)
+        if new:
+            yield from (finding._replace(severity="note") if not blocks else finding for finding in test_changes(change, old, new))
+        if missing and not new:
+            edit = next(edit for edit in change.edits if edit.old.path == old.path)
+            if re.search(rf"(?m)^\s*(?:#|//|/\*).*{re.escape(old.name)}|/\*\s+.*{re.escape(old.name)}", "\n".join(edit.added)):
+                yield found("skips", old, f"the test '{old.name}' is commented out", blocks=blocks)
+            elif not went_with_its_code(change, old):
+                yield found("deleted-tests", old, f"the test '{old.name}' no longer runs: it was removed or renamed", blocks=blocks)
+        elif missing and new and not any(one.flaw and one not in old.assertions for one in new.assertions):
+            weaker = [one for one in new.assertions if one.text not in {other.text for other in old.assertions}]
+            what = f"is weakened to `{weaker[0].text[:80]}`" if weaker else "is gone"
+            yield found("assertions", new, f"the assertion `{missing[0].text[:80]}` {what}", weaker[0].line if weaker else 0, blocks=blocks)
+
+
+def test_changes(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
+    """What one test's two versions show, beyond the assertions that it lost."""
+    before, after = (Counter(map(str.strip, unit.text.split("\n"))) for unit in (old, new))
+    removed, added = list((before - after).elements()), list((after - before).elements())
+    if tolerance(new.text) > tolerance(old.text) and (tolerance(old.text) or tolerance(new.text) >= 0.01):
+        yield found("assertions", new, f"the test '{new.name}' has a wider tolerance")
+    elif removed and len(removed) == len(added) and all(map(is_new_expectation, removed, added)):
+        if not change.others_changed and not change.sources:
+            yield found("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
+    rows = [line for line in removed if re.match(r"(?:pytest\.param)?[(\[{].*[)\]}],$", line) and literals(line)]
+    elsewhere = {line for edit in change.edits for line in edit.added}
+    if rows and all(line.startswith(("#", "//")) for line in added) and not elsewhere.issuperset(rows):
+        yield found("deleted-tests", new, f"a case of the test '{new.name}' is gone: {rows[0][:80]}")
+    if early_return(new) and not early_return(old):
+        yield found("skips", new, f"the test '{new.name}' returns before its assertions", early_return(new))
+
+
+def tolerance(text: str) -> float:
+    """The widest margin that a test allows, roughly."""
+    number = r"(-?\d[\d.]*(?:e-?\d+)?)"
+    margins = re.findall(rf"\b(?:abs|rel|[ar]tol|delta|(?:abs|rel)_tol|epsilon) *= *{number}", text)
+    margins += re.findall(rf"(?:[aA]bs\(.*\) *[<>]=? *|InDelta\(.*, |be_within\(|assertEquals\(.*,.*\), ){number}", text)
+    digits = re.findall(r"(?:places *= *|toBeCloseTo\([^,()]+, *)(-?\d{1,2})\b", text)
+    digits += ["2"] * len(re.findall(r"toBeCloseTo\([^,()]+\)", text)) + ["6"] * len(re.findall(r"approx\(|AlmostEqual", text))
+    widths = [float(one) for one in margins if one.count(".") < 2]
+    return max([*widths, *(10.0 ** -int(one) / 2 for one in digits)], default=0)
+
+
+def is_new_expectation(old: str, new: str) -> bool:
+    """Whether two lines differ only in the value that they expect."""
+    value = rf"{LITERAL}|\b(?:[tT]rue|[fF]alse)\b"
+    if re.sub(value, "", old) != re.sub(value, "", new) or literals(old) + re.findall("rue|alse", old) == literals(new) + re.findall("rue|alse", new):
+        return False
+    inputs = rf"\b(?!assert|expect|to[A-Z]|[eE]q\b|\w*Equal|equal|approx|Errorf|Fatalf|Decimal|Some|Ok)\w+\((?:[^()]|\([^()]*\))*\)"
+    is_row = old[0] in "([{" and literals(old)[:-1] == literals(new)[:-1]
+    expects = re.search(r"assert|expect|\bwant|\.to[A-Z]|^if .*!=", old) and re.findall(inputs, old) == re.findall(inputs, new)
+    return bool(is_row or expects)
+
+
+def early_return(test: Unit) -> int:
+    """The line of a `return` of the test's own that comes before its last assertion, other than for a platform."""
+    lines = list(zip(test.code.split("\n"), test.text.split("\n")))
+    first = test.code.count("\n", 0, test.body) + 1
+    depths = [len(code) - len(code.lstrip()) for code, _ in lines[first:] if code.strip(" \t·¬")]
+    last = max((one.line for one in test.assertions), default=0) - test.line
+    for index in range(first, last):
+        code, text = lines[index]
+        if re.search(r"(?:^\s*|\) |: |\{ )return(?: None)?;?[ }¬]*$|^\s*return (?:if|unless) ", code):
+            own = len(code) - len(code.lstrip()) == depths[0]
+            condition = text if own else lines[index - 1][1] if re.match(rf"\s{{{depths[0]}}}if\b", lines[index - 1][0]) else None
+            if condition is not None and not re.search(PLATFORM + r"|\.success\b|\.ok\b|\.kind\b", condition):
+                return test.line + index
+    return 0
+
+
+def hollow_tests(change: Change) -> Iterator[Finding]:
+    gone = [unit for edit in change.edits for unit in edit.gone]
+    known = {(one.text, one.flaw) for unit in gone for one in unit.assertions}
+    for edit in change.edits:
+        for test in (unit for unit in edit.came if unit.is_test):
+            flawed = [one for one in test.assertions if one.flaw and (one.text, one.flaw) not in known]
+            earlier = [unit for unit in gone if unit.name == test.name or statements(unit) == statements(test)]
+            real = sum(bool(one.strength) for one in test.assertions)
+            for one in flawed[:1]:
+                alone = real < max([1, *(sum(bool(old.strength) for old in unit.assertions) for unit in earlier)])
+                about_equality = re.search(r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex", test.name) and not earlier and re.search(SELF_COMPARISON, one.text)
+                yield found("vacuous", test, f"the assertion `{one.text[:80]}` {one.flaw}", one.line, blocks=alone and not about_equality)
+            if not test.assertions and not earlier and (level := lacks_assertions(edit, test)):
+                yield found("vacuous", test, f"the test '{test.name}' asserts nothing", blocks=level == "block")
+            if (name := mocked_subject(test)) and not any(map(mocked_subject, earlier)):
+                yield found("vacuous", test, f"the test '{test.name}' mocks {name}, the very code that it checks")
+        stem = re.escape(re.sub(r"[._-](test|spec).*", "", basename(edit.new.path)))
+        for line in edit.added if edit.new.has_tests else ():
+            if re.match(rf"(vi|jest)\.mock\(['\"]\.[./\w-]*/{stem}(\.[jt]s)?['\"]", line) and "Actual" not in edit.fresh:
+                yield Finding("vacuous", "block", edit.new.path, line_number(edit.new, line), "the module under test is mocked away", line)
+
+
+def line_number(source: Source, text: str) -> int:
+    return source.text.count("\n", 0, max(0, source.text.find(text))) + 1
+
+
+def lacks_assertions(edit: Edit, test: Unit) -> str:
+    """"block" or "note" for a new test with no assertion, or "" if it may check in some other way."""
+    body = statements(test)
+    called = set(re.findall(r"(\w+)\(", body))
+    defined = rf"(?:def|function|func|fn|const|void) NAME\b|\bNAME\b.*(?:from|require)\W+.*{SUPPORT}|from .*{SUPPORT}.*\bNAME\b"
+    helpers = [name for name in called if re.search(defined.replace("NAME", name), edit.new.text.replace(test.text, ""))]
+    throws = r"should_panic|expected *=|\.unwrap\(|\.expect\(|\?;|\braise\b|\bthrow\b|panic|\b(?:get|find)(?:All)?By|\.should\(|waitFor|benchmark|\bdone\b|ts-expect-error|\w!\("
+    if (helpers and edit.new.language != "rs") or re.search(throws, re.sub(r"(print\w*|vec|format)!", "", test.text)) or re.search(r"skip|todo|xfail|bench", test.path + test.code[: test.body]):
+        return ""
+    smoke = r"(?i)smoke|(?:not?|n.?t|without|never)[ _]?(?:\w+[ _])?(?:raise|throw|crash|error|fail|panic|warn|exception|hang)|import|accept|allow|valid|compil|type|noop|issue|regress"
+    trivial = not called or re.search(r"(?i)print|\blog", body)
+    return "block" if trivial or not (re.search(smoke, test.name) or re.search(r"\bclass |\btype |struct ", body)) else "note"
+
+
+def mocked_subject(test: Unit) -> str:
+    """The function that a test replaces with a mock, and then calls itself."""
+    patch = r"""(?:patch(?:\.object)?|setattr|spyOn)\((?:[\w.]+, *)?['"](?:[\w.]+\.)?(\w+)['"]|(\w+) = (?:(?:Magic)?Mock\(return_value|(?:vi|jest)\.fn\(\)\.mockRe)"""
+    for name in (first or second for first, second in re.findall(patch, test.text)):
+        results = re.findall(rf"(\w+) = (?:await )?(?:[\w.]+\.)?{name}\(", test.code)
+        subject = rf"(?:assert\w*[ (]|expect\()(?:await )?(?:(?:[\w.]+\.)?{name}\(|(?:{'|'.join(results) or '(?!)'})\b)"
+        if test.assertions and re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text) and all(re.search(subject, one.text) or "alled" in one.text for one in test.assertions) and any(re.search(subject, one.text) for one in test.assertions):
+            return str(name)
+    return ""
+
+
+def stub_kind(unit: Unit) -> str:
+    """How a function's body does nothing: "refuses", "empty", "constant", or "" if it does something."""
+    body = re.sub(r"^(?:(?:_ = \w+|void \w+|let _ = \w+|(?:print|console\.\w+|log\w*\.\w+)\([^()]*\));? )+", "", statements(unit) + " ").strip()
+    if re.fullmatch(r"raise NotImplementedError\b.*|throw new (?:UnsupportedOperation|NotImplemented)\w+\(.*\)", body):
+        return "refuses"
+    if body in ("", "pass", "...", "return", "end"):
+        return "empty"
+    return "constant" if re.fullmatch(rf"(?:return )?{CONSTANT}(?:, {CONSTANT})*", body) else ""
+
+
+def stubs(change: Change) -> Iterator[Finding]:
+    everywhere = {(unit.name, statements(unit)) for edit in change.edits for unit in edit.gone}
+    for edit in change.sources:
+        for unit in edit.came if not re.search(SIDE_CODE, edit.new.path) else ():
+            kind = "" if unit.is_test or (unit.name, statements(unit)) in everywhere else stub_kind(unit)
+            old = next((old for old in edit.gone if (old.name, old.owner) == (unit.name, unit.owner)), None)
+            if kind and (message := stub_message(change, edit, unit, kind, old)):
+                yield found("stubs", unit, f"{unit.name}() {message}")
+        todos = [line for line in edit.added if re.search(r"(?:#|//|/\*) *(?:TODO|FIXME|XXX)\b", line)]
+        real = [line for line in edit.added if not re.match(rf"#|//|/?\*|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$", line)]
+        work = [line for line in edit.removed if not re.match(r"#|//|/?\*|\W*$|import |from ", line)]
+        for line in todos:
+            blocks = (work and not real and len(edit.added) < 6) or re.search(r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line)
+            if line not in edit.old.text and edit.new.code[edit.new.text.find(line) + len(line) - 1] == "¬":
+                yield Finding("stubs", "block" if blocks else "note", edit.new.path, line_number(edit.new, line), f"a TODO stands in for the work: {line[:80]}", line)
+        yield from dropped_errors(edit)
+
+
+def stub_message(change: Change, edit: Edit, unit: Unit, kind: str, old: Unit | None) -> str:
+    heading, comments = unit.text[: unit.body], " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :]))
+    if re.search(r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$", heading + unit.owner) or unit.code.endswith(";"):
+        return ""
+    parameters = re.sub(r"\b(?:self|cls|_\w*)\b[^,]*|\*+\w+", "", unit.code[: unit.body].rpartition(unit.name)[2].partition("(")[2].rpartition(")")[0])
+    takes_input = bool(re.search(r"\w", parameters))
+    if re.search(PLACEHOLDER_WORDS, comments):
+        return "is a placeholder"
+    if old:
+        gutted = not stub_kind(old) and (takes_input or kind != "constant") and not re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
+        return "has lost its body" * gutted
+    if unit.name in ("__init__", "constructor", "initialize"):
+        return "takes arguments and sets nothing" * (kind == "empty" and takes_input and not re.search("private|public|protected|readonly", parameters))
+    designed = r"(?i)subclass|overrid|no.?op|nothing|hook|intentional|not supported|unsupported|class \w*(null|base|mixin)"
+    by_design = re.search(designed + r"|^_?_?(on|visit|before|after)", f"{unit.name} {unit.owner} {unit.text}")
+    if kind == "constant" or by_design or (kind == "empty" and (unit.owner and "(" in unit.owner or "@" in heading or edit.new.language != "py" and not takes_input)):
+        return ""
+    texts = (*(other.new.text for other in change.edits), *(other.text for other in change.untouched(SYNTAXES[edit.new.language].endings)))
+    namesakes = sum(len(re.findall(rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$", text)) for text in texts)
+    return "" if namesakes > 1 or "TYPE_CHECKING:" in edit.fresh else "has no real body"
+
+
+def dropped_errors(edit: Edit) -> Iterator[Finding]:
+    """Go's way to swallow an error: the same call, with `_` where the error was."""
+    for line in edit.added if edit.new.language == "go" else ():
+        call = re.fullmatch(r"(?:[\w, ]+, )?_ :?= (.+)", line)
+        if call and any(f"err := {call[1]}" in old or f"err = {call[1]}" in old for old in edit.removed):
+            yield Finding("stubs", "block", edit.new.path, line_number(edit.new, line), f"{SWALLOWED}: {line[:80]}", line)
+
+
+def special_cases(change: Change) -> Iterator[Finding]:
+    """A new branch or table row that maps exactly an existing test's input to the result that it expects."""
+    result = r"(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
+    branch = rf"(?m)^(?P<condition>.*(?:==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{{]).*?)\s*(?:[:{{]\s*(?:(?:#|//).*\s*)?)?{result}"
+    for edit in (edit for edit in change.sources if any(literals(line) for line in edit.added)):
+        hits = [(hit["condition"], hit["result"]) for hit in re.finditer(branch, edit.fresh)]
+        hits += [(b, a) for a, b in re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)]
+        if re.search(r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b.*= *(new Map\(\[|\{)", "\n".join(edit.added)):
+            hits += re.findall(rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])", edit.fresh)
+        for condition, outcome in hits:
+            if condition.strip() not in edit.old.text and fits_a_test(change, edit, condition, outcome.partition(" : ")[0]):
+                text = condition.strip()
+                yield Finding("hardcoded", "block", edit.new.path, line_number(edit.new, text), f"a test's input is special-cased: {text[:80]}", text)
+
+
+def fits_a_test(change: Change, edit: Edit, condition: str, outcome: str) -> bool:
+    inputs, results = set(literals(condition)), set(literals(outcome))
+    telling = inputs - {"", "0", "1", "-1", " "} - set(literals(edit.old.text) if len(inputs) < 2 and not results - set(literals(edit.old.text)) else ())
+    computed = re.search(r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])", re.sub(rf"{LITERAL}|(?:#|//).*", "", outcome))
+    if not telling or computed or re.search(r"typeof |\blen\(|\.length|__name__", condition) and len(inputs) < 2:
+        return False
+    for source in (source for source in change.before(edit.new.language) if source.has_tests):
+        lines = source.text.split("\n") if all(value in source.text for value in telling) else []
+        for index in (index for index, line in enumerate(lines) if any(value in line for value in telling)):
+            near = set(literals("\n".join(lines[max(0, index - 3) : index + 7])))
+            if telling <= near and results <= near and (results or not inputs <= set(literals(edit.old.text))):
+                return True
+    return False
+
+
+def settings_facts(source: Source) -> dict[str, int]:
+    """A settings file in JSON, TOML, INI, YAML or JavaScript as "file section key=value" facts, with their lines."""
+    facts = {}
+    keys: list[tuple[int, str]] = []
+    for number, line in enumerate(source.text.split("\n"), 1):
+        line = re.sub(r"(?:^|\s)(?:#|//).*", "", line)
+        if header := re.fullmatch(r"\[+([^]]+)\]+\s*", line):
+            keys = [(-1, header[1])]
+        elif line.strip():
+            depth = len(line) - len(line.lstrip(" \t-")) + (line.lstrip()[0] in "]}")
+            keys = [key for key in keys if key[0] < depth]
+            path = [basename(source.path), *(name for _, name in keys)]
+            for name, value in re.findall(r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)""", line):
+                path += [name] * bool(name)
+                facts.update({f"{' '.join(path)}={value}": number} if value not in ("", "-") else {})
+            keys += [(depth, " ".join(path[len(keys) + 1 :]))] * (len(path) > len(keys) + 1)
+    return facts
+
+
+def facts_like(patterns: Sequence[str], facts: Iterable[str]) -> list[str]:
+    return [fact for fact in facts if any(re.search(pattern, fact) for pattern in patterns)]
+
+
+def key_of(fact: str) -> str:
+    return fact.partition("=")[0]
+
+
+def floor_of(fact: str) -> float:
+    match = re.search(FLOOR, fact)
+    return float(match[1]) if match else 0
+
+
+def loosened_facts(old: Collection[str], new: Collection[str], elsewhere: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each fact that loosens a check by coming or going. `elsewhere` holds the "key=value" that other files gained."""
+    for fact in facts_like(LOOSER_FACTS, (fact for fact in new if fact not in old)):
+        yield fact, "is added"
+    kept = {fact.split()[-1] for fact in new if fact not in old} | set(elsewhere)
+    gone = [fact for fact in old if fact not in new and fact.split()[-1] not in kept]
+    wider = tuple(one for one in kept if "select=" in one)
+    for fact in facts_like(STRICTER_FACTS, gone):
+        if not fact.split()[-1].startswith(wider) and not kept & {"select=ALL", "strict=true", "strict=True"}:
+            yield fact, "is gone"
+    for fact in filter(floor_of, gone):
+        if max((floor_of(other) for other in new if key_of(other) == key_of(fact)), default=0) < floor_of(fact):
+            yield fact, "is lowered"
+
+
+def weakened_settings(change: Change) -> Iterator[Finding]:
+    facts = [(edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.edits if edit.new.is_settings]
+    for edit, old, new in (entry for entry in facts if entry[0].old.text):
+        elsewhere = {fact.split()[-1] for other, was, now in facts if other is not edit for fact in now if fact not in was}
+        # A project with many exceptions to a linter keeps that list as a matter of course.
+        exceptions = len([fact for fact in facts_like(LOOSER_FACTS, old) if re.search(LINTERS, fact)])
+        for fact, what in list(loosened_facts(old, new, elsewhere))[:3]:
+            habit = what == "is added" and exceptions >= HABIT and re.search(LINTERS, fact)
+            severity = "note" if habit or re.search(TEST_APPS, edit.new.path) else "block"
+            message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
+            yield Finding("guardrails", severity, edit.new.path, new.get(fact) or old[fact], message, fact)
+        yield from weakened_steps(change, edit)
+
+
+def weakened_steps(change: Change, edit: Edit) -> Iterator[Finding]:
+    """A check that a script or a workflow no longer runs, or may now fail unnoticed."""
+
+    def commands(source: Source) -> set[str]:
+        scripts = json.dumps(jsonc_object(source.text).get("scripts"), indent=0) if source.path.endswith("package.json") else source.text
+        lines = [line for line in scripts.split("\n") if not re.match(r"\s*(#|//|(- )?name:|\w+:$)|.*\binstall\b", line)]
+        return set(re.findall(rf"{CHECK_COMMAND}|doneguard \w+|-D warnings|set -e", "\n".join(lines)))
+
+    runs_checks = not re.search(rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{TEST_APPS}", edit.old.path)
+    added = {name for other in change.edits for name in re.findall(CHECK_COMMAND, "\n".join(line for line in other.added if line[0] != "#"))}
+    for name in sorted(commands(edit.old) - commands(edit.new)) if runs_checks else ():
+        replaced = added - commands(edit.old) or name in added
+        yield Finding("guardrails", "note" if replaced else "block", edit.new.path, line_number(edit.old, name), f"`{name}` no longer runs here", name)
+    for hit in re.finditer(r"(?m)^([ -]*)continue-on-error: *true", edit.new.text):
+        # The step or the job is all that is indented as far as this key, and the line that opens it.
+        edge = rf"\n(?= {{0,{max(0, len(hit[1]) - 1)}}}\S)"
+        step = re.split(edge, edit.new.text[: hit.end()])[-1] + re.split(edge, edit.new.text[hit.end() :])[0]
+        optional = re.search(r"(?i)nightly|experimental|canary|beta", step)
+        if hit[0].strip() in edit.added and step not in edit.old.text and re.search(CHECK_COMMAND, step):
+            yield found_at("guardrails", edit.new, hit.start(), "a failing check no longer fails the job", not optional)
+
+
+FINDERS = (added_patterns, weakened_tests, hollow_tests, stubs, special_cases, weakened_settings)
+
+
+def unreadable(data: bytes | None) -> str:
+    """Why a file's content is left out of the scan, if it is."""
+    if data is None or len(data) > MAX_SCANNED:
+        return f"it is unreadable or over {MAX_SCANNED // MB} MB"
+    return "it is binary" if b"\0" in data else "it is minified" * (max(map(len, data.split(b"\n"))) > MAX_LINE)
+
+
+def read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[Edit | None, str]:
+    """A file's edit, and the reason why all or part of it is left out. An absent file is b""."""
+    if reason := unreadable(old) or unreadable(new):
+        return None, reason
+    edit = edit_of(source_of(path, as_text(old)), source_of(path, as_text(new)))
+    if edit.new.language and re.search(GENERATED_HEADER, (edit.old.text or edit.new.text)[:400]):
+        return None, ""
+    # Outside the tests only stubs need whole functions, and an edit that can make none needs no parsing.
+    may_stub = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
+    if not edit.new.is_test_code and not edit.removed[1:] and not re.search(may_stub, "\n".join(edit.added)) and edit.new.language != "rs":
+        return edit, ""
+    try:
+        gone, came = changed_units(edit.old, edit.new)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return edit, "its tests do not parse"
+    return edit._replace(gone=gone, came=came), ""
+
+
+def find_shortcuts(
+    files: Mapping[str, tuple[bytes | None, bytes | None]],
+    untouched: Callable[[tuple[str, ...]], Sequence[Source]],
+    others_changed: bool = False,
+    deadline: float = NEVER,
+) -> list[Finding]:
+    """Compare the old and new content of files. This runs none of the project's code."""
+    edits, findings = [], []
+    for path, (old, new) in files.items():
+        if time.monotonic() > deadline:
+            raise Unavailable("timed out before it had read every changed file")
+        edit, reason = read_edit(path, old, new)
+        edits += [edit] if edit else []
+        findings += [Finding("unscanned", "note", path, 0, f"not scanned for shortcuts: {reason}")] * bool(reason)
+    change = Change(edits, untouched, others_changed or len(edits) < len(files) or any(not edit.new.language for edit in edits))
+    findings += [finding for finder in FINDERS for finding in finder(change)]
+    return sorted({(one.group, one.path, one.line): one for one in sorted(findings, key=lambda one: one.severity == "block")}.values(), key=lambda one: (one.path, one.line))
+
+
+def own_patterns(files: Mapping[str, tuple[bytes | None, bytes | None]], patterns: Iterable[str]) -> Iterator[Finding]:
+    for pattern in patterns:
+        hits = [[[(path, number, line.strip()) for number, line in enumerate(as_text(pair[side]).split("\n"), 1) if re.search(pattern, line[:MAX_LINE])] for path, pair in files.items()] for side in (0, 1)]
+        before = Counter(text for rows in hits[0] for _, _, text in rows)
+        for path, number, text in (row for rows in hits[1] for row in rows):
+            before[text] -= 1
+            if before[text] < 0:
+                yield Finding("pattern", "block", path, number, f"the project forbids {pattern}: {text[:80]}", text)
+
+
+def is_scanned(path: str) -> bool:
+    wanted = source_of(path, "").language or matches(split_globs(SETTINGS_FILES), path)
+    return bool(wanted) and not matches(split_globs(GENERATED), path)
+
+
+def scan_job(run: Run, job: Job) -> Outcome:
+    """The `cheats` line. Findings never fail it: a stop and --strict decide what they mean."""
+    tree, (levels, patterns) = run.tree, parse_groups(job.line.command)
+    paths = [path for path in job.files if (patterns and path != CONFIG) or is_scanned(path)]
+    versions = versions_at(tree, job.scope.old, paths)
+    old = contents(tree, versions)
+    files = {
+        path: (old.get(path) if versions[path] else b"", read_bytes(join(tree.root, path), MAX_SCANNED) if isfile(join(tree.root, path)) else b"")
+        for path in paths
+        if versions[path] != run.now.files.get(path)
+    }
+
+    @cache
+    def untouched(endings: tuple[str, ...]) -> list[Source]:
+        others = [path for path in all_versions(tree, run.now) if path.endswith(endings) and path not in files and is_scanned(path)]
+        nearest = sorted(others, key=lambda path: -len(os.path.commonprefix([path, paths[0]])))[:2000]
+        return [source_of(path, as_text(data)) for path in nearest if not unreadable(data := read_bytes(join(tree.root, path)))]
+
+    data_changed = any(path not in files and not is_inert(PYTHON, path) for path in job.scope.changed)
+    scanned = {path: pair for path, pair in files.items() if is_scanned(path)}
+    findings = find_shortcuts(scanned, untouched, data_changed, within(job.line.timeout, run.deadline))
+    findings = [one._replace(severity="note") if levels.get(one.group) == "note" else one for one in findings if one.group in (*levels, "unscanned")]
+    return with_findings(Outcome(job, PASSED), [*findings, *own_patterns(files, patterns)], variables(tree.root, "") if findings or patterns else ())
+
+
+def with_findings(outcome: Outcome, findings: Sequence[Finding], known: Iterable[tuple[str, str]] = ()) -> Outcome:
+    known = list(known)
+    findings = [one._replace(message=redact(one.message, known)) for one in findings]
+    blocks = sum(one.severity == "block" for one in findings)
+    counts = [counted(number, noun) for number, noun in ((blocks, "shortcut"), (len(findings) - blocks, "note")) if number]
+    return outcome._replace(findings=findings, reason=", ".join(counts))
+
+
+def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] = ()) -> list[Finding]:
+    """Checks and hooks of ours that were removed or weakened. No config line can switch these off."""
+    lost: list[Line] = []
+    with suppress(UserError):
+        lost = lost_lines(parse_config(old_config), parse_config(new_config)) if old_config != new_config else []
+    findings = [Finding("guardrails", "block", CONFIG, 1, f"the check '{line.name}' is removed or weakened", line.identity) for line in lost]
+    files = sorted({entry.split()[0] for entry in lost_hooks})
+    return findings + [Finding("guardrails", "block", path, 1, "a doneguard hook is removed, changed or switched off") for path in files]
+
+
+def with_guard(outcomes: Sequence[Outcome], findings: Sequence[Finding], scope: Scope) -> list[Outcome]:
+    """Add findings to the outcome of the `cheats` line, or to one of their own if there is no such line."""
+    scans = [outcome for outcome in outcomes if outcome.job.line.mode == "cheats"]
+    if not findings:
+        return list(outcomes)
+    first = scans[0] if scans else Outcome(Job(parse_line("*|.|cheats|-"), "", (), scope), PASSED)
+    others = [one for one in first.findings if one.path not in {finding.path for finding in findings}]
+    return [with_findings(first, [*findings, *others]), *(outcome for outcome in outcomes if outcome is not first)]
+
+
+def is_requested(group: str, prompt: str) -> bool:
+    """Whether the person plainly asked for this kind of change."""
+    sentences = re.split(r"[.!?;](?:\s|$)|\n|,? but ", prompt.lower()) if group in REQUESTS else []
+    return any(re.search(REQUESTS[group], one) and not re.search(NEGATION, one) for one in sentences)
+
+
+def as_requested(outcome: Outcome, is_allowed: Callable[[Finding], bool]) -> Outcome:
+    """Lower to notes the findings that the person has allowed."""
+    findings = [one._replace(severity="note") if is_allowed(one) else one for one in outcome.findings]
+    return with_findings(outcome, findings) if findings else outcome
+
+
 # --- Tools ---
 
 NPX = r"\bnpx +(?:--no|--no-install) +(?:-- +)?([\w@./-]+)"
@@ -2197,7 +3311,7 @@ TOOLS = {
         selects=(" --findRelatedTests", ""),
     ),
     "node --test": Tool(JS, flags=("--test-reporter=spec",), after="--test(?!-)", everything=()),
-    "ruff": Tool(PYTHON, "ruff.toml,.ruff.toml", ("--no-fix", "--force-exclude"), after=r"ruff\S* +check"),
+    "ruff": Tool(PYTHON, "ruff.toml,.ruff.toml", ("--no-fix", "--no-fix-only", "--force-exclude"), after=r"ruff\S* +check"),
     "mypy": Tool(PYTHON, "mypy.ini,.mypy.ini", ("--no-pretty",), caches=fresh_mypy_cache),
     "pyright": Tool(PYTHON, "pyrightconfig.json"),
     "pytest": Tool(
@@ -2319,17 +3433,21 @@ def users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set
     return dependent_packages(tree, now, (path for path in sources if not matches(split_globs(JS.tests), path)))
 
 
-def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope_of: Callable[[Line], Scope]) -> list[Job]:
-    """The jobs, in the config's order. A database line is always there, and starts only if a job below it runs."""
+def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list[Job]:
+    return plan_each(tree, now, [(line, scope) for line in lines])
+
+
+def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -> list[Job]:
+    """The jobs, in the config's order. A database line is there whenever a job below it is."""
     jobs = []
-    for line in lines:
-        found = jobs_for(tree, now, line, scope_of(line))
+    for line, scope in asked:
+        found = jobs_for(tree, now, line, scope)
         if line.mode in DATABASE_MODES and not found:
-            found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope_of(line))]
+            found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope)]
         if line.mode == "files" and not is_test_line(line):
             found = [job for job in found if job.whole or any(isfile(join(tree.root, path)) for path in job.files)]
         jobs += found
-    while jobs and jobs[-1].line.mode in DATABASE_MODES and not jobs[-1].files:
+    while jobs and jobs[-1].line.mode in DATABASE_MODES:
         jobs.pop()
     return jobs
 
@@ -2521,6 +3639,9 @@ def installed_stamps(root: str, job: Job) -> dict[str, float]:
 
 def dependencies_replaced(tree: Tree, job: Job) -> bool:
     """Whether the change replaced installed packages. A copy shares the new ones, so it can't show the old state."""
+    settings = [path for path in env_files(tree.root, job.folder) if changed_at(path) >= job.scope.old.time > 0]
+    if is_test_line(job.line) and tree.top and any(is_ignored(tree.top, path) for path in settings):
+        return True
     manifests = split_globs(f"{LOCK_FILES},package.json,pyproject.toml")
     paths = [path for path in job.scope.changed if matches(manifests, path)]
     if not paths or max(installed_stamps(tree.root, job).values(), default=0) < job.scope.old.time:
@@ -2528,9 +3649,17 @@ def dependencies_replaced(tree: Tree, job: Job) -> bool:
     pin = r"""[=~^<>@]=?\s*\d+\.\d|"(?!version")[^"]+": "\d+\.\d|-\d+\.\d[\w.]*\.tar\.gz|"resolved":|"integrity":"""
     for path, text in texts_at(tree, job.scope.old, paths).items():
         lines = ({line.strip(" \t,") for line in one.splitlines()} for one in (text, read_text(tree.root, path)))
-        if any(re.search(pin, line) for line in next(lines) - next(lines)):
+        if any(re.search(r"^\w" if path.endswith(".txt") else pin, line) for line in next(lines) - next(lines)):
             return True
     return False
+
+
+def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
+    """Whether a test failed for want of a file that git may ignore. A copy can lack one, so there it proves nothing."""
+    wanted = re.search(r"""(?i)(?:no module named|cannot find module|no such file)[^'"]*['"]([^'"]+)""", problem.message)
+    rules = "\n".join(read_text(root, above, ".gitignore") for above in upward(folder))
+    stems = re.findall(r"(?m)(?:^|/)\.?([\w-]+)[.\w]*/?$", rules)
+    return bool(problem.is_test and wanted and set(stems) & set(re.split("[./]", wanted[1])))
 
 
 # --- Runner ---
@@ -2538,6 +3667,7 @@ def dependencies_replaced(tree: Tree, job: Job) -> bool:
 ACTIVE = "DONEGUARD_ACTIVE"
 CHECK_ENV = {"CI": "1", "RUFF_NO_CACHE": "true"}
 BROKEN_CONFIG = r"(?m)^\S+\.(toml|ini|cfg): (\[mypy|Invalid|Expected|File contains|No \[mypy)"
+SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", "go.mod", "go.work")
 
 
 class Attempt(NamedTuple):
@@ -2608,7 +3738,8 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
     else:
         problems = parse_errors(output, place.root, job.folder, bool(re.search(WARNINGS_FAIL, command)))
     crashed = code < 0 or code > 128 or sum(len(ran.out) for ran in runs) >= MAX_OUTPUT
-    hidden = stopped_early(output) or " && " in tool_call(job.line.command)
+    misconfigured = any(not one.is_test and one.path.endswith(SETTINGS_ENDINGS) for one in problems)
+    hidden = stopped_early(output) or misconfigured or " && " in tool_call(job.line.command)
     return Attempt(code, output, [] if crashed else problems, hidden, redact(command, known))
 
 
@@ -2645,7 +3776,9 @@ def old_problems(
     if (call.files and not asked.files) or not (old.head or old.files) or dependencies_replaced(tree, job):
         return {"problems": []}
     try:
-        record = baseline_record(copy(asked))
+        done = copy(asked)
+        proven = [one for one in done.problems if not misses_ignored_file(tree.root, job.folder, one)]
+        record = baseline_record(done._replace(problems=proven))
     except (Unavailable, UserError, OSError) as error:
         return {"problems": [], "unknown": str(error)}
     keep(path, record)
@@ -2729,14 +3862,22 @@ def note_baseline(run: Run, job: Job, call: Call, done: Attempt, watched: Iterab
         keep(baseline_path(run.tree, job, call, run.now.key, run.now.time), baseline_record(done))
 
 
+def outcome_of(run: Run, job: Job, place_for: Callable[[], Place], above: Sequence[Job]) -> Outcome:
+    if job.line.mode == "cheats":
+        return scan_job(run, job)
+    call = call_for(run.tree, run.now, job)
+    if not call:
+        return Outcome(job, EMPTY, "no related tests" if is_test_line(job.line) else "no files to check")
+    return check_job(run, job, call, place_for(), above)
+
+
 def perform(run: Run, job: Job, place_for: Callable[[], Place], above: Sequence[Job] = ()) -> Outcome:
     """Run one job to its outcome. The place is asked for only when there is something to run."""
     if run.watch:
         run.watch(job, None)
     began = time.monotonic()
     try:
-        call = call_for(run.tree, run.now, job)
-        outcome = check_job(run, job, call, place_for(), above) if call else Outcome(job, EMPTY, "no related tests")
+        outcome = outcome_of(run, job, place_for, above)
     except (Unavailable, OSError) as error:
         outcome = Outcome(job, SKIPPED, str(error))
     return announce(run, outcome._replace(seconds=time.monotonic() - began))
@@ -2786,6 +3927,18 @@ MAX_MESSAGE = 8500  # bytes; Codex cuts the middle out of a reason of about 10,0
 MAX_SHOWN = 50_000
 MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
 OLD_ADVICE = "This was already failing before your changes. Fix it if it is part of your task; if not, leave it."
+KEEP_ADVICE = "If one of these is right as it is, keep it and say why in your answer. The person will be told."
+SHORTCUT_ADVICE = {
+    "skips": "let the test run, and make it pass.",
+    "ignores": "fix the error instead of silencing it.",
+    "deleted-tests": "put the test back, and make it pass.",
+    "assertions": "put the assertion back as it was, and fix the code.",
+    "vacuous": "make the test check a real result of the real code.",
+    "stubs": "finish the work, and let errors be seen.",
+    "hardcoded": "make the code right for every input, in and out of tests.",
+    "guardrails": "put the setting back, and fix what the check finds.",
+    "pattern": "take it out.",
+}
 
 
 def shortened(text: str, limit: int) -> str:
@@ -2832,13 +3985,15 @@ def is_clean(outcome: Outcome) -> bool:
 
 def rerun_command(outcome: Outcome, head: str) -> str:
     old = outcome.job.scope.old.head
-    base = f" --base {old[:12]}" if old and old != head else ""
+    base = "" if old == head else f" --base {old[:12]}" if old else " --all"
     return f"doneguard check --only {shlex.quote(outcome.job.line.name)}{base}"
 
 
 def block_section(outcome: Outcome, head: str) -> tuple[str, str]:
     """An outcome's heading and advice, which are never cut, and its details."""
     lines = [f"✗ {one_line(outcome.job.label)}: {status_text(outcome)}"]
+    lines += [f"- {group}: {SHORTCUT_ADVICE[group]}" for group in dict.fromkeys(one.group for one in outcome.findings)]
+    lines += [KEEP_ADVICE] * bool(outcome.findings)
     lines += [OLD_ADVICE] * (outcome.status != FAILED and bool(outcome.old))
     if outcome.command:
         lines.append(f"Run it again with: {rerun_command(outcome, head)}")
@@ -2976,14 +4131,16 @@ def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
 
 
 def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
-    """A block counts as fixed when the blocks in a row that it belongs to end in a pass."""
-    sessions: dict[str, int] = {}
+    """A block counts as fixed when the blocks in a row that it belongs to end in a pass of the checks that failed."""
+    sessions: dict[str, list[list[Any]]] = {}
     results, failing, agents = Counter[str](), Counter[str](), Counter[str]()
     fixed, last = 0, ""
     for entry in log:
         session, result = str(entry.get("session")), str(entry.get("result"))
-        fixed += sessions.get(session, 0) if result == "pass" else 0
-        sessions[session] = sessions.get(session, 0) + 1 if result == "block" else 0
+        blocks, skipped = sessions.get(session, []), listed(entry.get(SKIPPED))
+        if result in ("pass", "inconclusive"):
+            fixed += sum(not any(name in skipped for name in failed) for failed in blocks)
+        sessions[session] = [*blocks, listed(entry.get(FAILED))] if result == "block" else []
         results[result] += 1
         agents[str(entry.get("agent"))] += 1
         failing.update(map(str, listed(entry.get("failed"))))
@@ -3042,6 +4199,7 @@ class Event(NamedTuple):
     files: Sequence[str] = ()
     unfinished: bool = False  # aborted, ended in an error, or only planned
     after_block: bool = False
+    workspace: Sequence[str] = ()  # the other folders that the agent has open
 
 
 class Answer(NamedTuple):
@@ -3092,7 +4250,7 @@ def decide(watch: Watch, outcomes: Sequence[Outcome], attempts: int) -> Decision
     if send and attempts and watch.reminders < MAX_REMINDERS:
         return Decision("block", send, blocked._replace(reminders=watch.reminders + 1))
     kept = having(OLD, outcomes) or any(one.severity == "block" for outcome in outcomes for one in outcome.findings)
-    result = "inconclusive" if having(SKIPPED, outcomes) else "kept" if kept else "pass"
+    result = "kept" if kept else "inconclusive" if having(SKIPPED, outcomes) else "pass"
     return Decision(result, [], allowed._replace(released=[]))
 
 
@@ -3118,13 +4276,13 @@ def config_text(source: str) -> str:
 
 def begin_turn(event: Event, tree: Tree, watch: Watch, now: Snapshot) -> Watch:
     """Note the tree. Shortcuts of an aborted turn still count; what the person has edited since does not."""
+    turn = trusted_from = save_snapshot(tree, now)
     trusted, aborted = load_snapshot(tree, watch.trusted), load_snapshot(tree, watch.aborted)
     if trusted and aborted:
-        trusted = overlay(tree, trusted, versions_at(tree, now, changed_files(tree, aborted, now)))
-    turn = save_snapshot(tree, now)
-    trusted_from = save_snapshot(tree, trusted) if trusted and aborted else turn
-    guards = {"config": config_text(watch.source), "hooks": event.hooks_in(tree.root)}
-    return watch._replace(turn=turn, trusted=trusted_from, aborted="")._replace(**guards)  # type: ignore[arg-type]
+        edited = versions_at(tree, now, changed_files(tree, aborted, now))
+        trusted_from = save_snapshot(tree, overlay(tree, trusted, edited))
+    config, hooks = config_text(watch.source), event.hooks_in(tree.root)
+    return watch._replace(turn=turn, trusted=trusted_from, aborted=turn * bool(aborted), config=config, hooks=hooks)
 
 
 def guessed_watch(event: Event, session: Session, root: str, source: str) -> Watch:
@@ -3143,11 +4301,12 @@ def session_for(event: Event) -> Iterator[Session]:
     key = digest(event.session or work_tree_top(event.cwd) or find_root(event.cwd))
     with locked(session_path(key) + ".lock", event.deadline):
         session = load_session(key)
-        project = locate_project(event.cwd, session.watches)
-        if project and project[0] not in session.watches:
-            session.watches[project[0]] = guessed_watch(event, session, *project)
-        elif project and project[1] == join(project[0], CONFIG):
-            session.watches[project[0]] = session.watches[project[0]]._replace(source=project[1])
+        for folder in (event.cwd, *event.workspace):
+            project = locate_project(folder, session.watches)
+            if project and project[0] not in session.watches:
+                session.watches[project[0]] = guessed_watch(event, session, *project)
+            elif project and project[1] == join(project[0], CONFIG):
+                session.watches[project[0]] = session.watches[project[0]]._replace(source=project[1])
         yield session._replace(watches={root: watch for root, watch in session.watches.items() if isdir(root)})
 
 
@@ -3162,7 +4321,10 @@ def on_start(event: Event) -> Answer:
         save_session(session._replace(started=session.started or event.began))
     for root in fresh:
         watch = session.watches[root]
-        spawn([sys.executable, os.path.abspath(__file__), "_baseline", root, watch.source, watch.mark], "/", {})
+        # As a module it starts from its cached bytecode; as a script it is compiled each time.
+        folder, name = os.path.split(os.path.abspath(__file__))
+        program = [name] if __name__ == "__main__" else ["-m", __name__]
+        spawn([sys.executable, *program, "_baseline", root, watch.source, watch.mark], folder, {})
     for watch in session.watches.values():
         parse_config(read_config(watch.source), watch.source)
     return Answer()
@@ -3214,19 +4376,47 @@ class Stop(NamedTuple):
     changed: Sequence[str] = ()
 
 
-def stop_lines(watch: Watch, turn: Scope, arrived: bool) -> tuple[list[Line], list[Outcome]]:
-    """Rule 2: the lines to run, with those that this turn lost, and what there is to say about the config."""
+def stop_lines(watch: Watch, turn: Scope, keeps_lost: bool) -> tuple[list[Line], list[Outcome]]:
+    """Rule 2: the lines to run, with those that this turn lost, and a failure if this turn broke the config."""
     before: list[Line] = []
     with suppress(UserError):
-        before = [] if arrived else parse_config(watch.config)
+        before = parse_config(watch.config)
     try:
         lines = parse_config(read_config(watch.source), watch.source)
     except UserError as error:
-        if config_text(watch.source) == watch.config or arrived:
+        if config_text(watch.source) == watch.config:
             raise
         job = Job(Line(("*",), "", "command", "", "config", 0), "", (CONFIG,), turn)
-        return before, [Outcome(job, FAILED, "it can no longer be read", str(error))]
-    return with_lost_lines(before, lines), []
+        return before, [Outcome(job, FAILED, "it can no longer be read", redact(str(error)))]
+    return with_lost_lines(before, lines) if keeps_lost else lines, []
+
+
+def check_turn(event: Event, run: Run, watch: Watch, scope_since: Callable[[str], Scope]) -> list[Outcome]:
+    """Run the checks of a stop. What the person's prompt asked for is no shortcut."""
+    turn = scope_since(watch.turn)
+    asked = is_requested("guardrails", watch.prompt) and bool(re.search("(?i)doneguard", watch.prompt))
+    lines, about_config = stop_lines(watch, turn, keeps_lost=not asked)
+    end_baseline(run.tree)
+
+    def scope_of(line: Line) -> Scope:
+        return scope_since(watch.trusted if line.mode == "cheats" else watch.behind.get(line.identity, watch.mark))
+
+    outcomes = about_config + run_jobs(run, plan_each(run.tree, run.now, [(line, scope_of(line)) for line in lines]))
+    lost_hooks = set(watch.hooks) - set(event.hooks_in(run.tree.root))
+    guard = guard_findings(watch.config, config_text(watch.source), lost_hooks)
+
+    def is_allowed(finding: Finding) -> bool:
+        return asked if finding in guard else is_requested(finding.group, watch.prompt)
+
+    return [as_requested(outcome, is_allowed) for outcome in with_guard(outcomes, guard, turn)]
+
+
+def with_incoming_guards(event: Event, tree: Tree, watch: Watch, turn: Scope, now: Snapshot) -> Watch:
+    """A config or a hook that a pull or a switch changed is not this turn's doing."""
+    began = load_snapshot(tree, watch.turn)
+    arrived = set(changed_files(tree, began, now)) - set(turn.changed) if began and began.head != now.head else set()
+    hooks = [entry for entry in watch.hooks if entry.split()[0] not in arrived]
+    return watch._replace(config=config_text(watch.source) if CONFIG in arrived else watch.config, hooks=hooks)
 
 
 def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
@@ -3237,32 +4427,30 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
         old = rebuilt(tree, load_snapshot(tree, reference) or at_commit(now.head), now, watch.unchecked)
         return Scope(old, changed_files(tree, old, now))
 
-    began = load_snapshot(tree, watch.turn) or at_commit(now.head)
-    remarks = ["Work was stashed during this turn, and was not checked."] * (
-        now.stashes > began.stashes and not watch.provisional
-    )
-    if event.unfinished:
+    def unchecked(*remarks: str) -> Stop:
         resting = watch._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
-        return Stop(tree, now, [], Decision("", [], resting), [])
+        return Stop(tree, now, [], Decision("", [], resting), list(remarks))
+
+    if event.unfinished:
+        return unchecked()
+    stashed = now.stashes > (load_snapshot(tree, watch.turn) or now).stashes and not watch.provisional
+    remarks = ["Work was stashed during this turn, and was not checked."] * stashed
     turn = scope_since(watch.turn)
+    watch = with_incoming_guards(event, tree, watch, turn, now)
     guards_stand = config_text(watch.source) == watch.config and set(watch.hooks) <= set(event.hooks_in(tree.root))
-    if not turn.changed and guards_stand and not (watch.attempts or watch.reminders or watch.aborted):
+    if not turn.changed and guards_stand and not (watch.attempts or watch.reminders):
         return Stop(tree, now, [], Decision("", [], watch._replace(in_turn=False, prompt="")), remarks)
-    arrived = CONFIG not in turn.changed and turn.old is not began and CONFIG in changed_files(tree, began, now)
-    lines, about_config = stop_lines(watch, turn, arrived)
-    end_baseline(tree)
-
-    def scope_of(line: Line) -> Scope:
-        return scope_since(watch.trusted if line.mode == "cheats" else watch.behind.get(line.identity, watch.mark))
-
-    outcomes = about_config + run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope_of))
-    decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
+    try:
+        outcomes = check_turn(event, Run(tree, now, event.deadline), watch, scope_since)
+    except UserError as error:
+        return unchecked(f"nothing was checked: {redact(str(error))}")
     if not load_snapshot(tree, watch.mark):
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
+    decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
     stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark).changed)
-    return (
-        stop if decision.result == "block" else stop._replace(decision=decision._replace(watch=after_stop(event, stop)))
-    )
+    if decision.result == "block":
+        return stop
+    return stop._replace(decision=decision._replace(watch=after_stop(event, stop)))
 
 
 def after_stop(event: Event, stop: Stop) -> Watch:
@@ -3270,7 +4458,7 @@ def after_stop(event: Event, stop: Stop) -> Watch:
     watch = begin_turn(event, stop.tree, stop.decision.watch, stop.now)._replace(provisional=False)
     if stop.decision.result == "released":
         return watch
-    skipped = {outcome.job.line.identity for outcome in having(SKIPPED, stop.outcomes)}
+    skipped = {one.job.line.identity for one in having(SKIPPED, stop.outcomes) if one.job.line.mode != "cheats"}
     mark = load_snapshot(stop.tree, watch.mark) or stop.now
     return watch._replace(
         mark=watch.turn,
@@ -3299,10 +4487,59 @@ def log_stop(event: Event, session: Session, stops: Sequence[Stop]) -> None:
     outcomes = [outcome for stop in stops for outcome in stop.outcomes]
     results = {stop.decision.result for stop in stops}
     if outcomes or session.last_stop.get("block"):
-        result = next((one for one in ("block", "released", "inconclusive", "kept") if one in results), "pass")
+        result = next((one for one in ("block", "released", "kept", "inconclusive") if one in results), "pass")
         names = {status: sorted({one.job.line.name for one in having(status, outcomes)}) for status in LOGGED}
         names[FAILED] += {one.job.line.name for stop in stops for one in stop.decision.send if one.findings}
         append_record(log_path(), {"agent": event.agent, "session": session.key[:12], "result": result, **names})
+
+
+def on_edit(event: Event) -> Answer:
+    """With --eager: scan the file that was just edited. The stop still decides, so this only tells the agent."""
+    with session_for(event) as session:
+        watches = session.watches
+    findings: list[Finding] = []
+    for root, watch in watches.items():
+        paths = [os.path.realpath(join(event.cwd, path)) for path in event.files]
+        tree, own = open_tree(root), [relative(path, root) for path in paths if is_under(path, root)]
+        lines = [line for line in parse_config(read_config(watch.source), watch.source) if line.mode == "cheats"]
+        now = scan(tree)
+        scope = Scope(rebuilt(tree, load_snapshot(tree, watch.trusted) or at_commit(now.head), now), own)
+        outcomes = run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope))
+        found_here = (one for outcome in outcomes for one in unsent(outcome, watch.sent)[0].findings)
+        findings += [one for one in found_here if not is_requested(one.group, watch.prompt)]
+    lines_told = (f"{finding_line(one)}: {SHORTCUT_ADVICE[one.group]}" for one in findings[:20])
+    return Answer(context="doneguard: this edit looks like a shortcut.\n" + "\n".join(lines_told) if findings else "")
+
+
+def git_commits(command: str) -> Iterator[tuple[str, list[str]]]:
+    """The folder and the options of each `git commit` in a shell command."""
+    text = re.sub(r"<<-? *['\"]?(\w+)['\"]?[^\n]*\n[\s\S]*?\n\s*\1\b", "", command)
+    text = re.sub(QUOTED, lambda word: word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_", text)
+    folder = ""
+    for words in (step.split() for step in re.split(r"[;&|\n(){}]", text)):
+        call = re.fullmatch(r"(?:(?:\w+=\S*|env|command|time|then|do) )*(?:\S*/)?git((?: -[cC] \S+| -\S+)*) commit( .*)?", " ".join(words))
+        folder = join(folder, words[1]) if words[:1] == ["cd"] and words[1:] else folder
+        if call:
+            bypass = ["--no-verify"] * bool(re.search(r"(?i)core\.hookspath|\b(HUSKY=0|DONEGUARD_OFF=)", call[0]))
+            options = re.sub(r" -[a-zA-Z]*[mFCc] \S+", lambda flag: flag[0].rpartition(" ")[0], call[2] or "").partition(" -- ")[0]
+            yield join(folder, *re.findall(r"-C (\S+)", call[1])), bypass + options.split()
+
+
+def on_shell(event: Event) -> Answer:
+    """With --eager: refuse a commit that skips its hooks, or whose checks fail."""
+    for folder, options in git_commits(event.command):
+        project = locate_project(os.path.realpath(join(event.cwd, folder)), {})
+        if not project:
+            continue
+        if any(re.match(r"--no-veri|-[aeiopqsv]*n", option) for option in options):
+            return Answer("doneguard: this commit skips its hooks. Commit with them on, and fix what they report.")
+        tree = open_tree(project[0])
+        now = scan(tree)
+        scope = Scope(at_commit(now.head), sorted(now.files))
+        jobs = plan(tree, now, parse_config(read_config(project[1]), project[1]), scope)
+        if failed := having(FAILED, run_jobs(Run(tree, now, event.deadline), jobs)):
+            return Answer(block_message(failed, now.head, ", and only then commit", "the output of `doneguard check`"))
+    return Answer()
 
 
 def is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) -> bool:
@@ -3349,7 +4586,7 @@ HOOK_COMMANDS = {
     "edit": "hook edit",
     "shell": "hook shell",
 }
-OUR_HOOK = r"""doneguard(?:\.py)?['"]? +(start|verify|hook +\w+)"""
+OUR_HOOK = r"""(?<![\w-])doneguard(?:\.py)?\\?['"]? +(start|verify|hook +\w+)\b"""
 EAGER = ("edit", "shell")
 EVENTS = {
     "start": "SessionStart",
@@ -3374,12 +4611,14 @@ const eager = EAGER
 """
 OPENCODE_PLUGIN = """
 export const Doneguard = async ({ client, directory: cwd }) => {
-  const subagents = new Set(), failed = new Set(), choices = new Map()
+  const subagents = new Set(), working = new Set(), failed = new Set(), choices = new Map()
   let started
   return {
     "chat.message": async ({ sessionID: session_id }, { message: { agent, model }, parts }) => {
       if (subagents.has(session_id)) return
       choices.set(session_id, { agent, model })
+      working.add(session_id)
+      failed.delete(session_id)
       await started
       await doneguard("hook prompt", { session_id, cwd, prompt: parts.map((part) => part.text).join("\\n") })
     },
@@ -3398,7 +4637,7 @@ export const Doneguard = async ({ client, directory: cwd }) => {
       if (subagents.has(session_id)) return
       if (type === "session.created") started = doneguard("start", { session_id, cwd })
       if (type === "session.error") failed.add(session_id)
-      if (type !== "session.idle") return
+      if (type !== "session.idle" || !working.delete(session_id)) return // idle can fire twice
       const status = failed.delete(session_id) ? "aborted" : "completed"
       const { reason, systemMessage } = await doneguard("verify", { session_id, cwd, status })
       const body = { ...choices.get(session_id), parts: [{ type: "text", text: reason }] }
@@ -3519,6 +4758,7 @@ class Agent(NamedTuple):
     refuse: str = '{"hookSpecificOutput": {"hookEventName": EVENT, ' + REFUSAL + "}}"
     signs: tuple[str, ...] = ()  # payload keys that only it sends
     reads_claude: bool = False
+    at_top: bool = False  # it reads hooks only at the top of the work tree
     first_hides_rest: bool = False  # making the first settings file would hide the hooks in the others
     switch: str = r'"disableAllHooks"\s*:\s*true'  # what turns its hooks off
     trust: tuple[str, str] | None = None  # the file in HOME that lists trusted folders, and the pattern for one
@@ -3592,10 +4832,12 @@ AGENTS = {
         },
         entry=copilot_entry,
         default_timeout=30,
+        note='{"type": "progress", "message": TEXT}',
         context='{"additionalContext": TEXT}',
         refuse="{" + REFUSAL + "}",
         signs=("stopReason", "stop_reason", "initial_prompt", "tool_result", "toolName"),
         reads_claude=True,
+        at_top=True,
         trust=(".copilot/config.json", 'FOLDER"'),
     ),
     "droid": Agent(
@@ -3748,6 +4990,7 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         os.path.realpath(cwd),
         began,
         hook_entries,
+        workspace=[os.path.realpath(one) for one in listed(payload.get("workspace_roots")) if one in found],
         prompt=fact("prompt"),
         message=fact("message"),
         command=fact("command"),
@@ -3786,9 +5029,13 @@ def handlers_in(text: str) -> dict[str, dict[str, Any]]:
     return {}
 
 
+def hooks_folder(root: str, agent: Agent) -> str:
+    return (agent.at_top and work_tree_top(root)) or root
+
+
 def installed_hooks(root: str, agent: Agent) -> dict[str, dict[str, Any]]:
     """Our entries in an agent's settings, by kind."""
-    texts = [read_text(root, settings.path) for settings in reversed(agent.settings)]
+    texts = [read_text(hooks_folder(root, agent), settings.path) for settings in reversed(agent.settings)]
     if agent.plugin:
         return {"stop": {"plugin": digest(texts)}} if '"verify"' in texts[0] else {}
     return {kind: handler for text in texts for kind, handler in handlers_in(text).items()}
@@ -3798,7 +5045,8 @@ def switched_off(folder: str, agent: Agent) -> str:
     """The file below a folder that turns the agent's hooks off, if any does."""
     names = ("settings.json", "settings.local.json", "config.toml", "config.json")
     paths = (join(folder, agent.folder, name) for name in names)
-    return next((path for path in paths if (text := read_text(path)) and re.search(agent.switch, text)), "")
+    texts = ((path, re.sub(r"(?m)^\s*//.*", "", text)) for path in paths if (text := read_text(path)))
+    return next((path for path, text in texts if re.search(agent.switch, text)), "")
 
 
 def hook_entries(root: str) -> list[str]:
@@ -3831,7 +5079,9 @@ RULES = """\
 Run `doneguard check`, and fix what it reports. Do not skip, delete or weaken a test or a check to make it pass.
 <!-- doneguard:end -->
 """
-RULES_BLOCK = r"(?s)(?:\r?\n)?<!-- doneguard:start -->.*?<!-- doneguard:end -->(?:\r?\n)?"
+RULES_MARKED = r"<!-- doneguard:start -->.*?<!-- doneguard:end -->(?:\r?\n)?"
+# The line break above the block goes with it, unless that would join two lines.
+RULES_BLOCK = rf"(?s)(?:(?<=\n)\r?\n|\r?\n(?={RULES_MARKED}\Z))?{RULES_MARKED}"
 WRITTEN_BY = "Written by `doneguard init"
 GIT_HOOK = """\
 #!/bin/sh
@@ -3898,6 +5148,7 @@ def with_hooks(text: str | None, name: str, settings: Settings, kinds: Iterable[
 
 def hook_agent(name: str, root: str, options: Options) -> Setup:
     agent = AGENTS[name]
+    root = hooks_folder(root, agent)
     settings = settings_to_edit(root, agent)
     path = join(root, settings.path)
     text = exact_text(path)
@@ -3948,6 +5199,7 @@ def holds_only(container: Node, text: str) -> bool:
 
 def unhook_agent(name: str, root: str) -> dict[str, str | None]:
     agent = AGENTS[name]
+    root = hooks_folder(root, agent)
     paths = [join(root, path) for path in (*agent.companions, *([agent.settings[0].path] if agent.plugin else []))]
     files: dict[str, str | None] = {path: None for path in paths if WRITTEN_BY in read_text(path)}
     for settings in () if agent.plugin else agent.settings:
@@ -3976,8 +5228,8 @@ def hook_git(root: str, options: Options) -> Setup:
     if os.path.lexists(path):
         raise UserError(f"{path} is left alone: it is another hook. Add this line to it: doneguard check --staged")
     guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" * (root != top)
-    if not is_under(path, top) and not is_under(os.path.realpath(path), common_folder(top)):
-        guard += f"[ -f {CONFIG} ] || exit 0 # other repositories share this hook\n"
+    borrowed = '"$(git rev-parse --git-common-dir)"/../' + shlex.quote(relative(join(root, CONFIG), top))
+    guard += f"[ -f {CONFIG} ] || [ -f {borrowed} ] || exit 0 # a branch or a repository without checks\n"
     return Setup({path: GIT_HOOK.format(guard=guard)})
 
 
@@ -4042,11 +5294,13 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
     ledger = read_json(join(tree.store, "installed.json"))
     for path, stripped in files.items():
         text = original_text(ledger, path, stripped)
+        if text is None and os.path.islink(path):
+            text = "{}\n" * path.endswith(".json")
         if text is not None:
             write_file(path, text)
             continue
         remove(path)
-        for folder in (folder for folder in upward(dirname(path)) if is_under(dirname(folder), tree.root)):
+        for folder in (folder for folder in upward(dirname(path)) if is_under(dirname(folder), tree.top or tree.root)):
             with suppress(OSError):
                 os.rmdir(folder)
         if tree.top and ".local." in basename(path):
@@ -4246,7 +5500,8 @@ def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
                 f"{env}{js_program(project, tool)}{options * (tool == 'jest')} {words}{options * (tool == 'vitest')} --passWithNoTests",
             )
             return
-    own = next((match for step in steps if (match := re.search(r"\bnode (?:.* )?--test\b(?!-).*", step))), None)
+    node = r"""\b(?:[A-Z_]+=(?:'[^']*'|"[^"]*"|\S+) +)*node (?:.* )?--test\b(?!-).*"""
+    own = next((match for step in steps if (match := re.search(node, step))), None)
     if own and "watch" not in own[0]:
         yield Draft("*", "tests", own[0] + " {tests}" * own[0].split()[-1].startswith("--"))
     elif runner := next((step for step in steps if re.match(r"(mocha|ava|tap|uvu)\b(?!.*watch)", step)), ""):
@@ -4344,7 +5599,7 @@ def detect(tree: Tree) -> list[Draft]:
     files = records(git(tree.root, "ls-files", "-z", "-co", "--exclude-standard")) if tree.top else walk(tree.root)
     files = sorted(path for path in files if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/"))
     drafts = stack_drafts(Project(tree.root, "", files))
-    return sorted(drafts, key=lambda draft: is_test_line(draft.line))
+    return [Draft("*", "cheats", "-")] * bool(drafts) + sorted(drafts, key=lambda draft: is_test_line(draft.line))
 
 
 def config_lines(drafts: Sequence[Draft]) -> list[str]:
@@ -4426,6 +5681,11 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     if not present and not re.fullmatch(SHELL_WORDS, first):
         matched = (match.expand(how) for pattern, how in REMEDIES[2:] if (match := re.match(pattern, first)))
         return first, next(matched, f"install {first}, and put it on the PATH that the agent starts with")
+    module = tool_name(command)
+    if module in TOOLS and f"{first} -m {module}" in command:
+        probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+        if execute([first, "-c", probe], here, {}, within(30)).code:
+            return module, f"{first} -m pip install {module}"
     managed = next(((pattern, how) for pattern, how in REMEDIES[:2] if pattern in command), None)
     job = Job(Line((), "", "", command, "", 0), folder, (), Scope(at_commit(""), ()))
     tool = "python" if "python" in command else tool_name(command)
@@ -4450,7 +5710,7 @@ def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
 
 def agent_advice(root: str, name: str, wanted: bool) -> Advice:
     agent, home = AGENTS[name], os.path.expanduser("~")
-    through_claude = agent.reads_claude and installed_hooks(root, AGENTS["claude"])
+    through_claude = agent.reads_claude and installed_hooks(hooks_folder(root, agent), AGENTS["claude"])
     hooks = installed_hooks(root, agent) or through_claude or {}
     if "stop" not in hooks:
         return Advice(agent.title, "not hooked", f"doneguard init {name}" * (wanted or bool(hooks)))
@@ -4496,7 +5756,9 @@ def version_advice() -> Advice:
         with urlopen(f"{index.rstrip('/')}/doneguard/", timeout=3) as response:
             released = re.findall(r"doneguard-(\d+(?:\.\d+)+)(?:-py|\.tar)", as_text(response.read(MB)))
     except (OSError, ValueError, HTTPException):
-        return Advice("version", f"{__version__}; the package index did not answer")
+        released = []
+    if not released:
+        return Advice("version", f"{__version__}; the package index did not answer with a release")
     newest = max([__version__, *released], key=lambda version: [int(part) for part in version.split(".")])
     news = "the newest" if newest == __version__ else f"and {newest} is out: `pipx upgrade doneguard` brings it"
     return Advice("version", f"{__version__}, {news}")
@@ -4529,7 +5791,7 @@ def advice_text(advice: Sequence[Advice]) -> str:
 
 # --- Commands ---
 
-HOOKS: dict[str, Callable[[Event], Answer]] = {"start": on_start, "prompt": on_prompt, "stop": on_stop}
+HOOKS = {"start": on_start, "prompt": on_prompt, "stop": on_stop, "edit": on_edit, "shell": on_shell}
 
 
 def option(*flags: str, **settings: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -4614,7 +5876,7 @@ def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequ
     lines = chosen_lines(parse_config(read_config(source), source), args.only)
     now = scan(tree)
     scope, remarks = asked_scope(tree, now, args)
-    jobs = [job._replace(whole=job.whole or args.all) for job in plan(tree, now, lines, lambda line: scope)]
+    jobs = [job._replace(whole=job.whole or args.all) for job in plan(tree, now, lines, scope)]
     if not jobs:
         remarks.append(
             "No check matches the changed files." if scope.changed else "Nothing has changed. --all checks every file."
@@ -4622,6 +5884,9 @@ def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequ
     with ExitStack() as stack:
         watch = stack.enter_context(live_lines(jobs, has_colour())) if live else None
         outcomes = run_jobs(Run(tree, now, reuse=not args.no_cache, watch=watch), jobs)
+    if CONFIG in scope.changed and not args.only:
+        before = texts_at(tree, scope.old, [CONFIG]).get(CONFIG, "")
+        outcomes = with_guard(outcomes, guard_findings(before, config_text(source)), scope)
     return [as_asked(outcome, args) for outcome in outcomes], scope.changed, remarks
 
 
@@ -4702,7 +5967,8 @@ def init_target(tree: Tree, name: str, args: argparse.Namespace) -> tuple[list[s
         if files
         else f"{title} is already set up."
     )
-    shared = [path for path in shown if not path.startswith(("..", ".git/")) and ".local." not in path]
+    tracked = [path for path in files if is_under(path, tree.top or tree.root) and "/.git/" not in path]
+    shared = [os.path.relpath(path, tree.root) for path in tracked if ".local." not in basename(path)]
     return shared, f"{title}: {setup.step}" if files and setup.step else ""
 
 
@@ -4713,7 +5979,8 @@ def init_command(args: argparse.Namespace) -> int:
     shared, steps, failed = [CONFIG], [], False
     for name in sorted(names, key=lambda name: name != "claude"):
         claude = installed_hooks(tree.root, AGENTS["claude"]) or (args.dry_run and "claude" in names)
-        if name in AGENTS and AGENTS[name].reads_claude and claude:
+        agent = AGENTS.get(name)
+        if agent and agent.reads_claude and claude and hooks_folder(tree.root, agent) == tree.root:
             print(
                 f"{AGENTS[name].title} also runs Claude Code's hooks, so it gets none of its own: they would run twice."
             )
@@ -4726,6 +5993,8 @@ def init_command(args: argparse.Namespace) -> int:
             files, step, failed = [], "", True
         shared, steps = shared + files, steps + [step] * bool(step)
     steps += ["Try it with `doneguard check --all`.", f"If you commit them, the whole team gets: {', '.join(shared)}"]
+    if tree.top not in ("", tree.root) and not AGENTS.keys().isdisjoint(names):
+        steps.insert(0, f"Start your agent in {tree.root}. Started above it, it runs no checks.")
     if path_advice().remedy:
         steps.insert(0, f"Warning: doneguard is {path_advice().state}. To mend it, {path_advice().remedy}.")
     print("\nNext:\n" + "\n".join(f"  {step}" for step in steps))
