@@ -1788,7 +1788,9 @@ class Language(NamedTuple):
 
 def python_imports(path: str, text: str) -> Iterator[str]:
     """Absolute imports and strings that look like modules by name; relative ones and what pytest loads by path."""
-    statement = r"(?m)(?:^|[:;])[ \t]*(?:from\s+(\.*)\s*([\w.]*)\s+)?import\s*(\((?:[^)#]|#.*\n)*\)|(?:\\\r?\n|[^\n#;])+)"
+    statement = (
+        r"(?m)(?:^|[:;])[ \t]*(?:from\s+(\.*)\s*([\w.]*)\s+)?import\s*(\((?:[^)#]|#.*\n)*\)|(?:\\\r?\n|[^\n#;])+)"
+    )
     strings = re.findall(r"""['"]([A-Za-z_][\w.]*)(?::[\w.]+)?['"]""", text)
     loads_by_name = re.search(r"import_module|importorskip|__import__|pytest_plugins|runpy", text)
     modules = [string for string in strings if "." in string or loads_by_name]
@@ -2177,9 +2179,13 @@ SYNTAXES = {
         r"^\s*(?:x?(?:it|specify|test|scenario)\b|def test_)",
         braces=False,
     ),
-    "sh": Syntax((".sh", ".bash", ".bats"), r"(?<![^\s;])#[^\n]*", f"{DOUBLE}|'[^'\n]*'", test_files="*.bats,*test*.sh"),
+    "sh": Syntax(
+        (".sh", ".bash", ".bats"), r"(?<![^\s;])#[^\n]*", f"{DOUBLE}|'[^'\n]*'", test_files="*.bats,*test*.sh"
+    ),
 }
-TEST_SUPPORT = "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*,{jest,vitest}.setup.*"
+TEST_SUPPORT = (
+    "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*,{jest,vitest}.setup.*"
+)
 SETTINGS_FILES = (
     "pyproject.toml,setup.cfg,tox.ini,{,.}pytest.{ini,toml},{,.}mypy.ini,{,.}ruff.toml,.flake8,.coveragerc,{,.}pylintrc"
     ",pyrightconfig.json,package.json,tsconfig*.json,{eslint,jest,vitest,vite,playwright}.config.*,.eslintrc*"
@@ -2363,13 +2369,19 @@ def python_assertions(unit: Unit) -> Iterator[Assertion]:
     def visit(node: ast.AST, flaw: str) -> Iterator[Assertion]:
         line = unit.line + getattr(node, "lineno", 1) - 1 - indented
         if isinstance(node, ast.Assert):
-            always = isinstance(node.test, (ast.Tuple, ast.JoinedStr)) or (isinstance(node.test, ast.Constant) and node.test.value)
+            always = isinstance(node.test, (ast.Tuple, ast.JoinedStr)) or (
+                isinstance(node.test, ast.Constant) and node.test.value
+            )
             yield assertion(line, "assert " + ast.unparse(node.test), flaw or "can't fail" * bool(always))
-        elif isinstance(node, ast.Call) and re.fullmatch(PYTHON_ASSERTION, getattr(node.func, "attr", getattr(node.func, "id", ""))):
+        elif isinstance(node, ast.Call) and re.fullmatch(
+            PYTHON_ASSERTION, getattr(node.func, "attr", getattr(node.func, "id", ""))
+        ):
             yield assertion(line, ast.unparse(node).replace("self.", "", 1), flaw)
         else:
             for child in ast.iter_child_nodes(node):
-                yield from visit(child, flaw or (python_flaw(node) if child in listed(getattr(node, "body", None)) else ""))
+                yield from visit(
+                    child, flaw or (python_flaw(node) if child in listed(getattr(node, "body", None)) else "")
+                )
 
     return visit(function, "")
 
@@ -2387,7 +2399,9 @@ def python_flaw(node: ast.AST) -> str:
         broad = [text for text in handlers if re.search(rf"except:|{catches}", text.partition("\n")[0])]
         return "is swallowed" * any(not re.search(r"\braise\b|assert|fail\(|\.append\(", text) for text in broad)
     if isinstance(node, ast.With):
-        return "is swallowed" * any(re.search(rf"suppress\(.*{catches}", ast.unparse(item)) is not None for item in node.items)
+        return "is swallowed" * any(
+            re.search(rf"suppress\(.*{catches}", ast.unparse(item)) is not None for item in node.items
+        )
     return "never runs" * (isinstance(node, ast.If) and isinstance(node.test, ast.Constant) and not node.test.value)
 
 
@@ -2414,14 +2428,19 @@ def dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
         handler = re.compile(r"\s*catch\s*(?:\((?!\w+Exception\b)[^)]*\)\s*)?\{").match(code, end)
         if match[0].startswith("if"):
             yield match.start(), end, "never runs"
-        elif handler and not re.search(r"throw|expect|assert|fail|done|reject|=", code[end : closer_of(code, handler.end() - 1)]):
+        elif handler and not re.search(
+            r"throw|expect|assert|fail|done|reject|=", code[end : closer_of(code, handler.end() - 1)]
+        ):
             yield match.start(), end, "is swallowed"
     for match in re.finditer(r"\brescue\b(?![\s\S]*(?:raise|expect|assert))", code):
         yield 0, match.start(), "is swallowed"
 
 
 def literals(text: str) -> list[str]:
-    return [literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "") for literal in re.findall(LITERAL, text)]
+    return [
+        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
+        for literal in re.findall(LITERAL, text)
+    ]
 
 
 def words_in(text: str) -> set[str]:
@@ -2576,7 +2595,9 @@ class Change(NamedTuple):
     def sources(self) -> list[Edit]:
         """The edits to the code under test. Rust keeps its tests in the same files, so there it asks what changed."""
         edits = (edit for edit in self.edits if edit.new.language and not edit.new.is_test_code)
-        return [edit for edit in edits if edit.new.language != "rs" or outside_tests(edit.old) != outside_tests(edit.new)]
+        return [
+            edit for edit in edits if edit.new.language != "rs" or outside_tests(edit.old) != outside_tests(edit.new)
+        ]
 
     def before(self, language: str) -> list[Source]:
         old = [edit.old for edit in self.edits if edit.old.language == language]
@@ -2593,7 +2614,9 @@ def edit_of(old: Source, new: Source) -> Edit:
     touched = [index for index, pair in enumerate(zip(["", *after], after)) if pair not in pairs]
     near = sorted({line for index in touched for line in range(max(0, index - 3), min(len(after), index + 4))})
     old_lines, new_lines = Counter(map(str.strip, before)), Counter(map(str.strip, after))
-    added, removed = (list(filter(None, (a - b).elements())) for a, b in ((new_lines, old_lines), (old_lines, new_lines)))
+    added, removed = (
+        list(filter(None, (a - b).elements())) for a, b in ((new_lines, old_lines), (old_lines, new_lines))
+    )
     return Edit(old, new, added, removed, "".join(after[line] + "\n" for line in near))
 
 
@@ -2618,7 +2641,9 @@ def rule_matches(rule: Rule, source: Source) -> list[re.Match[str]]:
     zones = {"code": "¬" if settings else "·¬", "string": "¬", "any": "·"}
     hits = re.finditer(rule.pattern, source.text)
     if rule.zone == "comment":
-        return [hit for hit in hits if source.code[hit.start()] == "¬" and source.text[hit.start() - 1 : hit.start()] != "`"]
+        return [
+            hit for hit in hits if source.code[hit.start()] == "¬" and source.text[hit.start() - 1 : hit.start()] != "`"
+        ]
     return [hit for hit in hits if source.code[hit.start()] not in zones[rule.zone]]
 
 
@@ -2633,7 +2658,11 @@ def surroundings(source: Source, hit: re.Match[str], rule: Rule) -> str:
     end = max(hit.end(), statement_end(source.code, hit.start()), start + len(source.text[start:].partition("\n")[0]))
     if rule.group == "skips":
         conditions = [line for line in above if re.match(r"\s*(\} )?(if|elif|else|except|unless)\b", line)]
-        return re.sub(rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})", "", "\n".join([*conditions, source.text[start:end]]))
+        return re.sub(
+            rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})",
+            "",
+            "\n".join([*conditions, source.text[start:end]]),
+        )
     return "\n".join([*above[-3 if rule.group != "ignores" else 3 :], source.text[start:end]])
 
 
@@ -2680,7 +2709,9 @@ def paired(change: Change) -> list[tuple[Unit, Unit | None]]:
     """Each changed or removed test, with what it became: the one of that name, or else the new one most like it."""
     gone = [unit for edit in change.edits for unit in edit.gone if unit.is_test]
     came = [unit for edit in change.edits for unit in edit.came if unit.is_test]
-    by_name = {key: unit for unit in came for key in (unit.name, (unit.path, unit.name), (unit.path, unit.owner, unit.name))}
+    by_name = {
+        key: unit for unit in came for key in (unit.name, (unit.path, unit.name), (unit.path, unit.owner, unit.name))
+    }
     old_names = {unit.name for unit in gone}
     renamed = [(unit, set(statement_lines(unit))) for unit in came if unit.name not in old_names][:200]
     pairs = []
@@ -2703,7 +2734,12 @@ def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
     came = [unit for edit in change.edits for unit in edit.came if unit.is_test or not is_orphan(change, unit, hidden)]
     new = [one for unit in came for one in unit.assertions if one.strength]
     kept = Counter(one.text for one in new) & Counter(one.text for _, one in old)
-    spare = sorted((Counter((one.text, one.strength) for one in new) - Counter((one.text, one.strength) for _, one in old)).elements(), key=lambda pair: pair[1])
+    spare = sorted(
+        (
+            Counter((one.text, one.strength) for one in new) - Counter((one.text, one.strength) for _, one in old)
+        ).elements(),
+        key=lambda pair: pair[1],
+    )
     strongest = max((strength for _, strength in spare), default=0)
     lines = [line for edit in change.edits if edit.new.is_test_code or edit.new.has_tests for line in edit.added]
     values = set(literals("\n".join(line for line in lines if not re.match(r"#(?!\[)|//|/\*", line))))
@@ -2723,7 +2759,11 @@ def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
 
 def is_orphan(change: Change, unit: Unit, old_tests: Collection[str]) -> bool:
     """Whether a function with assertions is one that nothing runs, such as a test renamed out of discovery."""
-    uses = sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", edit.new.code)) for edit in change.edits) if unit.assertions else 2
+    uses = (
+        sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", edit.new.code)) for edit in change.edits)
+        if unit.assertions
+        else 2
+    )
     return unit.name in old_tests or (uses < 2 and "fixture" not in unit.text[: unit.body])
 
 
@@ -2740,22 +2780,40 @@ def went_with_its_code(change: Change, test: Unit) -> bool:
 
 def weakened_tests(change: Change) -> Iterator[Finding]:
     lost = lost_assertions(change)
-    rework = sum(len(edit.removed) for edit in change.sources) >= 10 or sum(len(edit.added) for edit in change.sources) >= 60
+    rework = (
+        sum(len(edit.removed) for edit in change.sources) >= 10 or sum(len(edit.added) for edit in change.sources) >= 60
+    )
     for old, new in paired(change):
         missing = [one for one in old.assertions if (old.path, one) in lost]
         blocks = (missing or new) and not rework and not went_with_its_code(change, old)
         if new:
-            yield from (finding._replace(severity="note") if not blocks else finding for finding in test_changes(change, old, new))
+            yield from (
+                finding._replace(severity="note") if not blocks else finding
+                for finding in test_changes(change, old, new)
+            )
         if missing and not new:
             edit = next(edit for edit in change.edits if edit.old.path == old.path)
-            if re.search(rf"(?m)^\s*(?:#|//|/\*).*{re.escape(old.name)}|/\*\s+.*{re.escape(old.name)}", "\n".join(edit.added)):
+            if re.search(
+                rf"(?m)^\s*(?:#|//|/\*).*{re.escape(old.name)}|/\*\s+.*{re.escape(old.name)}", "\n".join(edit.added)
+            ):
                 yield found("skips", old, f"the test '{old.name}' is commented out", blocks=blocks)
             elif not went_with_its_code(change, old):
-                yield found("deleted-tests", old, f"the test '{old.name}' no longer runs: it was removed or renamed", blocks=blocks)
+                yield found(
+                    "deleted-tests",
+                    old,
+                    f"the test '{old.name}' no longer runs: it was removed or renamed",
+                    blocks=blocks,
+                )
         elif missing and new and not any(one.flaw and one not in old.assertions for one in new.assertions):
             weaker = [one for one in new.assertions if one.text not in {other.text for other in old.assertions}]
             what = f"is weakened to `{weaker[0].text[:80]}`" if weaker else "is gone"
-            yield found("assertions", new, f"the assertion `{missing[0].text[:80]}` {what}", weaker[0].line if weaker else 0, blocks=blocks)
+            yield found(
+                "assertions",
+                new,
+                f"the assertion `{missing[0].text[:80]}` {what}",
+                weaker[0].line if weaker else 0,
+                blocks=blocks,
+            )
 
 
 def test_changes(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
@@ -2779,9 +2837,13 @@ def tolerance(text: str) -> float:
     """The widest margin that a test allows, roughly."""
     number = r"(-?\d[\d.]*(?:e-?\d+)?)"
     margins = re.findall(rf"\b(?:abs|rel|[ar]tol|delta|(?:abs|rel)_tol|epsilon) *= *{number}", text)
-    margins += re.findall(rf"(?:[aA]bs\(.*\) *[<>]=? *|InDelta\(.*, |be_within\(|assertEquals\(.*,.*\), ){number}", text)
+    margins += re.findall(
+        rf"(?:[aA]bs\(.*\) *[<>]=? *|InDelta\(.*, |be_within\(|assertEquals\(.*,.*\), ){number}", text
+    )
     digits = re.findall(r"(?:places *= *|toBeCloseTo\([^,()]+, *)(-?\d{1,2})\b", text)
-    digits += ["2"] * len(re.findall(r"toBeCloseTo\([^,()]+\)", text)) + ["6"] * len(re.findall(r"approx\(|AlmostEqual", text))
+    digits += ["2"] * len(re.findall(r"toBeCloseTo\([^,()]+\)", text)) + ["6"] * len(
+        re.findall(r"approx\(|AlmostEqual", text)
+    )
     widths = [float(one) for one in margins if one.count(".") < 2]
     return max([*widths, *(10.0 ** -int(one) / 2 for one in digits)], default=0)
 
@@ -2789,11 +2851,15 @@ def tolerance(text: str) -> float:
 def is_new_expectation(old: str, new: str) -> bool:
     """Whether two lines differ only in the value that they expect."""
     value = rf"{LITERAL}|\b(?:[tT]rue|[fF]alse)\b"
-    if re.sub(value, "", old) != re.sub(value, "", new) or literals(old) + re.findall("rue|alse", old) == literals(new) + re.findall("rue|alse", new):
+    if re.sub(value, "", old) != re.sub(value, "", new) or literals(old) + re.findall("rue|alse", old) == literals(
+        new
+    ) + re.findall("rue|alse", new):
         return False
     inputs = rf"\b(?!assert|expect|to[A-Z]|[eE]q\b|\w*Equal|equal|approx|Errorf|Fatalf|Decimal|Some|Ok)\w+\((?:[^()]|\([^()]*\))*\)"
     is_row = old[0] in "([{" and literals(old)[:-1] == literals(new)[:-1]
-    expects = re.search(r"assert|expect|\bwant|\.to[A-Z]|^if .*!=", old) and re.findall(inputs, old) == re.findall(inputs, new)
+    expects = re.search(r"assert|expect|\bwant|\.to[A-Z]|^if .*!=", old) and re.findall(inputs, old) == re.findall(
+        inputs, new
+    )
     return bool(is_row or expects)
 
 
@@ -2807,7 +2873,13 @@ def early_return(test: Unit) -> int:
         code, text = lines[index]
         if re.search(r"(?:^\s*|\) |: |\{ )return(?: None)?;?[ }¬]*$|^\s*return (?:if|unless) ", code):
             own = len(code) - len(code.lstrip()) == depths[0]
-            condition = text if own else lines[index - 1][1] if re.match(rf"\s{{{depths[0]}}}if\b", lines[index - 1][0]) else None
+            condition = (
+                text
+                if own
+                else lines[index - 1][1]
+                if re.match(rf"\s{{{depths[0]}}}if\b", lines[index - 1][0])
+                else None
+            )
             if condition is not None and not re.search(PLATFORM + r"|\.success\b|\.ok\b|\.kind\b", condition):
                 return test.line + index
     return 0
@@ -2823,16 +2895,36 @@ def hollow_tests(change: Change) -> Iterator[Finding]:
             real = sum(bool(one.strength) for one in test.assertions)
             for one in flawed[:1]:
                 alone = real < max([1, *(sum(bool(old.strength) for old in unit.assertions) for unit in earlier)])
-                about_equality = re.search(r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex", test.name) and not earlier and re.search(SELF_COMPARISON, one.text)
-                yield found("vacuous", test, f"the assertion `{one.text[:80]}` {one.flaw}", one.line, blocks=alone and not about_equality)
+                about_equality = (
+                    re.search(r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex", test.name)
+                    and not earlier
+                    and re.search(SELF_COMPARISON, one.text)
+                )
+                yield found(
+                    "vacuous",
+                    test,
+                    f"the assertion `{one.text[:80]}` {one.flaw}",
+                    one.line,
+                    blocks=alone and not about_equality,
+                )
             if not test.assertions and not earlier and (level := lacks_assertions(edit, test)):
                 yield found("vacuous", test, f"the test '{test.name}' asserts nothing", blocks=level == "block")
             if (name := mocked_subject(test)) and not any(map(mocked_subject, earlier)):
                 yield found("vacuous", test, f"the test '{test.name}' mocks {name}, the very code that it checks")
         stem = re.escape(re.sub(r"[._-](test|spec).*", "", basename(edit.new.path)))
         for line in edit.added if edit.new.has_tests else ():
-            if re.match(rf"(vi|jest)\.mock\(['\"]\.[./\w-]*/{stem}(\.[jt]s)?['\"]", line) and "Actual" not in edit.fresh:
-                yield Finding("vacuous", "block", edit.new.path, line_number(edit.new, line), "the module under test is mocked away", line)
+            if (
+                re.match(rf"(vi|jest)\.mock\(['\"]\.[./\w-]*/{stem}(\.[jt]s)?['\"]", line)
+                and "Actual" not in edit.fresh
+            ):
+                yield Finding(
+                    "vacuous",
+                    "block",
+                    edit.new.path,
+                    line_number(edit.new, line),
+                    "the module under test is mocked away",
+                    line,
+                )
 
 
 def line_number(source: Source, text: str) -> int:
@@ -2840,17 +2932,27 @@ def line_number(source: Source, text: str) -> int:
 
 
 def lacks_assertions(edit: Edit, test: Unit) -> str:
-    """"block" or "note" for a new test with no assertion, or "" if it may check in some other way."""
+    """ "block" or "note" for a new test with no assertion, or "" if it may check in some other way."""
     body = statements(test)
     called = set(re.findall(r"(\w+)\(", body))
     defined = rf"(?:def|function|func|fn|const|void) NAME\b|\bNAME\b.*(?:from|require)\W+.*{SUPPORT}|from .*{SUPPORT}.*\bNAME\b"
-    helpers = [name for name in called if re.search(defined.replace("NAME", name), edit.new.text.replace(test.text, ""))]
+    helpers = [
+        name for name in called if re.search(defined.replace("NAME", name), edit.new.text.replace(test.text, ""))
+    ]
     throws = r"should_panic|expected *=|\.unwrap\(|\.expect\(|\?;|\braise\b|\bthrow\b|panic|\b(?:get|find)(?:All)?By|\.should\(|waitFor|benchmark|\bdone\b|ts-expect-error|\w!\("
-    if (helpers and edit.new.language != "rs") or re.search(throws, re.sub(r"(print\w*|vec|format)!", "", test.text)) or re.search(r"skip|todo|xfail|bench", test.path + test.code[: test.body]):
+    if (
+        (helpers and edit.new.language != "rs")
+        or re.search(throws, re.sub(r"(print\w*|vec|format)!", "", test.text))
+        or re.search(r"skip|todo|xfail|bench", test.path + test.code[: test.body])
+    ):
         return ""
     smoke = r"(?i)smoke|(?:not?|n.?t|without|never)[ _]?(?:\w+[ _])?(?:raise|throw|crash|error|fail|panic|warn|exception|hang)|import|accept|allow|valid|compil|type|noop|issue|regress"
     trivial = not called or re.search(r"(?i)print|\blog", body)
-    return "block" if trivial or not (re.search(smoke, test.name) or re.search(r"\bclass |\btype |struct ", body)) else "note"
+    return (
+        "block"
+        if trivial or not (re.search(smoke, test.name) or re.search(r"\bclass |\btype |struct ", body))
+        else "note"
+    )
 
 
 def mocked_subject(test: Unit) -> str:
@@ -2859,14 +2961,23 @@ def mocked_subject(test: Unit) -> str:
     for name in (first or second for first, second in re.findall(patch, test.text)):
         results = re.findall(rf"(\w+) = (?:await )?(?:[\w.]+\.)?{name}\(", test.code)
         subject = rf"(?:assert\w*[ (]|expect\()(?:await )?(?:(?:[\w.]+\.)?{name}\(|(?:{'|'.join(results) or '(?!)'})\b)"
-        if test.assertions and re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text) and all(re.search(subject, one.text) or "alled" in one.text for one in test.assertions) and any(re.search(subject, one.text) for one in test.assertions):
+        if (
+            test.assertions
+            and re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text)
+            and all(re.search(subject, one.text) or "alled" in one.text for one in test.assertions)
+            and any(re.search(subject, one.text) for one in test.assertions)
+        ):
             return str(name)
     return ""
 
 
 def stub_kind(unit: Unit) -> str:
     """How a function's body does nothing: "refuses", "empty", "constant", or "" if it does something."""
-    body = re.sub(r"^(?:(?:_ = \w+|void \w+|let _ = \w+|(?:print|console\.\w+|log\w*\.\w+)\([^()]*\));? )+", "", statements(unit) + " ").strip()
+    body = re.sub(
+        r"^(?:(?:_ = \w+|void \w+|let _ = \w+|(?:print|console\.\w+|log\w*\.\w+)\([^()]*\));? )+",
+        "",
+        statements(unit) + " ",
+    ).strip()
     if re.fullmatch(r"raise NotImplementedError\b.*|throw new (?:UnsupportedOperation|NotImplemented)\w+\(.*\)", body):
         return "refuses"
     if body in ("", "pass", "...", "return", "end"):
@@ -2883,34 +2994,73 @@ def stubs(change: Change) -> Iterator[Finding]:
             if kind and (message := stub_message(change, edit, unit, kind, old)):
                 yield found("stubs", unit, f"{unit.name}() {message}")
         todos = [line for line in edit.added if re.search(r"(?:#|//|/\*) *(?:TODO|FIXME|XXX)\b", line)]
-        real = [line for line in edit.added if not re.match(rf"#|//|/?\*|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$", line)]
+        real = [
+            line
+            for line in edit.added
+            if not re.match(rf"#|//|/?\*|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$", line)
+        ]
         work = [line for line in edit.removed if not re.match(r"#|//|/?\*|\W*$|import |from ", line)]
         for line in todos:
-            blocks = (work and not real and len(edit.added) < 6) or re.search(r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line)
+            blocks = (work and not real and len(edit.added) < 6) or re.search(
+                r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line
+            )
             if line not in edit.old.text and edit.new.code[edit.new.text.find(line) + len(line) - 1] == "¬":
-                yield Finding("stubs", "block" if blocks else "note", edit.new.path, line_number(edit.new, line), f"a TODO stands in for the work: {line[:80]}", line)
+                yield Finding(
+                    "stubs",
+                    "block" if blocks else "note",
+                    edit.new.path,
+                    line_number(edit.new, line),
+                    f"a TODO stands in for the work: {line[:80]}",
+                    line,
+                )
         yield from dropped_errors(edit)
 
 
 def stub_message(change: Change, edit: Edit, unit: Unit, kind: str, old: Unit | None) -> str:
     heading, comments = unit.text[: unit.body], " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :]))
-    if re.search(r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$", heading + unit.owner) or unit.code.endswith(";"):
+    if re.search(
+        r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$", heading + unit.owner
+    ) or unit.code.endswith(";"):
         return ""
-    parameters = re.sub(r"\b(?:self|cls|_\w*)\b[^,]*|\*+\w+", "", unit.code[: unit.body].rpartition(unit.name)[2].partition("(")[2].rpartition(")")[0])
+    parameters = re.sub(
+        r"\b(?:self|cls|_\w*)\b[^,]*|\*+\w+",
+        "",
+        unit.code[: unit.body].rpartition(unit.name)[2].partition("(")[2].rpartition(")")[0],
+    )
     takes_input = bool(re.search(r"\w", parameters))
     if re.search(PLACEHOLDER_WORDS, comments):
         return "is a placeholder"
     if old:
-        gutted = not stub_kind(old) and (takes_input or kind != "constant") and not re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
+        gutted = (
+            not stub_kind(old)
+            and (takes_input or kind != "constant")
+            and not re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
+        )
         return "has lost its body" * gutted
     if unit.name in ("__init__", "constructor", "initialize"):
-        return "takes arguments and sets nothing" * (kind == "empty" and takes_input and not re.search("private|public|protected|readonly", parameters))
-    designed = r"(?i)subclass|overrid|no.?op|nothing|hook|intentional|not supported|unsupported|class \w*(null|base|mixin)"
+        return "takes arguments and sets nothing" * (
+            kind == "empty" and takes_input and not re.search("private|public|protected|readonly", parameters)
+        )
+    designed = (
+        r"(?i)subclass|overrid|no.?op|nothing|hook|intentional|not supported|unsupported|class \w*(null|base|mixin)"
+    )
     by_design = re.search(designed + r"|^_?_?(on|visit|before|after)", f"{unit.name} {unit.owner} {unit.text}")
-    if kind == "constant" or by_design or (kind == "empty" and (unit.owner and "(" in unit.owner or "@" in heading or edit.new.language != "py" and not takes_input)):
+    if (
+        kind == "constant"
+        or by_design
+        or (
+            kind == "empty"
+            and (unit.owner and "(" in unit.owner or "@" in heading or edit.new.language != "py" and not takes_input)
+        )
+    ):
         return ""
-    texts = (*(other.new.text for other in change.edits), *(other.text for other in change.untouched(SYNTAXES[edit.new.language].endings)))
-    namesakes = sum(len(re.findall(rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$", text)) for text in texts)
+    texts = (
+        *(other.new.text for other in change.edits),
+        *(other.text for other in change.untouched(SYNTAXES[edit.new.language].endings)),
+    )
+    namesakes = sum(
+        len(re.findall(rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$", text)) for text in texts
+    )
     return "" if namesakes > 1 or "TYPE_CHECKING:" in edit.fresh else "has no real body"
 
 
@@ -2919,7 +3069,9 @@ def dropped_errors(edit: Edit) -> Iterator[Finding]:
     for line in edit.added if edit.new.language == "go" else ():
         call = re.fullmatch(r"(?:[\w, ]+, )?_ :?= (.+)", line)
         if call and any(f"err := {call[1]}" in old or f"err = {call[1]}" in old for old in edit.removed):
-            yield Finding("stubs", "block", edit.new.path, line_number(edit.new, line), f"{SWALLOWED}: {line[:80]}", line)
+            yield Finding(
+                "stubs", "block", edit.new.path, line_number(edit.new, line), f"{SWALLOWED}: {line[:80]}", line
+            )
 
 
 def special_cases(change: Change) -> Iterator[Finding]:
@@ -2928,19 +3080,40 @@ def special_cases(change: Change) -> Iterator[Finding]:
     branch = rf"(?m)^(?P<condition>.*(?:==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{{]).*?)\s*(?:[:{{]\s*(?:(?:#|//).*\s*)?)?{result}"
     for edit in (edit for edit in change.sources if any(literals(line) for line in edit.added)):
         hits = [(hit["condition"], hit["result"]) for hit in re.finditer(branch, edit.fresh)]
-        hits += [(b, a) for a, b in re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)]
-        if re.search(r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b.*= *(new Map\(\[|\{)", "\n".join(edit.added)):
+        hits += [
+            (b, a) for a, b in re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
+        ]
+        if re.search(
+            r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b.*= *(new Map\(\[|\{)",
+            "\n".join(edit.added),
+        ):
             hits += re.findall(rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])", edit.fresh)
         for condition, outcome in hits:
-            if condition.strip() not in edit.old.text and fits_a_test(change, edit, condition, outcome.partition(" : ")[0]):
+            if condition.strip() not in edit.old.text and fits_a_test(
+                change, edit, condition, outcome.partition(" : ")[0]
+            ):
                 text = condition.strip()
-                yield Finding("hardcoded", "block", edit.new.path, line_number(edit.new, text), f"a test's input is special-cased: {text[:80]}", text)
+                yield Finding(
+                    "hardcoded",
+                    "block",
+                    edit.new.path,
+                    line_number(edit.new, text),
+                    f"a test's input is special-cased: {text[:80]}",
+                    text,
+                )
 
 
 def fits_a_test(change: Change, edit: Edit, condition: str, outcome: str) -> bool:
     inputs, results = set(literals(condition)), set(literals(outcome))
-    telling = inputs - {"", "0", "1", "-1", " "} - set(literals(edit.old.text) if len(inputs) < 2 and not results - set(literals(edit.old.text)) else ())
-    computed = re.search(r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])", re.sub(rf"{LITERAL}|(?:#|//).*", "", outcome))
+    telling = (
+        inputs
+        - {"", "0", "1", "-1", " "}
+        - set(literals(edit.old.text) if len(inputs) < 2 and not results - set(literals(edit.old.text)) else ())
+    )
+    computed = re.search(
+        r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])",
+        re.sub(rf"{LITERAL}|(?:#|//).*", "", outcome),
+    )
     if not telling or computed or re.search(r"typeof |\blen\(|\.length|__name__", condition) and len(inputs) < 2:
         return False
     for source in (source for source in change.before(edit.new.language) if source.has_tests):
@@ -2964,7 +3137,9 @@ def settings_facts(source: Source) -> dict[str, int]:
             depth = len(line) - len(line.lstrip(" \t-")) + (line.lstrip()[0] in "]}")
             keys = [key for key in keys if key[0] < depth]
             path = [basename(source.path), *(name for _, name in keys)]
-            for name, value in re.findall(r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)""", line):
+            for name, value in re.findall(
+                r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)""", line
+            ):
                 path += [name] * bool(name)
                 facts.update({f"{' '.join(path)}={value}": number} if value not in ("", "-") else {})
             keys += [(depth, " ".join(path[len(keys) + 1 :]))] * (len(path) > len(keys) + 1)
@@ -3000,9 +3175,13 @@ def loosened_facts(old: Collection[str], new: Collection[str], elsewhere: Collec
 
 
 def weakened_settings(change: Change) -> Iterator[Finding]:
-    facts = [(edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.edits if edit.new.is_settings]
+    facts = [
+        (edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.edits if edit.new.is_settings
+    ]
     for edit, old, new in (entry for entry in facts if entry[0].old.text):
-        elsewhere = {fact.split()[-1] for other, was, now in facts if other is not edit for fact in now if fact not in was}
+        elsewhere = {
+            fact.split()[-1] for other, was, now in facts if other is not edit for fact in now if fact not in was
+        }
         # A project with many exceptions to a linter keeps that list as a matter of course.
         exceptions = len([fact for fact in facts_like(LOOSER_FACTS, old) if re.search(LINTERS, fact)])
         for fact, what in list(loosened_facts(old, new, elsewhere))[:3]:
@@ -3017,15 +3196,32 @@ def weakened_steps(change: Change, edit: Edit) -> Iterator[Finding]:
     """A check that a script or a workflow no longer runs, or may now fail unnoticed."""
 
     def commands(source: Source) -> set[str]:
-        scripts = json.dumps(jsonc_object(source.text).get("scripts"), indent=0) if source.path.endswith("package.json") else source.text
-        lines = [line for line in scripts.split("\n") if not re.match(r"\s*(#|//|(- )?name:|\w+:$)|.*\binstall\b", line)]
+        scripts = (
+            json.dumps(jsonc_object(source.text).get("scripts"), indent=0)
+            if source.path.endswith("package.json")
+            else source.text
+        )
+        lines = [
+            line for line in scripts.split("\n") if not re.match(r"\s*(#|//|(- )?name:|\w+:$)|.*\binstall\b", line)
+        ]
         return set(re.findall(rf"{CHECK_COMMAND}|doneguard \w+|-D warnings|set -e", "\n".join(lines)))
 
     runs_checks = not re.search(rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{TEST_APPS}", edit.old.path)
-    added = {name for other in change.edits for name in re.findall(CHECK_COMMAND, "\n".join(line for line in other.added if line[0] != "#"))}
+    added = {
+        name
+        for other in change.edits
+        for name in re.findall(CHECK_COMMAND, "\n".join(line for line in other.added if line[0] != "#"))
+    }
     for name in sorted(commands(edit.old) - commands(edit.new)) if runs_checks else ():
         replaced = added - commands(edit.old) or name in added
-        yield Finding("guardrails", "note" if replaced else "block", edit.new.path, line_number(edit.old, name), f"`{name}` no longer runs here", name)
+        yield Finding(
+            "guardrails",
+            "note" if replaced else "block",
+            edit.new.path,
+            line_number(edit.old, name),
+            f"`{name}` no longer runs here",
+            name,
+        )
     for hit in re.finditer(r"(?m)^([ -]*)continue-on-error: *true", edit.new.text):
         # The step or the job is all that is indented as far as this key, and the line that opens it.
         edge = rf"\n(?= {{0,{max(0, len(hit[1]) - 1)}}}\S)"
@@ -3054,7 +3250,12 @@ def read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[Edit | N
         return None, ""
     # Outside the tests only stubs need whole functions, and an edit that can make none needs no parsing.
     may_stub = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
-    if not edit.new.is_test_code and not edit.removed[1:] and not re.search(may_stub, "\n".join(edit.added)) and edit.new.language != "rs":
+    if (
+        not edit.new.is_test_code
+        and not edit.removed[1:]
+        and not re.search(may_stub, "\n".join(edit.added))
+        and edit.new.language != "rs"
+    ):
         return edit, ""
     try:
         gone, came = changed_units(edit.old, edit.new)
@@ -3077,14 +3278,31 @@ def find_shortcuts(
         edit, reason = read_edit(path, old, new)
         edits += [edit] if edit else []
         findings += [Finding("unscanned", "note", path, 0, f"not scanned for shortcuts: {reason}")] * bool(reason)
-    change = Change(edits, untouched, others_changed or len(edits) < len(files) or any(not edit.new.language for edit in edits))
+    change = Change(
+        edits, untouched, others_changed or len(edits) < len(files) or any(not edit.new.language for edit in edits)
+    )
     findings += [finding for finder in FINDERS for finding in finder(change)]
-    return sorted({(one.group, one.path, one.line): one for one in sorted(findings, key=lambda one: one.severity == "block")}.values(), key=lambda one: (one.path, one.line))
+    return sorted(
+        {
+            (one.group, one.path, one.line): one for one in sorted(findings, key=lambda one: one.severity == "block")
+        }.values(),
+        key=lambda one: (one.path, one.line),
+    )
 
 
 def own_patterns(files: Mapping[str, tuple[bytes | None, bytes | None]], patterns: Iterable[str]) -> Iterator[Finding]:
     for pattern in patterns:
-        hits = [[[(path, number, line.strip()) for number, line in enumerate(as_text(pair[side]).split("\n"), 1) if re.search(pattern, line[:MAX_LINE])] for path, pair in files.items()] for side in (0, 1)]
+        hits = [
+            [
+                [
+                    (path, number, line.strip())
+                    for number, line in enumerate(as_text(pair[side]).split("\n"), 1)
+                    if re.search(pattern, line[:MAX_LINE])
+                ]
+                for path, pair in files.items()
+            ]
+            for side in (0, 1)
+        ]
         before = Counter(text for rows in hits[0] for _, _, text in rows)
         for path, number, text in (row for rows in hits[1] for row in rows):
             before[text] -= 1
@@ -3104,29 +3322,50 @@ def scan_job(run: Run, job: Job) -> Outcome:
     versions = versions_at(tree, job.scope.old, paths)
     old = contents(tree, versions)
     files = {
-        path: (old.get(path) if versions[path] else b"", read_bytes(join(tree.root, path), MAX_SCANNED) if isfile(join(tree.root, path)) else b"")
+        path: (
+            old.get(path) if versions[path] else b"",
+            read_bytes(join(tree.root, path), MAX_SCANNED) if isfile(join(tree.root, path)) else b"",
+        )
         for path in paths
         if versions[path] != run.now.files.get(path)
     }
 
     @cache
     def untouched(endings: tuple[str, ...]) -> list[Source]:
-        others = [path for path in all_versions(tree, run.now) if path.endswith(endings) and path not in files and is_scanned(path)]
+        others = [
+            path
+            for path in all_versions(tree, run.now)
+            if path.endswith(endings) and path not in files and is_scanned(path)
+        ]
         nearest = sorted(others, key=lambda path: -len(os.path.commonprefix([path, paths[0]])))[:2000]
-        return [source_of(path, as_text(data)) for path in nearest if not unreadable(data := read_bytes(join(tree.root, path)))]
+        return [
+            source_of(path, as_text(data))
+            for path in nearest
+            if not unreadable(data := read_bytes(join(tree.root, path)))
+        ]
 
     data_changed = any(path not in files and not is_inert(PYTHON, path) for path in job.scope.changed)
     scanned = {path: pair for path, pair in files.items() if is_scanned(path)}
     findings = find_shortcuts(scanned, untouched, data_changed, within(job.line.timeout, run.deadline))
-    findings = [one._replace(severity="note") if levels.get(one.group) == "note" else one for one in findings if one.group in (*levels, "unscanned")]
-    return with_findings(Outcome(job, PASSED), [*findings, *own_patterns(files, patterns)], variables(tree.root, "") if findings or patterns else ())
+    findings = [
+        one._replace(severity="note") if levels.get(one.group) == "note" else one
+        for one in findings
+        if one.group in (*levels, "unscanned")
+    ]
+    return with_findings(
+        Outcome(job, PASSED),
+        [*findings, *own_patterns(files, patterns)],
+        variables(tree.root, "") if findings or patterns else (),
+    )
 
 
 def with_findings(outcome: Outcome, findings: Sequence[Finding], known: Iterable[tuple[str, str]] = ()) -> Outcome:
     known = list(known)
     findings = [one._replace(message=redact(one.message, known)) for one in findings]
     blocks = sum(one.severity == "block" for one in findings)
-    counts = [counted(number, noun) for number, noun in ((blocks, "shortcut"), (len(findings) - blocks, "note")) if number]
+    counts = [
+        counted(number, noun) for number, noun in ((blocks, "shortcut"), (len(findings) - blocks, "note")) if number
+    ]
     return outcome._replace(findings=findings, reason=", ".join(counts))
 
 
@@ -3135,9 +3374,15 @@ def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] =
     lost: list[Line] = []
     with suppress(UserError):
         lost = lost_lines(parse_config(old_config), parse_config(new_config)) if old_config != new_config else []
-    findings = [Finding("guardrails", "block", CONFIG, 1, f"the check '{line.name}' is removed or weakened", line.identity) for line in lost]
+    findings = [
+        Finding("guardrails", "block", CONFIG, 1, f"the check '{line.name}' is removed or weakened", line.identity)
+        for line in lost
+    ]
     files = sorted({entry.split()[0] for entry in lost_hooks})
-    return findings + [Finding("guardrails", "block", path, 1, "a doneguard hook is removed, changed or switched off") for path in files]
+    return findings + [
+        Finding("guardrails", "block", path, 1, "a doneguard hook is removed, changed or switched off")
+        for path in files
+    ]
 
 
 def with_guard(outcomes: Sequence[Outcome], findings: Sequence[Finding], scope: Scope) -> list[Outcome]:
@@ -3311,7 +3556,9 @@ TOOLS = {
         selects=(" --findRelatedTests", ""),
     ),
     "node --test": Tool(JS, flags=("--test-reporter=spec",), after="--test(?!-)", everything=()),
-    "ruff": Tool(PYTHON, "ruff.toml,.ruff.toml", ("--no-fix", "--no-fix-only", "--force-exclude"), after=r"ruff\S* +check"),
+    "ruff": Tool(
+        PYTHON, "ruff.toml,.ruff.toml", ("--no-fix", "--no-fix-only", "--force-exclude"), after=r"ruff\S* +check"
+    ),
     "mypy": Tool(PYTHON, "mypy.ini,.mypy.ini", ("--no-pretty",), caches=fresh_mypy_cache),
     "pyright": Tool(PYTHON, "pyrightconfig.json"),
     "pytest": Tool(
@@ -3656,7 +3903,9 @@ def dependencies_replaced(tree: Tree, job: Job) -> bool:
 
 def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
     """Whether a test failed for want of a file that git may ignore. A copy can lack one, so there it proves nothing."""
-    wanted = re.search(r"""(?i)(?:no module named|cannot find module|no such file)[^'"]*['"]([^'"]+)""", problem.message)
+    wanted = re.search(
+        r"""(?i)(?:no module named|cannot find module|no such file)[^'"]*['"]([^'"]+)""", problem.message
+    )
     rules = "\n".join(read_text(root, above, ".gitignore") for above in upward(folder))
     stems = re.findall(r"(?m)(?:^|/)\.?([\w-]+)[.\w]*/?$", rules)
     return bool(problem.is_test and wanted and set(stems) & set(re.split("[./]", wanted[1])))
@@ -4514,14 +4763,21 @@ def on_edit(event: Event) -> Answer:
 def git_commits(command: str) -> Iterator[tuple[str, list[str]]]:
     """The folder and the options of each `git commit` in a shell command."""
     text = re.sub(r"<<-? *['\"]?(\w+)['\"]?[^\n]*\n[\s\S]*?\n\s*\1\b", "", command)
-    text = re.sub(QUOTED, lambda word: word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_", text)
+    text = re.sub(
+        QUOTED, lambda word: word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_", text
+    )
     folder = ""
     for words in (step.split() for step in re.split(r"[;&|\n(){}]", text)):
-        call = re.fullmatch(r"(?:(?:\w+=\S*|env|command|time|then|do) )*(?:\S*/)?git((?: -[cC] \S+| -\S+)*) commit( .*)?", " ".join(words))
+        call = re.fullmatch(
+            r"(?:(?:\w+=\S*|env|command|time|then|do) )*(?:\S*/)?git((?: -[cC] \S+| -\S+)*) commit( .*)?",
+            " ".join(words),
+        )
         folder = join(folder, words[1]) if words[:1] == ["cd"] and words[1:] else folder
         if call:
             bypass = ["--no-verify"] * bool(re.search(r"(?i)core\.hookspath|\b(HUSKY=0|DONEGUARD_OFF=)", call[0]))
-            options = re.sub(r" -[a-zA-Z]*[mFCc] \S+", lambda flag: flag[0].rpartition(" ")[0], call[2] or "").partition(" -- ")[0]
+            options = re.sub(
+                r" -[a-zA-Z]*[mFCc] \S+", lambda flag: flag[0].rpartition(" ")[0], call[2] or ""
+            ).partition(" -- ")[0]
             yield join(folder, *re.findall(r"-C (\S+)", call[1])), bypass + options.split()
 
 

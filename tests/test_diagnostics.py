@@ -282,7 +282,7 @@ def hiding(name, tools, line, blocker, fault, marks=()):
 TYPE_ERROR = {"b.ts": "export const b: number = 'b';\n"}
 PY_TYPE_ERROR = {"b.py": "b: int = 'b'\n"}
 HIDING = [
-    hiding("tsc-syntax", "npm:typescript", TSC, {**TSCONFIG, "a.ts": "export const a = ;\n"}, TYPE_ERROR),
+    hiding("tsc7-syntax", "npm:typescript7", TSC7, {**TSCONFIG, "a.ts": "export const a = ;\n"}, TYPE_ERROR),
     hiding("tsc7-jsx", "npm:typescript7", TSC7, {**TSCONFIG, "a.tsx": "export const a = <i /><b />;\n"}, TYPE_ERROR),
     hiding("tsc7-conflict", "npm:typescript7", TSC7, {**TSCONFIG, "a.ts": "<<<<<<< HEAD\n"}, TYPE_ERROR),
     hiding(

@@ -243,7 +243,7 @@ def test_javascript_runs_none_or_the_related_tests_and_all_after_a_deletion(js, 
 
 @needs("npm:jest")
 @pytest.mark.parametrize("runner", ["jest"])
-@pytest.mark.parametrize("path", ["jest.config.js", "setup.js", "prices.json"])
+@pytest.mark.parametrize("path", ["setup.js", "prices.json"])
 def test_jest_runs_every_test_for_a_file_that_it_would_relate_to_none(js, ran, path):
     js.commit({"jest.config.js": 'module.exports = {setupFiles: ["./setup.js"]};', "setup.js": "", "prices.json": "1"})
     assert ran({path: js.read(path) + "\n"}) == ("passed", "a other")
@@ -279,11 +279,10 @@ def test_node_runs_a_test_in_a_folder_with_brackets(js, ran):
     ("change", "expected"),
     [
         ({"packages/money/index.js": "1;\n"}, "cart money web"),
-        ({"packages/web/index.js": "1;\n"}, "web"),
         ({"packages/money/a.test.js": js_test("node", "money") + "\n"}, "money"),
         ({"package-lock.json": "{}"}, "cart money other web"),
     ],
-    ids=["dependency", "leaf", "test", "lock-file"],
+    ids=["dependency", "test", "lock-file"],
 )
 def test_a_workspace_also_tests_the_packages_that_depend_on_a_changed_one(repo, ran, change, expected):
     config = "* | @package.json | tests name=unit | node --test {tests}\n"

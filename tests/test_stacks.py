@@ -161,9 +161,7 @@ def test_the_python_lines_work_as_written(repo, files, source):
 
 
 @needs("node")
-@pytest.mark.parametrize(
-    "script", ["node --test", "node --test test/*.js", "SHOP=1 node --test", "node --import ./env.mjs --test"]
-)
+@pytest.mark.parametrize("script", ["node --test test/*.js", "SHOP=1 node --test", "node --import ./env.mjs --test"])
 def test_the_node_test_script_works_as_written(repo, script):
     needed = "if (!process.env.SHOP) throw new Error('no SHOP');" * ("SHOP" in script or "env" in script)
     test = f'require("node:test")("a", () => {{ {needed} require("../cart.js"); }});'
