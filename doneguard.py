@@ -22,10 +22,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import chain, islice
 from os.path import basename, dirname, exists, isdir, isfile, join
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import argparse
@@ -372,6 +373,11 @@ def is_git_variable(name: str) -> bool:
     return bool(re.fullmatch(GIT_VARIABLES, name))
 
 
+def number_from(variable: str, default: int) -> int:
+    value = os.environ.get(variable, "").strip()
+    return int(value) if value.isdecimal() else default
+
+
 @contextmanager
 def running(
     argv: Sequence[str], cwd: str, env: Mapping[str, str | None], **options: Any
@@ -488,10 +494,10 @@ def afterwards(*argv: str, delay: int = 0) -> Iterator[None]:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[str]:
+def scratch_folder(parent: str | None = None) -> Iterator[str]:
     import tempfile
 
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="doneguard-"))
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="doneguard-", dir=parent))
     with afterwards("rm", "-rf", folder, delay=3):
         yield folder
 
@@ -979,15 +985,16 @@ STAMPED = "stamp"
 
 
 class Tree(NamedTuple):
-    """A project: its root, the top of its git work tree ("" without git), and our folder for what we keep about it."""
+    """A project: where its files are, the top of its git work tree ("" without git), and our folder about it."""
 
     root: str
     top: str
     store: str
+    origin: str  # its real root, which `root` is unless that is a temporary copy
 
     @property
     def prefix(self) -> str:
-        return relative(self.root, self.top) if self.top else ""
+        return relative(self.origin, self.top) if self.top else ""
 
     def local(self, found: Mapping[str, T]) -> dict[str, T]:
         """Turn git's paths into the project's, leaving out what is outside it."""
@@ -1084,7 +1091,7 @@ def contents(tree: Tree, versions: Mapping[str, str]) -> dict[str, bytes]:
     wanted: dict[str, set[str]] = {}
     for path, blob in blobs.items():
         if tree.top and blob not in found:
-            wanted.setdefault(work_tree_top(dirname(join(tree.root, path))), set()).add(blob)
+            wanted.setdefault(work_tree_top(dirname(join(tree.origin, path))), set()).add(blob)
     for top, missing in wanted.items():
         found.update(git_blobs(top, missing))
     return {path: found[blob] for path, blob in blobs.items() if blob in found}
@@ -1259,6 +1266,7 @@ class Job(NamedTuple):
     files: tuple[str, ...]
     scope: Scope
     whole: bool = False
+    databases: tuple[Line, ...] = ()  # the database lines above it
 
     @property
     def label(self) -> str:
@@ -1307,7 +1315,8 @@ class Outcome(NamedTuple):
     old: Sequence[Problem] = ()
     findings: Sequence[Finding] = ()
     command: str = ""
-    evidence: str = ""
+    evidence: str = ""  # where the person finds it
+    exhibits: Sequence[str] = ()  # the screenshots and page snapshots of its failures
     cached: bool = False
 
 
@@ -1374,17 +1383,26 @@ class Session(NamedTuple):
     lost: bool = False  # there was a record, and it could not be read
 
 
+def state_homes() -> tuple[str, str]:
+    configured = os.environ.get("XDG_STATE_HOME", "")
+    usual = join(configured if os.path.isabs(configured) else os.path.expanduser("~/.local/state"), "doneguard")
+    return usual, join(os.environ.get("TMPDIR") or "/tmp", f"doneguard-state-{os.getuid()}")
+
+
+def is_private(folder: str) -> bool:
+    info = lstat(folder)
+    return bool(info and info.st_uid == os.getuid())
+
+
 @cache
 def state_home() -> str:
     """Our private folder. Where it is read-only, as in an agent's sandbox, one under the temporary folder serves."""
-    configured = os.environ.get("XDG_STATE_HOME", "")
-    usual = join(configured if os.path.isabs(configured) else os.path.expanduser("~/.local/state"), "doneguard")
-    for folder in (usual, join(os.environ.get("TMPDIR") or "/tmp", f"doneguard-state-{os.getuid()}")):
+    for folder in state_homes():
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
-            if os.lstat(folder).st_uid == os.getuid() and os.access(folder, os.W_OK):
+            if is_private(folder) and os.access(folder, os.W_OK):
                 return folder
-    return usual
+    return state_homes()[0]
 
 
 def state_path(*parts: str) -> str:
@@ -1396,7 +1414,7 @@ def open_tree(root: str) -> Tree:
     top = work_tree_top(root) if which("git") else ""
     if top and top != root and is_ignored(top, relative(root, top)):
         top = ""
-    return Tree(root, top, state_path("trees", digest(root)))
+    return Tree(root, top, state_path("trees", digest(root)), root)
 
 
 def save_snapshot(tree: Tree, snapshot: Snapshot) -> str:
@@ -1489,7 +1507,7 @@ def prune_state() -> None:
 
 
 def prune_store(store: str, in_use: Collection[str]) -> None:
-    for part in ("snapshots", "baselines", "receipts", "logs", "caches", "locks"):
+    for part in ("snapshots", "baselines", "receipts", "stops", "logs", "caches", "locks"):
         for path in aged(join(store, part), KEEP_DAYS if part == "caches" else 7):
             if basename(path) not in in_use:
                 remove(path)
@@ -2218,6 +2236,10 @@ class Unit(NamedTuple):
     is_test: bool
     assertions: Sequence[Assertion] = ()
 
+    @property
+    def braces(self) -> bool:
+        return not self.path.endswith((".py", ".rb"))
+
 
 class Source(NamedTuple):
     """One version of a file. `language` is "" for one that is not code."""
@@ -2449,8 +2471,10 @@ def words_in(text: str) -> set[str]:
 
 def statements(unit: Unit) -> str:
     """A function's body without its comments, its docstring, its closing brackets and its layout."""
-    body = re.sub(r'\A[\s¬]*(?:r?["·]+\s+|r?["·]+\Z)*(?<![·"])|¬', "", unit.code[unit.body :] + "\n")
-    return " ".join(re.sub(r"\}[\s);]*\Z", "", body).split()).rstrip("; ")
+    words = unit.code[unit.body :].replace("¬", "").split()
+    first = next((index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')), len(words))
+    body = " ".join(words[first:]).rstrip(" ;")
+    return body.rstrip(" );")[:-1].rstrip("; ") if body.rstrip(" );").endswith("}") and unit.braces else body
 
 
 # --- Shortcuts ---
@@ -2888,10 +2912,14 @@ def early_return(test: Unit) -> int:
 def hollow_tests(change: Change) -> Iterator[Finding]:
     gone = [unit for edit in change.edits for unit in edit.gone]
     known = {(one.text, one.flaw) for unit in gone for one in unit.assertions}
+    by_key: dict[str, list[Unit]] = {}
+    for unit in gone:
+        for key in (unit.name, statements(unit)):
+            by_key.setdefault(key, []).append(unit)
     for edit in change.edits:
         for test in (unit for unit in edit.came if unit.is_test):
             flawed = [one for one in test.assertions if one.flaw and (one.text, one.flaw) not in known]
-            earlier = [unit for unit in gone if unit.name == test.name or statements(unit) == statements(test)]
+            earlier = [*by_key.get(test.name, ()), *by_key.get(statements(test), ())]
             real = sum(bool(one.strength) for one in test.assertions)
             for one in flawed[:1]:
                 alone = real < max([1, *(sum(bool(old.strength) for old in unit.assertions) for unit in earlier)])
@@ -3417,6 +3445,7 @@ class Place(NamedTuple):
 
     root: str
     env: Mapping[str, str | None] = {}
+    is_old: bool = False  # it holds an earlier state, of which no evidence is kept
 
 
 class Call(NamedTuple):
@@ -3461,7 +3490,7 @@ def fresh_mypy_cache(tree: Tree, job: Job, place: Place, home: str) -> Iterator[
         remove(home)
     began = time.time()
     keep(home + ".json", {"began": began})
-    yield {"MYPY_CACHE_DIR": home if place.root == tree.root else os.devnull}
+    yield {"MYPY_CACHE_DIR": home if place.root == tree.origin else os.devnull}
     keep(home + ".json", {"began": began, "ended": time.time()})
 
 
@@ -3470,7 +3499,7 @@ def fresh_cargo_build(tree: Tree, job: Job, place: Place, home: str) -> Iterator
     """Cargo trusts modification times, so a package with a moved or backdated file is cleaned. A copy builds apart."""
     infos = {path: lstat(join(place.root, path)) for path in job.files}
     backdated = [path for path, info in infos.items() if info and info.st_ctime - info.st_mtime > 0.05]
-    env = {} if place.root == tree.root else {"CARGO_TARGET_DIR": home}
+    env = {} if place.root == tree.origin else {"CARGO_TARGET_DIR": home}
     for folder in {nearest_with(place.root, dirname(path), "Cargo.toml") or job.folder for path in backdated}:
         name = re.search(r'(?s)\[package\].*?\bname\s*=\s*"(.+?)"', read_text(place.root, folder, "Cargo.toml"))
         if name and not env:
@@ -3568,6 +3597,7 @@ TOOLS = {
         everything=(),
         caches=fresh_bytecode,
     ),
+    "playwright": Tool(after="playwright +test", lane="browser"),
     "unittest": UNITTEST,
     "manage.py": UNITTEST._replace(everything=()),
     "go vet": Tool(GO),
@@ -3619,7 +3649,7 @@ def shell_script(line: Line, call: Call, folder: str) -> str:
 
     command = re.sub(NPX, installed, command) if "npx" in command else command
     if "{" in command:
-        command = re.sub(PLACEHOLDER, lambda match: match[0] if match[1] == "evidence" else '"$@"', command)
+        command = re.sub(PLACEHOLDER, '"$@"', command)
     return command + ' "$@"' if line.mode == "files" and "{files}" not in call.command else command
 
 
@@ -3686,14 +3716,16 @@ def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list
 
 def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -> list[Job]:
     """The jobs, in the config's order. A database line is there whenever a job below it is."""
-    jobs = []
+    jobs: list[Job] = []
+    databases: tuple[Line, ...] = ()
     for line, scope in asked:
         found = jobs_for(tree, now, line, scope)
         if line.mode in DATABASE_MODES and not found:
             found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope)]
         if line.mode == "files" and not is_test_line(line):
             found = [job for job in found if job.whole or any(isfile(join(tree.root, path)) for path in job.files)]
-        jobs += found
+        jobs += [job._replace(databases=databases) for job in found]
+        databases += (line,) * (line.mode in DATABASE_MODES)
     while jobs and jobs[-1].line.mode in DATABASE_MODES:
         jobs.pop()
     return jobs
@@ -3758,7 +3790,7 @@ def copy_of(tree: Tree, snapshot: Snapshot, ignored_until: float) -> Iterator[st
     been built from the new code.
     """
     with scratch_folder() as scratch:
-        source = tree.top or tree.root
+        source = tree.top or tree.origin
         top = join(scratch, basename(source))
         root = join(top, tree.prefix).rstrip("/")
         os.makedirs(root)
@@ -3791,14 +3823,13 @@ def restore(tree: Tree, versions: Mapping[str, str], root: str) -> None:
 def ignored_paths(tree: Tree) -> list[str]:
     """What a snapshot leaves out, from the top of the work tree. A folder stands for all that is in it."""
     if not tree.top:
-        folders = {above for path in walk(tree.root) for above in upward(dirname(path))}
-        return [join(one, name) for one in folders for name in BUILD_FOLDERS if isdir(join(tree.root, one, name))]
+        folders = {above for path in walk(tree.origin) for above in upward(dirname(path))}
+        return [join(one, name) for one in folders for name in BUILD_FOLDERS if isdir(join(tree.origin, one, name))]
     options = ["-z", "-o", "-i", "--exclude-standard", "--directory", "--exclude=node_modules", "--exclude=.venv"]
     return [path.rstrip("/") for path in records(git(tree.top, "ls-files", *options))]
 
 
 def share(source: str, top: str, path: str, until: float) -> None:
-    from itertools import islice
 
     real, target = join(source, path), join(top, path)
     if os.path.lexists(target) or not isdir(dirname(target)):
@@ -3854,12 +3885,12 @@ def site_packages(venv: str) -> list[str]:
 
 def copy_place(tree: Tree, job: Job, root: str, env: Mapping[str, str | None]) -> Place:
     """A copy's variables. Its source comes first on Python's path, ahead of an editable install."""
-    venv = virtual_env(tree.root, job)
+    venv = virtual_env(tree.origin, job)
     files = (join(site, name) for site in site_packages(venv) for name in entries(site))
     pointers = "\n".join(read_text(path) for path in files if path.endswith((".pth", "_finder.py")))
     pointers += "\n" + os.environ.get("PYTHONPATH", "").replace(os.pathsep, "\n")
-    folders = [path[1:] for path in re.findall(rf"(?m)^{re.escape(tree.root)}(/.*|)$", pointers)]
-    folders += [dirname(path) for path in re.findall(rf"'{re.escape(tree.root)}/([^'\n]*)'", pointers)]
+    folders = [path[1:] for path in re.findall(rf"(?m)^{re.escape(tree.origin)}(/.*|)$", pointers)]
+    folders += [dirname(path) for path in re.findall(rf"'{re.escape(tree.origin)}/([^'\n]*)'", pointers)]
     for path in (path for path in job.scope.changed if path.endswith(".py")):
         above = list(upward(dirname(path)))
         outside = [folder for folder in above if not exists(join(tree.root, folder, "__init__.py"))]
@@ -3886,12 +3917,12 @@ def installed_stamps(root: str, job: Job) -> dict[str, float]:
 
 def dependencies_replaced(tree: Tree, job: Job) -> bool:
     """Whether the change replaced installed packages. A copy shares the new ones, so it can't show the old state."""
-    settings = [path for path in env_files(tree.root, job.folder) if changed_at(path) >= job.scope.old.time > 0]
+    settings = [path for path in env_files(tree.origin, job.folder) if changed_at(path) >= job.scope.old.time > 0]
     if is_test_line(job.line) and tree.top and any(is_ignored(tree.top, path) for path in settings):
         return True
     manifests = split_globs(f"{LOCK_FILES},package.json,pyproject.toml")
     paths = [path for path in job.scope.changed if matches(manifests, path)]
-    if not paths or max(installed_stamps(tree.root, job).values(), default=0) < job.scope.old.time:
+    if not paths or max(installed_stamps(tree.origin, job).values(), default=0) < job.scope.old.time:
         return False
     pin = r"""[=~^<>@]=?\s*\d+\.\d|"(?!version")[^"]+": "\d+\.\d|-\d+\.\d[\w.]*\.tar\.gz|"resolved":|"integrity":"""
     for path, text in texts_at(tree, job.scope.old, paths).items():
@@ -3911,6 +3942,697 @@ def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
     return bool(problem.is_test and wanted and set(stems) & set(re.split("[./]", wanted[1])))
 
 
+# --- Databases ---
+
+DATABASE_NAME = "doneguard_test"
+NO_DOCKER = "no Docker engine answers"
+DATABASE_URL = (
+    r"(?P<jdbc>jdbc:)?(?:prisma\+)?(?P<scheme>SCHEMES)(?:\+srv|(?P<driver>\+\w+))?://"
+    r"(?:.*@)?(?P<host>[^:/?]*)[^/?]*/?(?P<name>[^?]*)(?P<query>.*)"
+)
+# The variables for a URL's parts, by the end of their names.
+URL_PARTS = {
+    "host": "HOST HOSTNAME",
+    "port": "PORT",
+    "user": "USER USERNAME",
+    "password": "PASSWORD PASS PWD",
+    "name": "DATABASE DB NAME",
+}
+ORM_CONFIGS = "*.prisma,prisma.config.*,drizzle*.config.*,knexfile.*"
+READS_VARIABLE = r"""(?:env(?:iron)?(?:\.get)?|getenv)(?:\.|[(\[]\s*['"])([A-Z]\w*)"""
+SECOND_ROUTE = r"DIRECT|POOL|REPLICA|READ|PRISMA|SYNC"  # another way to the same database, often by another host
+CODE_OVERRIDES = (
+    r"(?:load_dotenv|read_env|config|loadEnv\w*|dotenv\w*)\((?:[^()]|\([^()]*\)){0,300}?over(?:ride|write|load)\s*[=:]"
+    r"\s*[tT]rue|dotenv_values\((?![\s\S]{0,300}os\.environ)|dotenv\.parse\(|(?i:dotenv\.overload)|dotenv_override\("
+)
+SHELL_OVERRIDES = (
+    r"(?:source|(?<![\w.])\.|include|\$\((?:cat|grep [^\n]*?)) +\S*\.env\b|env-cmd(?!.*no-override)"
+    r"|dotenvx? (?:.* )?(?:-o|--override|--overload)\b|DOTENV_(?:CONFIG_)?OVERRIDE|env_override_existing_values"
+)
+# A container ends when its input does, and the kernel closes that however we die.
+CONTAINER_TETHER = 'exec 3<&0; "$@" </dev/null & server=$!; { read -r _ <&3; kill -9 $server; } & wait $server'
+REMOVE_CONTAINER = 'for _ in $(seq 50); do docker rm -fv "$0"; docker container inspect "$0" || break; sleep 0.1; done'
+
+
+def sized(data: bytes, order: Literal["little", "big"] = "little", more: int = 4) -> bytes:
+    return (len(data) + more).to_bytes(4, order) + data
+
+
+def mongodb_greeting(password: str) -> bytes:
+    """A `createUser` command in BSON. An installed server has no other way to get a password; an image refuses it."""
+
+    def texts(fields: Mapping[str, str]) -> bytes:
+        return b"".join(f"\2{key}\0".encode() + sized(f"{text}\0".encode(), more=0) for key, text in fields.items())
+
+    roles = b"\4roles\0" + sized(texts({"0": "root"}) + b"\0")
+    command = sized(texts({"createUser": "root", "pwd": password, "$db": "admin"}) + roles + b"\0")
+    return sized(bytes(8) + (2013).to_bytes(4, "little") + bytes(5) + command)
+
+
+class Engine(NamedTuple):
+    """One kind of database server. Its scripts run under `sh`, with $PORT and $PASSWORD."""
+
+    image: str
+    images: str  # the images that an installed server can stand in for
+    extended: str  # those with extensions, for which it can't
+    port: int
+    user: str
+    schemes: str
+    variables: tuple[str, ...]  # always redirected
+    prefixes: str  # how the names of variables for a URL's parts begin
+    clients: str  # the libraries that show that a project uses it
+    programs: tuple[str, ...]
+    flags: str  # for its server, in an image or installed
+    image_env: tuple[str, ...]
+    installed: str  # sets the installed server up in an empty folder, and runs it with "$@"
+    greeting: Callable[[str], bytes]
+    answer: bytes  # how its reply to the greeting looks once it is ready
+    create: str = ""  # makes the databases named in "$@"
+    query: str = ""
+    numbered: bool = False  # its databases have numbers for names
+    refuses_root: bool = False
+
+
+ENGINES = {
+    "postgres": Engine(
+        image="postgres:17-alpine",
+        images="postgres",
+        extended=r"pgvector|postgis|timescale\w*|paradedb",
+        port=5432,
+        user="postgres",
+        schemes="postgresql|postgres|postgis",
+        variables=("DATABASE_URL",),
+        prefixes="DB|DATABASE|PG|POSTGRES|POSTGRESQL",
+        clients=r"pg|pg-promise|postgres|postgresql|psycopg2?(?:-binary)?|asyncpg|pg8000|pgx|lib/pq|tokio-postgres",
+        programs=("postgres",),
+        flags="-c fsync=off -c synchronous_commit=off -c full_page_writes=off",
+        image_env=("POSTGRES_PASSWORD=$PASSWORD", "POSTGRES_INITDB_ARGS=--no-sync"),
+        installed="""echo $PASSWORD >password
+            LC_ALL=C initdb -D data -U postgres --pwfile password -A scram-sha-256 -E UTF8 --no-sync
+            exec env LC_ALL=C "$SERVER" -D data -h 127.0.0.1 -p $PORT -k '' "$@"
+        """,
+        greeting=lambda password: sized(b"\0\3\0\0user\0postgres\0\0", "big"),
+        answer=rb"^R",
+        create='for name; do createdb -h 127.0.0.1 -p $PORT -U postgres "$name"; done',
+        refuses_root=True,
+    ),
+    "mysql": Engine(
+        image="mysql:8",
+        images="mysql|mariadb",
+        extended="percona",
+        port=3306,
+        user="root",
+        schemes="mysql2?|mariadb",
+        variables=("DATABASE_URL", "MYSQL_URL"),
+        prefixes="DB|DATABASE|MYSQL|MARIADB",
+        clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*",
+        programs=("mariadbd", "mysqld"),
+        flags="--innodb-flush-log-at-trx-commit=0 --skip-innodb-doublewrite --skip-log-bin",
+        image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD", "MYSQL_INITDB_SKIP_TZINFO=1"),
+        installed="""own="--no-defaults --user=$(id -un)" data="--datadir=$PWD/data"
+            if command -v mariadb-install-db
+            then mariadb-install-db $own "$data" --force --skip-test-db --auth-root-authentication-method=normal
+            else "$SERVER" $own "$data" --initialize-insecure; set -- "$@" --mysqlx=OFF; fi
+            echo "DROP USER IF EXISTS root@'127.0.0.1'; ALTER USER root@localhost IDENTIFIED BY '$PASSWORD';" >init
+            exec "$SERVER" $own "$data" --bind-address=127.0.0.1 --port=$PORT --socket=s --init-file="$PWD/init" "$@"
+        """,
+        greeting=lambda password: b"",
+        answer=rb"(?s)^...\0\n",
+        create="""for name; do echo "CREATE DATABASE $name;"; done |
+            "$(command -v mariadb || echo mysql)" --no-defaults -h 127.0.0.1 -P $PORT -u root -p$PASSWORD""",
+    ),
+    "redis": Engine(
+        image="redis:7-alpine",
+        images="redis|valkey",
+        extended=r"redis-stack[\w-]*",
+        port=6379,
+        user="",
+        schemes="rediss?|valkeys?",
+        variables=("REDIS_URL",),
+        prefixes="REDIS|VALKEY",
+        clients=r"redis|ioredis|bullmq|go-redis|aioredis|django-redis|valkey",
+        programs=("redis-server", "valkey-server"),
+        flags="--requirepass $PASSWORD --save '' --appendonly no",
+        image_env=(),
+        installed='exec "$SERVER" --bind 127.0.0.1 --port $PORT "$@"',
+        greeting=lambda password: b"PING\r\n",
+        answer=rb"^-NOAUTH",
+        numbered=True,
+    ),
+    "mongodb": Engine(
+        image="mongo:8",
+        images="mongo",
+        extended="mongodb-atlas-local",
+        port=27017,
+        user="root",
+        schemes="mongodb",
+        variables=("MONGODB_URI", "MONGODB_URL", "MONGO_URI", "MONGO_URL"),
+        prefixes="MONGO|MONGODB",
+        clients=r"mongodb|mongoose|pymongo|motor|mongoengine|beanie|mongo-driver",
+        programs=("mongod",),
+        flags="--syncdelay 0",
+        image_env=("MONGO_INITDB_ROOT_USERNAME=root", "MONGO_INITDB_ROOT_PASSWORD=$PASSWORD"),
+        installed='exec "$SERVER" --dbpath . --bind_ip 127.0.0.1 --port $PORT --nounixsocket --auth "$@"',
+        greeting=mongodb_greeting,
+        answer=rb"\x01ok\0",
+        query="authSource=admin",
+    ),
+}
+
+
+class Server(NamedTuple):
+    """A throwaway server, before or after its start."""
+
+    engine: Engine
+    port: int
+    password: str
+
+
+class Launch(NamedTuple):
+    """One way to start a server. `inside` is put before a command that must run beside it."""
+
+    origin: str
+    argv: list[str]
+    env: dict[str, str | None]
+    inside: Sequence[str] = ()
+    container: str = ""
+
+
+def parse_url(engine: Engine, value: str) -> re.Match[str] | None:
+    return re.match(DATABASE_URL.replace("SCHEMES", engine.schemes), value, re.I)
+
+
+def url_variables(
+    engine: Engine, known: Sequence[tuple[str, str]], read_by_orm: Iterable[str], rivals: Iterable[Engine]
+) -> dict[str, str]:
+    """The variables to redirect, each with its present URL or "". One that holds a rival's URL is left to the rival."""
+    values = dict(known)
+    expanded = [(name, re.sub(r"\$\{(\w+)\}", lambda ref: values.get(ref[1], ""), value)) for name, value in known]
+    taken = {name for rival in rivals for name, value in expanded if parse_url(rival, value)}
+    unset = dict.fromkeys((name for name in (*engine.variables, *read_by_orm) if name not in taken), "")
+    return {**unset, **{name: value for name, value in expanded if parse_url(engine, value)}}
+
+
+def orm_variables(tree: Tree, files: Iterable[str]) -> list[str]:
+    texts = (read_text(tree.root, path) for path in files if matches(split_globs(ORM_CONFIGS), path))
+    return [name for text in texts for name in re.findall(READS_VARIABLE, text) if is_url_variable(name)]
+
+
+def is_url_variable(name: str) -> bool:
+    return bool(re.search(r"UR[LI]|DSN|CONN\w*STR|CONNECTION$", name))
+
+
+def database_names(engine: Engine, urls: Mapping[str, str]) -> dict[str, str]:
+    """Each variable's throwaway database. URLs that named different databases still do."""
+    places: list[tuple[str, str]] = []
+    names = {}
+    for variable in sorted(urls, key=lambda name: (not urls[name], bool(re.search(SECOND_ROUTE, name)))):
+        url = parse_url(engine, urls[variable])
+        place = (url["host"].replace("127.0.0.1", "localhost"), url["name"] or "0") if url else ("", "")
+        if "SHADOW" in variable and not url:
+            place = "", "shadow"
+        elif not url or re.search(SECOND_ROUTE, variable):
+            place = next((other for other in places if not url or other[1] == place[1]), place)
+        places += [place] * (place not in places)
+        number = places.index(place)
+        names[variable] = str(number) if engine.numbered else DATABASE_NAME + f"_{number + 1}" * bool(number)
+    return names
+
+
+def throwaway_url(server: Server, was: str, name: str) -> str:
+    """The URL keeps its driver and its schema. What asks for TLS or names another host goes."""
+    engine = server.engine
+    url = parse_url(engine, was)
+    scheme = url["scheme"] + (url["driver"] or "") if url else re.split(r".\?|\|", engine.schemes)[0]
+    scheme = scheme.replace("rediss", "redis").replace("valkeys", "valkey")
+    options = [*re.findall(r"(?<=[?&])(?:schema|search_path|currentSchema|charset)=[^&]*", was), engine.query]
+    login = f"{engine.user}:{server.password}@"
+    if url and url["jdbc"]:
+        scheme, login, options = f"jdbc:{scheme}", "", [f"user={engine.user}&password={server.password}", *options]
+    return f"{scheme}://{login}127.0.0.1:{server.port}/{name}?{'&'.join(filter(None, options))}".rstrip("?")
+
+
+def part_variables(server: Server, name: str, known: Iterable[str]) -> dict[str, str | None]:
+    """The PG* variables, and any other family that gives a URL in parts, such as DB_HOST and DB_PORT."""
+    engine = server.engine
+    parts = {"host": "127.0.0.1", "port": server.port, "user": engine.user, "password": server.password, "name": name}
+    stems = {match[1] for one in known if (match := re.fullmatch(rf"((?:\w+_)?(?:{engine.prefixes})_?)HOST\w*", one))}
+    env: dict[str, str | None] = {}
+    if engine is ENGINES["postgres"]:
+        stems.add("PG")
+        env = {**dict.fromkeys(one for one in known if one.startswith("PG")), "PGSSLMODE": "disable"}
+        env["PGHOSTADDR"] = "127.0.0.1"
+    ends = [(end, str(parts[part])) for part, words in URL_PARTS.items() for end in words.split()]
+    return {**env, **{stem + end: value for stem in stems for end, value in ends}}
+
+
+def overriding_code(tree: Tree, files: Iterable[str], commands: str) -> Iterator[tuple[str, str]]:
+    """Each place that lets a .env file win over the environment: in source, or in a script that the commands run."""
+    scripts = {"the command": commands, "the environment": " ".join(os.environ)}
+    for path in files:
+        if source_of(path, "").language not in ("", "sh") and not re.search(r"(^|/)(examples?|docs)/", path):
+            source = source_of(path, read_text(tree.root, path))
+            hits = re.finditer(CODE_OVERRIDES, source.text) if re.search("(?i)dotenv|read_env", source.text) else ()
+            yield from ((path, line_at(source.text, hit.start())) for hit in hits if source.code[hit.start()] != "¬")
+        if path.endswith("package.json"):
+            named = manifest(tree.root, dirname(path)).get("scripts")
+            scripts.update({name: str(dig(named, name)) for name in listed(named)})
+        elif matches(split_globs("*.sh,Makefile,playwright.config.*," + ",".join(PYTEST_CONFIGS)), path):
+            started_by = "pytest" if basename(path) in PYTEST_CONFIGS else basename(path).partition(".config")[0]
+            started_by = started_by.replace("Makefile", "make")
+            scripts[started_by] = scripts.get(started_by, "") + re.sub(r"(?m)^\s*#.*", "", read_text(tree.root, path))
+    words = cache(lambda name: scripts.keys() & re.findall(r"[\w:.-]+", scripts[name]))
+    for name in sorted(reachable(["the command", "the environment"], words)):
+        yield from ((name, line_at(scripts[name], hit.start())) for hit in re.finditer(SHELL_OVERRIDES, scripts[name]))
+
+
+def refuse_override(tree: Tree, jobs: Sequence[Job], files: Iterable[str], redirected: Collection[str]) -> None:
+    paths = {path for job in jobs for path in env_files(tree.origin, job.folder)}
+    risky = {basename(path) for path in paths if parse_env(read_text(path)).keys() & redirected}
+    commands = "\n".join(job.line.command for job in jobs)
+    for place, line in overriding_code(tree, files, commands) if risky else ():
+        named = set(re.findall(r"(?<![\w)])\.env[\w.]*(?=['\"\s;]|$)", line))
+        if loaded := sorted(risky & named if named else risky):
+            raise Unavailable(
+                f"{place} loads {loaded[0]} with override, so the checks would reach the real database."
+                f" Let the environment win in `{redact(line[:100])}`"
+            )
+
+
+def in_docker(server: Server, image: str, deadline: float) -> Launch:
+    if not which("docker"):
+        raise Unavailable("Docker is not installed")
+    inspect = ["docker", "image", "inspect", "--format", "{{json .Config}}", image]
+    ran = execute(inspect, "/", {}, within(10, deadline), stderr=subprocess.PIPE)
+    if re.search(rb"(?i)no such image|not known|not found", ran.err):
+        if execute(["docker", "pull", "-q", image], "/", {}, deadline).code != 0:
+            raise Unavailable(f"Docker could not pull {image}")
+        ran = execute(inspect, "/", {}, deadline, stderr=subprocess.PIPE)
+    if ran.code != 0:
+        raise Unavailable(NO_DOCKER)
+    config, engine, name = jsonc_object(as_text(ran.out)), server.engine, f"doneguard-{os.urandom(6).hex()}"
+    variables_inside = (f"PORT={engine.port}", "PASSWORD=$PASSWORD", "PGPASSWORD=$PASSWORD", *engine.image_env)
+    env = dict(one.replace("$PASSWORD", server.password).split("=", 1) for one in variables_inside)
+    argv = ["docker", "run", "-i", "--rm", "--sig-proxy=false", "--name", name, "--label", "doneguard"]
+    argv += ["-p", f"127.0.0.1:{server.port}:{engine.port}", *(word for one in env for word in ("-e", one))]
+    argv += ["--entrypoint", "sh", image, "-c", CONTAINER_TETHER, "sh", *listed(config.get("Entrypoint"))]
+    return Launch(f"{image} in Docker", argv + listed(config.get("Cmd")), {**env}, ["docker", "exec", name], name)
+
+
+def installed_server(engine: Engine) -> str | None:
+    """Debian and Homebrew keep database servers off the PATH, so their folders are searched too, newest first."""
+    from glob import glob
+
+    places = (
+        "/usr/lib/postgresql/*/bin",
+        "/usr/pgsql-*/bin",
+        "/opt/homebrew/opt/*sql*/bin",
+        "/usr/local/opt/*sql*/bin",
+    )
+    folders = sorted((folder for place in places for folder in glob(place)), key=lambda one: (len(one), one))
+    return next(filter(None, (which(name, *reversed(folders), "/usr/sbin") for name in engine.programs)), None)
+
+
+def as_installed(server: Server, image: str, why_not_docker: str) -> Launch:
+    engine, program = server.engine, installed_server(server.engine)
+    if not re.fullmatch(rf"(?:.*/)?(?:{engine.images})(?:[:@].*)?", image) or re.search(engine.extended, image):
+        raise Unavailable(f"{why_not_docker}, and an installed server can't stand in for {image}")
+    if not program:
+        raise Unavailable(f"{why_not_docker}, and {engine.programs[-1]} is not installed")
+    version = re.search(r"\d+\.[\d.]+(-MariaDB)?", as_text(execute([program, "--version"], "/", {}, within(10)).out))
+    path = os.pathsep.join([dirname(os.path.realpath(program)), *os.get_exec_path()])
+    env: dict[str, str | None] = dict.fromkeys(name for name in os.environ if name.startswith(("PG", "MYSQL")))
+    env.update(SERVER=program, PORT=str(server.port), PASSWORD=server.password, PGPASSWORD=server.password, PATH=path)
+    origin = f"{basename(program)} {version[0] if version else ''}, as installed ({why_not_docker})"
+    return Launch(origin, ["/bin/sh", "-ec", engine.installed, "sh"], env)
+
+
+def launch_for(server: Server, image: str, deadline: float) -> Launch:
+    try:
+        return in_docker(server, image or server.engine.image, deadline)
+    except Unavailable as error:
+        return as_installed(server, image or server.engine.image, str(error))
+
+
+def free_port() -> int:
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def is_ready(server: Server) -> bool:
+    """Whether it answers in its own protocol over TCP. Docker accepts a connection long before that."""
+    import socket
+
+    with suppress(OSError), socket.create_connection(("127.0.0.1", server.port), 2) as connection:
+        connection.sendall(server.engine.greeting(server.password))
+        return bool(re.search(server.engine.answer, connection.recv(4096)))
+    return False
+
+
+@contextmanager
+def serving(server: Server, launch: Launch, deadline: float) -> Iterator[None]:
+    """Run a server until the block ends, and leave nothing of it."""
+    with ExitStack() as stack:
+        as_nobody = server.engine.refuses_root and not launch.container and os.getuid() == 0
+        folder = stack.enter_context(scratch_folder("/tmp" if as_nobody else None))
+        options: dict[str, Any] = {"stdout": stack.enter_context(open(join(folder, "log"), "wb"))}
+        if as_nobody:
+            os.chown(folder, 65534, 65534)
+            options.update(user=65534, group=65534, extra_groups=[])
+        if launch.container:
+            stack.enter_context(afterwards("/bin/sh", "-c", REMOVE_CONTAINER, launch.container, delay=1))
+            options.update(stdin=subprocess.PIPE)
+        flags = shlex.split(server.engine.flags.replace("$PASSWORD", server.password))
+        process = stack.enter_context(running([*launch.argv, *flags], folder, launch.env, **options))
+        while not is_ready(server):
+            if process.poll() is not None or time.monotonic() > deadline:
+                last_words = redact(" ".join(read_text(folder, "log").splitlines()[-3:]), [("KEY", server.password)])
+                raise Unavailable(f"{launch.origin} did not start in time: {last_words[-400:]}")
+            time.sleep(0.02)
+        yield
+
+
+@contextmanager
+def throwaway(run: Run, job: Job, jobs: Sequence[Job]) -> Iterator[tuple[dict[str, str | None], str]]:
+    """A database line's server: the variables that lead to it, and which server it is. `jobs` may all use it."""
+    tree, engine, deadline = run.tree, ENGINES[job.line.mode], within(job.line.timeout, run.deadline)
+    folders = dict.fromkeys(one.folder for one in jobs)
+    files = [path for path in all_versions(tree, run.now) if any(is_under(path, folder) for folder in folders)]
+    folders.update(dict.fromkeys(dirname(path) for path in files if basename(path) == "package.json"))
+    known = [pair for folder in folders for pair in variables(tree.origin, folder)]
+    rivals = {one.line.mode for one in jobs if one.line.mode in ENGINES} - {job.line.mode}
+    read_by_orm = [] if engine.numbered else orm_variables(tree, files)
+    urls = url_variables(engine, known, read_by_orm, [ENGINES[mode] for mode in rivals])
+    names, server = database_names(engine, urls), Server(engine, free_port(), os.urandom(12).hex())
+    env = part_variables(server, "0" if engine.numbered else DATABASE_NAME, dict(known))
+    env.update({variable: throwaway_url(server, urls[variable], name) for variable, name in names.items()})
+    refuse_override(tree, [job._replace(folder=folder) for folder in folders] + [*jobs], files, env)
+    launch = launch_for(server, job.line.image, deadline)
+    with serving(server, launch, deadline):
+        create = [*launch.inside, "sh", "-ec", engine.create, "sh", *sorted({DATABASE_NAME, *names.values()})]
+        if engine.create and (ran := execute(create, "/", launch.env, deadline)).code != 0:
+            raise Unavailable(f"{launch.origin} could not make a database: {as_text(ran.out).strip()[-400:]}")
+        yield env, launch.origin
+
+
+# --- Evidence ---
+
+EVIDENCE = "DONEGUARD_EVIDENCE"
+KEPT_RUNS = 10
+PLAYWRIGHT_OPTION = r""" (-c|--config|--reporter|--output)[ =]+('[^']*'|"[^"]*"|\S+)"""
+# Playwright compiles a config itself, so one text serves TypeScript, ES modules and CommonJS.
+PLAYWRIGHT_WRAPPER = """\
+// doneguard adds evidence to the project's config for one run, and then removes this file.
+import loaded from CONFIG_FILE
+
+const config = loaded.default ?? loaded
+const evidence = process.env.DONEGUARD_EVIDENCE
+const mode = (own, mode) => (typeof own === "object" ? { ...own, mode } : mode)
+const recording = (level) => ({
+  ...level,
+  outputDir: `${evidence}/results`,
+  preserveOutput: "always",
+  use: {
+    ...level.use,
+    screenshot: mode(level.use?.screenshot ?? config.use?.screenshot, "on"),
+    video: mode(level.use?.video ?? config.use?.video, "on"),
+    trace: mode(level.use?.trace ?? config.use?.trace, "retain-on-failure"),
+  },
+})
+const server = (own) => (process.env.CI ? { ...own, reuseExistingServer: false } : own)
+
+export default {
+  ...recording(config),
+  ...(config.projects && { projects: config.projects.map(recording) }),
+  ...(config.webServer && { webServer: [config.webServer].flat().map(server) }),
+  reporter: [["list"], ["html", { outputFolder: `${evidence}/report`, open: "never" }]],
+}
+"""
+BROWSER_SKIPS = {
+    r"Executable doesn't exist at|distribution '\S+' is not found": "a browser is missing: run `{program} install`",
+    r"Host system is missing dependencies": "the browser's libraries are missing: run `{program} install-deps`",
+    r"(\S+) is already used, make sure": "a dev server holds {0}, and it may not be reused for this run. Stop it",
+}
+
+
+def own_folder(root: str, kind: str) -> str:
+    """A folder in the project's .doneguard, which ignores itself from its first day. That is never done twice."""
+    if not exists(join(root, ".doneguard")):
+        write_file(join(root, ".doneguard", ".gitignore"), "*\n")
+    os.makedirs(join(root, ".doneguard", kind), exist_ok=True)
+    return join(root, ".doneguard", kind)
+
+
+def timestamp() -> str:
+    moment = time.time()
+    return time.strftime("%Y%m%dT%H%M%S", time.gmtime(moment)) + f".{int(moment % 1 * 1e6):06}Z"
+
+
+def evidence_folder(root: str) -> str:
+    folder = join(own_folder(root, "evidence"), timestamp())
+    os.makedirs(folder)
+    keep_newest(dirname(folder), KEPT_RUNS)
+    return folder
+
+
+@contextmanager
+def recording(line: Line, call: Call, folder: str) -> Iterator[Call]:
+    """The call with its `{evidence}` filled in, and for Playwright with a config that keeps evidence."""
+
+    def filled(piece: re.Match[str]) -> str:
+        quote = piece[0][0] if piece[0][0] in "'\"" else ""
+        return piece[0].replace("{evidence}", f'{quote}"${EVIDENCE}"{quote}')
+
+    command = re.sub(rf"{QUOTED}|\{{evidence\}}", filled, call.command)
+    named = [path.strip("'\"") for flag, path in re.findall(PLAYWRIGHT_OPTION, command) if flag in ("-c", "--config")]
+    home = join(folder, *named[:1])
+    configs = [join(home, name) for name in entries(home) if re.fullmatch(r"playwright\.config\.[cm]?[jt]s", name)]
+    config = home if isfile(home) else max(configs, default="")
+    if not config or not re.search(r"\bplaywright +test\b", command) or "{evidence}" in call.command:
+        yield call._replace(command=command)
+        return
+    wrapper = join(dirname(config), ".doneguard.playwright.config" + os.path.splitext(config)[1])
+    flags = ("--config", os.path.relpath(wrapper, folder))
+    with afterwards("rm", "-f", wrapper):
+        write_file(wrapper, PLAYWRIGHT_WRAPPER.replace("CONFIG_FILE", json.dumps("./" + basename(config))))
+        yield Call(re.sub(PLAYWRIGHT_OPTION, "", command), flags=flags)
+
+
+def check_browser(line: Line, output: str) -> None:
+    program = join(dirname(line.command.split()[0]), "playwright") if line.tool == "pytest" else "npx playwright"
+    for pattern, reason in BROWSER_SKIPS.items():
+        if found := re.search(pattern, output):
+            raise Unavailable(reason.format(*found.groups(), program=program))
+
+
+def with_evidence(outcome: Outcome, folder: str) -> Outcome:
+    """Add the pictures and page snapshots of the failures for the agent, and the way to the report for the person."""
+    files = sorted(path for path in walk(folder, ["report"]) if not re.search(r"-retry\d+/", path))
+    if not entries(folder):
+        remove(folder)
+        return outcome
+    failures = [path for path in files if re.search(r"test-failed|error-context|\(failed\)", path)]
+    shown = (failures or [path for path in files if path.endswith((".png", ".jpg"))]) if outcome.code else []
+    report = join(folder, "report")
+    where = f"Open the report: npx playwright show-report {shlex.quote(report)}" if isdir(report) else ""
+    return outcome._replace(evidence=where or f"Evidence: {folder}", exhibits=[join(folder, one) for one in shown[:6]])
+
+
+# --- Receipts ---
+
+MAX_RECEIPT = 8 * MB
+FRESH, STALE, MISSING, INVALID = "fresh", "stale", "missing", "invalid"
+HAS_PASSED = (PASSED, OLD, EMPTY)
+
+
+class Receipt(NamedTuple):
+    """What ran, on which content, and how it ended. A check or a label keeps only its latest one."""
+
+    slot: str
+    check: str
+    command: str
+    folder: str
+    status: str
+    code: int | None
+    time: float
+    output: str  # a hash
+    content: str  # the snapshot of the work tree
+    installed: str  # a hash of the stamps of the .env files and the dependencies
+    undisturbed: bool | None  # no file was written during the run; None if that is left to the reader to see
+    files: Sequence[str] = ()
+    whole: bool = False
+    old: str = ""
+    reason: str = ""
+    schema_version: int = FORMAT
+
+
+def slot_of(tree: Tree, job: Job) -> str:
+    """Where a job's receipt is kept. A label has a slot of its own kind, so it can never stand in for a check."""
+    line = job.line
+    subject = ("label", line.command) if line.mode == "receipt" else ("check", line, job.folder, job.databases)
+    return digest(tree.root, *subject)
+
+
+def label_job(label: str, scope: Scope) -> Job:
+    return Job(Line(("*",), "", "receipt", label, label, NEVER), "", (), scope)
+
+
+def signature(home: str, fields: Mapping[str, object]) -> str:
+    """A keyed hash, with a private key that is made on first use."""
+    path = join(home, "key")
+    with locked(path + ".lock", within(5)) if len(read_bytes(path) or b"") != 32 else ExitStack():
+        if len(read_bytes(path) or b"") != 32:
+            keep(path, os.urandom(32))
+    key = read_bytes(path) or os.urandom(32)
+    return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), key=key[:32], digest_size=32).hexdigest()
+
+
+def read_receipt(tree: Tree, slot: str) -> Receipt | None:
+    """The newest valid receipt. One made in an agent's sandbox is in the fallback state folder."""
+    found = []
+    for home in filter(is_private, state_homes()):
+        fields = read_json(join(home, relative(tree.store, state_home()), "receipts", slot), MAX_RECEIPT)
+        if fields and fields.pop("signature", "") == signature(home, fields) and fields["schema_version"] == FORMAT:
+            found += [Receipt(**fields)] * (fields["slot"] == slot)
+    return max(found, key=lambda receipt: receipt.time, default=None)
+
+
+def is_undisturbed(run: Run, job: Job, since: float, began: float) -> bool:
+    """Whether a job that began at some time surely saw the snapshot that was taken before it.
+
+    A file written while it ran may have been put back, unless a `command` line generated it.
+    """
+    versions = all_versions(run.tree, run.now)
+    written = written_since(run.tree, {*versions, *run.now.files}, since)
+    during = (path for path, when in written.items() if when >= began)
+    if any(job.line.mode != "command" or job.line.covers(path) for path in during):
+        return False
+    on_disk = identify(run.tree, written, None, run.now.head)[0]
+    return all(version == versions.get(path, "") for path, version in on_disk.items())
+
+
+def stamps_for(tree: Tree, job: Job) -> str:
+    return "" if job.line.mode == "cheats" else digest(installed_stamps(tree.root, job))
+
+
+def leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> None:
+    """A stop has no time to look at every file again, so it leaves that to whoever reads the receipt."""
+    job, tree = outcome.job, run.tree
+    receipt = Receipt(
+        slot=slot_of(tree, job),
+        check=job.line.name,
+        command=outcome.command,
+        folder=job.folder,
+        status=outcome.status,
+        code=outcome.code,
+        time=time.time(),
+        output=digest(outcome.output),
+        content=save_snapshot(tree, run.now),
+        installed=installed,
+        undisturbed=is_undisturbed(run, job, run.now.time, began) if run.deadline == NEVER else None,
+        files=job.files,
+        whole=job.whole,
+        old=job.scope.old.key,
+        reason=outcome.reason,
+    )
+    fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
+    if not keep(path, {**fields, "signature": signature(state_home(), fields)}):
+        remove(path)
+
+
+def is_fresh(run: Run, job: Job, receipt: Receipt) -> bool:
+    """Whether the work tree holds what the receipt covers. A commit since then changes nothing."""
+    key, scanned, _ = receipt.content.split("@")
+    if key != run.now.key:
+        covered = load_snapshot(run.tree, receipt.content)
+        if not covered or covered.head == run.now.head or changed_files(run.tree, covered, run.now):
+            return False
+    if receipt.undisturbed is False or receipt.installed != stamps_for(run.tree, job):
+        return False
+    return receipt.undisturbed or is_undisturbed(run, job, float(scanned), float(scanned))
+
+
+def reused(run: Run, job: Job) -> Outcome | None:
+    """The outcome of a fresh pass of this very question."""
+    receipt = read_receipt(run.tree, slot_of(run.tree, job)) if run.reuse else None
+    if not receipt or receipt.status != PASSED or (job.line.mode == "cheats" and receipt.reason):
+        return None
+    same = (tuple(receipt.files), receipt.whole, receipt.old) == (job.files, job.whole, job.scope.old.key)
+    if same and 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600) and is_fresh(run, job, receipt):
+        return Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command, cached=True)
+    return None
+
+
+def covers(receipt: Receipt, job: Job) -> bool:
+    """Whether a run answered at least this job's question. One that excused old errors holds for its old state."""
+    same_call = job.line.mode in ("receipt", "filter", "command", "e2e") and receipt.code == 0
+    wide_enough = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
+    return same_call or (wide_enough and (not receipt.code or receipt.old == job.scope.old.key))
+
+
+def standing(run: Run, job: Job) -> str:
+    """What the receipts say of a job: fresh, stale, missing, invalid, failed or skipped."""
+    slot = slot_of(run.tree, job)
+    receipt = read_receipt(run.tree, slot)
+    if not receipt:
+        return INVALID if exists(join(run.tree.store, "receipts", slot)) else MISSING
+    if not is_fresh(run, job._replace(folder="") if job.line.mode == "receipt" else job, receipt):
+        return STALE
+    return receipt.status if receipt.status not in HAS_PASSED else FRESH if covers(receipt, job) else MISSING
+
+
+def capture_hint(tree: Tree, job: Job) -> str:
+    earlier = read_receipt(tree, slot_of(tree, job))
+    return f"doneguard capture --label {shlex.quote(job.line.command)} -- {earlier.command if earlier else 'COMMAND'}"
+
+
+def receipt_job(run: Run, job: Job) -> Outcome:
+    """The `receipt` line, which runs nothing."""
+    state = standing(run, job)
+    if state == FRESH:
+        return Outcome(job, PASSED, code=0)
+    advice = f"After your last edit, run the command that this label stands for:\n{capture_hint(run.tree, job)}"
+    return Outcome(job, FAILED, "its command failed" if state == FAILED else f"its receipt is {state}", advice)
+
+
+def redacted_stream(
+    chunks: Iterable[tuple[int, bytes]], known: Sequence[tuple[str, str]]
+) -> Iterator[tuple[int, bytes]]:
+    """Output as it comes, without secrets. A line or a private key is held back until it is whole."""
+    held = {0: b"", 1: b""}
+    for index, chunk in chain(chunks, [(0, b""), (1, b"")]):
+        data = held[index] + chunk
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if data.rfind(b"-----BEGIN") > data.rfind(b"-----END", 0, end):
+            end = data.rfind(b"-----BEGIN")
+        end = end if chunk and len(data) - end < MB else len(data)
+        held[index] = data[end:]
+        yield index, os.fsencode(redact(os.fsdecode(data[:end]), known))
+
+
+def capture(run: Run, label: str, argv: Sequence[str]) -> int:
+    """Run any command with its output shown, and leave a receipt under a label."""
+    job, began, output = label_job(label, Scope(run.now, ())), time.time(), hashlib.sha256()
+    installed = stamps_for(run.tree, job)
+    known = variables(run.tree.root, relative(os.path.realpath("."), run.tree.root))
+    command = redact(printable(shlex.join(argv)), known)
+    remove(join(run.tree.store, "receipts", slot_of(run.tree, job)))
+    with running(
+        ["/bin/sh", "-c", 'exec "$@"', "doneguard", *argv], ".", {}, stdin=None, stderr=subprocess.PIPE
+    ) as ran:
+        for index, data in redacted_stream(output_of(ran, NEVER), known):
+            output.update(data)
+            stream = (sys.stdout, sys.stderr)[index].buffer
+            stream.write(data)
+            stream.flush()
+    code = ran.returncode if ran.returncode >= 0 else 128 - ran.returncode
+    outcome = Outcome(job, FAILED if code else PASSED, output=output.hexdigest(), code=code, command=command)
+    leave_receipt(run, outcome, began, installed)
+    return code
+
+
 # --- Runner ---
 
 ACTIVE = "DONEGUARD_ACTIVE"
@@ -3927,25 +4649,32 @@ class Attempt(NamedTuple):
     problems: list[Problem]
     partial: bool
     command: str
+    evidence: str = ""
 
 
 def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
     """Run a job's command in one place. Raises Unavailable if its tool is missing or its time runs out."""
     tree, tool = run.tree, tool_of(job.line)
-    real = place.root == tree.root
+    real = place.root == tree.origin
     name = digest(tool.lane or job.key, job.folder, real)
     home, folder = join(tree.store, "caches", name), join(place.root, job.folder).rstrip("/")
     if not isdir(folder):
         raise Unavailable(f"its folder {job.folder} does not exist")
-    calls = tool.calls(call, folder, home)
+    calls, env = tool.calls(call, folder, home), {**CHECK_ENV, ACTIVE: tree.origin}
     with ExitStack() as stack:
         if real and calls[0].builds:
             place = copy_place(tree, job, stack.enter_context(copy_of(tree, run.now, NEVER)), place.env)
         if tool.lane or tool.caches is fresh_mypy_cache:
             stack.enter_context(locked(join(tree.store, "locks", name), run.deadline))
+        if job.line.mode == "e2e":
+            env[EVIDENCE] = evidence_folder(place.root if place.is_old else tree.origin)
+            calls = [stack.enter_context(recording(job.line, call, folder))]
         caches = fresh_bytecode if tool.caches is no_caches and has_python(job) else tool.caches
-        env = {**CHECK_ENV, ACTIVE: tree.root, **stack.enter_context(caches(tree, job, place, home)), **place.env}
-        return read_runs(job, place, *run_calls(run, job, calls, Place(place.root, env)))
+        env.update(stack.enter_context(caches(tree, job, place, home)))
+        # Without CI a running dev server may be reused, which is right only for today's code on its usual database.
+        unset = {"CI": None} if job.line.mode == "e2e" and real and not job.databases else {}
+        runs, command = run_calls(run, job, calls, Place(place.root, {**env, **unset, **place.env}))
+        return read_runs(job, place, runs, command)._replace(evidence=env.get(EVIDENCE, ""))
 
 
 def has_python(job: Job) -> bool:
@@ -3975,13 +4704,17 @@ def out_of_time(line: Line, own_limit: bool) -> str:
 def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Attempt:
     code = next((ran.code for ran in runs if ran.code), 0)
     raw = as_text(b"".join(ran.out for ran in runs)[-MAX_OUTPUT:]).rstrip()
-    known = variables(place.root, job.folder) if raw else []
+    known = variables(place.root, job.folder)
+    known += [(name, value) for name, value in place.env.items() if value]
+    command = redact(command, known)
     output = redact(printable(raw), known) if raw else ""
     if job.line.tool == "mypy" and re.search(BROKEN_CONFIG, output):
         code = code or 1
     if not code:
         return Attempt(0, output, [], False, command)
     check_installed(job, code, output)
+    if job.line.mode == "e2e":
+        check_browser(job.line, output)
     if is_test_line(job.line):
         problems = parse_tests(output, place.root, job.folder)
     else:
@@ -3989,7 +4722,7 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
     crashed = code < 0 or code > 128 or sum(len(ran.out) for ran in runs) >= MAX_OUTPUT
     misconfigured = any(not one.is_test and one.path.endswith(SETTINGS_ENDINGS) for one in problems)
     hidden = stopped_early(output) or misconfigured or " && " in tool_call(job.line.command)
-    return Attempt(code, output, [] if crashed else problems, hidden, redact(command, known))
+    return Attempt(code, output, [] if crashed else problems, hidden, command)
 
 
 def check_installed(job: Job, code: int, output: str) -> None:
@@ -4018,7 +4751,7 @@ def old_problems(
     versions = versions_at(tree, old, [earlier.get(path, path) for path in call.files])
     asked = call._replace(files=tuple(path for path, version in versions.items() if version))
     seen = read_json(baseline_path(tree, job, asked, old.key, old.time))
-    path = baseline_path(tree, job, asked, old.key, installed_stamps(tree.root, job))
+    path = baseline_path(tree, job, asked, old.key, installed_stamps(tree.origin, job))
     record = seen or (read_json(path) if run.reuse else {})
     if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in record.get("problems", [0])):
         return record
@@ -4037,14 +4770,17 @@ def old_problems(
 def attempt_on(run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call) -> Attempt:
     """Run a job on a copy of another state, with databases of its own."""
     until = snapshot.time or int(git_line(run.tree.top, "log", "-1", "--format=%ct", snapshot.head) or 0) + 1
-    with copy_of(run.tree, snapshot, until) as root:
-        return attempt(run, job, call, copy_place(run.tree, job, root, {}))
+    with copy_of(run.tree, snapshot, until) as root, ExitStack() as servers:
+        copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
+        env, outcomes = set_up(copy, above, [*above, job], {}, servers)
+        check_ready(outcomes)
+        return attempt(run, job, call, place_for(copy, job, env)._replace(is_old=True))
 
 
 def judge(run: Run, job: Job, call: Call, done: Attempt, above: Sequence[Job]) -> Outcome:
     """Sort a failure's problems into new and old. What can't be shown to be old is new."""
     failed = Outcome(job, FAILED, "", done.output, code=done.code, new=done.problems, command=done.command)
-    if not done.problems or job.line.mode == "command":
+    if not done.problems or job.line.mode in ("command", *DATABASE_MODES):
         return failed._replace(reason="" if done.problems else f"exit code {done.code}")
     renamed = renames(run.tree, job.scope.old, job.scope.changed)
     before = old_problems(run, job, call, renamed, partial(attempt_on, run, job, job.scope.old, above))
@@ -4052,7 +4788,7 @@ def judge(run: Run, job: Job, call: Call, done: Attempt, above: Sequence[Job]) -
     touched = set(job.scope.changed)
     near = [problem for problem in old if problem.is_test or problem.path in touched]
     if new:
-        output = "\n".join(problem.text for problem in new) if old else done.output
+        output = "\n".join(problem.text for problem in new) if old or job.line.tool == "playwright" else done.output
         return failed._replace(reason=caveats(done, before, len(old)), output=output, new=new, old=near)
     shown = "\n".join(problem.text for problem in near or old)
     if done.partial:
@@ -4098,11 +4834,11 @@ def check_job(run: Run, job: Job, call: Call, place: Place, above: Sequence[Job]
     if done.code and call.subset and only_coverage and tool_of(job.line).everything is not None:
         # No test failed, so the cause may be the subset itself, as with a coverage floor.
         return check_job(run, job, whole_suite(job.line), place, above)
-    if job.line.mode == "filter" and place.root == run.tree.root:
+    if job.line.mode == "filter" and place.root == run.tree.origin:
         note_baseline(run, job, call, done, run.now.files)
-    if done.code:
-        return judge(run, job, call, done, above)
-    return Outcome(job, PASSED, "", done.output, code=0, command=done.command)
+    passed = Outcome(job, PASSED, "", done.output, code=0, command=done.command)
+    outcome = judge(run, job, call, done, above) if done.code else passed
+    return with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
 def note_baseline(run: Run, job: Job, call: Call, done: Attempt, watched: Iterable[str]) -> None:
@@ -4111,25 +4847,44 @@ def note_baseline(run: Run, job: Job, call: Call, done: Attempt, watched: Iterab
         keep(baseline_path(run.tree, job, call, run.now.key, run.now.time), baseline_record(done))
 
 
-def outcome_of(run: Run, job: Job, place_for: Callable[[], Place], above: Sequence[Job]) -> Outcome:
-    if job.line.mode == "cheats":
-        return scan_job(run, job)
-    call = call_for(run.tree, run.now, job)
-    if not call:
-        return Outcome(job, EMPTY, "no related tests" if is_test_line(job.line) else "no files to check")
-    return check_job(run, job, call, place_for(), above)
+def place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> Place:
+    tree = run.tree
+    return Place(tree.root, env) if tree.root == tree.origin else copy_place(tree, job, tree.root, env)
 
 
-def perform(run: Run, job: Job, place_for: Callable[[], Place], above: Sequence[Job] = ()) -> Outcome:
-    """Run one job to its outcome. The place is asked for only when there is something to run."""
+def outcome_of(run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]], above: Sequence[Job]) -> Outcome:
+    """`env_for` is called only when there is something to run, because it starts the databases above the job."""
+    try:
+        if job.line.mode == "cheats":
+            return scan_job(run, job)
+        if job.line.command == "-":
+            return Outcome(job, PASSED)
+        call = call_for(run.tree, run.now, job)
+        if not call:
+            return Outcome(job, EMPTY, "no related tests" if is_test_line(job.line) else "no files to check")
+        return check_job(run, job, call, place_for(run, job, env_for()), above)
+    except (Unavailable, OSError) as error:
+        return Outcome(job, SKIPPED, redact(str(error)))
+
+
+def perform(
+    run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]] = dict, above: Sequence[Job] = ()
+) -> Outcome:
+    """Take one job to its outcome. A fresh pass is reused, and a run in the real work tree leaves a receipt."""
     if run.watch:
         run.watch(job, None)
-    began = time.monotonic()
-    try:
-        outcome = outcome_of(run, job, place_for, above)
-    except (Unavailable, OSError) as error:
-        outcome = Outcome(job, SKIPPED, str(error))
-    return announce(run, outcome._replace(seconds=time.monotonic() - began))
+    began, started = time.time(), time.monotonic()
+    if job.line.mode == "receipt":
+        outcome = receipt_job(run, job)
+    elif run.tree.root != run.tree.origin:
+        outcome = outcome_of(run, job, env_for, above)
+    elif cached := reused(run, job):
+        outcome = cached
+    else:
+        installed = stamps_for(run.tree, job)
+        outcome = outcome_of(run, job, env_for, above)
+        leave_receipt(run, outcome, began, installed)
+    return announce(run, outcome._replace(seconds=time.monotonic() - started))
 
 
 def announce(run: Run, outcome: Outcome) -> Outcome:
@@ -4148,9 +4903,73 @@ def stages(jobs: Iterable[Job]) -> list[list[Job]]:
     return groups
 
 
+def set_up(
+    run: Run, databases: Sequence[Job], jobs: Sequence[Job], env: Mapping[str, str | None], servers: ExitStack
+) -> tuple[dict[str, str | None], list[Outcome]]:
+    """Start the servers of some database jobs, then migrate and seed each. It ends at the first that does not pass."""
+    env, origins, outcomes, started = dict(env), {}, [], time.monotonic()
+    for job in {job.line: job for job in databases}.values():
+        if run.watch:
+            run.watch(job, None)
+        try:
+            redirects, origins[job.line] = servers.enter_context(throwaway(run, job, jobs))
+        except (Unavailable, OSError) as error:
+            return env, [announce(run, Outcome(job, SKIPPED, str(error)))]
+        env.update(redirects)
+    for job in databases:
+        outcome = outcome_of(run, job, lambda: {**env, "NODE_ENV": "test"}, ())
+        reason = "; ".join(filter(None, [outcome.reason, origins[job.line]]))
+        outcomes.append(announce(run, outcome._replace(reason=reason, seconds=time.monotonic() - started)))
+        started = time.monotonic()
+        if outcome.status != PASSED:
+            break
+    return env, outcomes
+
+
+def check_ready(databases: Iterable[Outcome]) -> None:
+    for outcome in databases:
+        if outcome.status != PASSED:
+            cause = "failed" if outcome.status == FAILED else f"was skipped: {outcome.reason}"
+            raise Unavailable(f"not run, because {outcome.job.label} {cause}")
+
+
+def run_in_order(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
+    """The jobs from the first database line on. A database that no job needed is not started, and has no outcome."""
+    outcomes: list[Outcome] = []
+    above: list[Job] = []
+    env: dict[str, str | None] = {}
+
+    def env_for() -> Mapping[str, str | None]:
+        databases = [outcome for outcome in outcomes if outcome.job.line.mode in ENGINES]
+        check_ready(databases)
+        redirects, started = set_up(run, above[len(databases) :], jobs, env, servers)
+        env.update(redirects)
+        outcomes.extend(started)
+        check_ready(started)
+        return env
+
+    with ExitStack() as servers:
+        for job in jobs:
+            if job.line.mode in ENGINES:
+                above.append(job)
+                continue
+            count = len(outcomes)
+            outcome = perform(run, job, env_for, above)
+            waited = sum(database.seconds for database in outcomes[count:])
+            outcomes.append(outcome._replace(seconds=outcome.seconds - waited))
+    return sorted(outcomes, key=lambda outcome: jobs.index(outcome.job))
+
+
 def run_jobs(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
-    tasks = ([partial(perform, run, job, partial(Place, run.tree.root)) for job in stage] for stage in stages(jobs))
-    return [outcome for stage in tasks for outcome in side_by_side(stage)]
+    first = next((index for index, job in enumerate(jobs) if job.line.mode in ENGINES), len(jobs))
+    tasks = ([partial(perform, run, job) for job in stage] for stage in stages(jobs[:first]))
+    return [outcome for stage in tasks for outcome in side_by_side(stage)] + run_in_order(run, jobs[first:])
+
+
+@contextmanager
+def run_on_copy(run: Run, snapshot: Snapshot, ignored_until: float) -> Iterator[Run]:
+    with copy_of(run.tree, snapshot, ignored_until) as root:
+        yield run._replace(tree=run.tree._replace(root=root), now=snapshot)
 
 
 def take_baselines(run: Run, lines: Sequence[Line]) -> None:
@@ -4168,6 +4987,111 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
                 note_baseline(run, job, call, done, files)
 
 
+# --- Claims ---
+
+SUCCESS = r"pass(?:es|ed|ing)?|green|clean(?:ly)?|succe\w+|happy|ok\b|[✓✅]"
+# For each kind of claim: how an agent names it, and the commands that can back it.
+CLAIMS = {
+    "tests": (r"tests?|specs?|suite|pytest|vitest|jest", r"\S*(?:test|jest|mocha|rspec|spec|tox)|\S+ (?:\S+ )*?test\b"),
+    "types": (
+        r"types?(?:[ -]?check\w*)?|tsc|mypy|pyright",
+        r"\S*(?:tsc|mypy|pyright|type-?check|types|compile)|go vet|cargo (?:check|clippy)|swift build",
+    ),
+    "lint": (r"(?:es)?lint\w*|ruff|clippy|biome", r"\S*(?:lint|ruff|biome|flake8|rubocop)|go vet|cargo clippy"),
+    "build": (r"builds?|compil\w+", r"\S*(?:build|compile)|\S+ (?:build|package|assemble)|cargo check|make$"),
+}
+HEDGE = r"(?i)\b(not|never|should|would|might|may|if|once|until|unless|whether|make|ensure|fail\w*|will|to)\b|n['’]t|\?"
+
+
+def claims_in(message: str) -> list[str]:
+    """The kinds of check that a message says have passed. Code, wishes and denials claim nothing."""
+    prose = re.sub(r"(?s)```.*?```", "", message[-20_000:])
+    prose = re.sub(
+        r"(?i)\b(?:no|0|zero|without) (?:new )?((?:\w+ )?)(?:errors?|failures?|failed|warnings?)", r"\1 ok", prose
+    )
+    clauses = [clause for clause in re.split(r"[.!;](?:\s|$)|\n|,? but ", prose) if not re.search(HEDGE, clause)]
+    shape = rf"(?i)\b(?:NAME)\b[^\n]{{0,40}}?(?<![a-z])(?:{SUCCESS})|\bpass(?:es|ed|ing) (?:\w+ ){{0,3}}(?:NAME)\b"
+    patterns = {kind: shape.replace("NAME", names) for kind, (names, _) in CLAIMS.items()} if clauses else {}
+    return [kind for kind, pattern in patterns.items() if any(re.search(pattern, clause) for clause in clauses)]
+
+
+def can_back(kind: str, command: str) -> bool:
+    call = tool_call(command)
+    return not re.match(r"(echo|printf|true|cat)\b", call) and bool(re.match(CLAIMS[kind][1], call))
+
+
+def unverified_claims(run: Run, message: str, outcomes: Sequence[Outcome]) -> list[str]:
+    """The claims that neither this stop's checks nor a fresh receipt back."""
+    claims = claims_in(message) if re.search(f"(?i){SUCCESS}|no ", message) else []
+    slots = entries(join(run.tree.store, "receipts")) if claims else []
+    passes = [receipt for slot in slots if (receipt := read_receipt(run.tree, slot)) and receipt.status == PASSED]
+
+    def is_backed(kind: str) -> bool:
+        lines = ((one, one.job.line) for one in outcomes if one.status != EMPTY and one.job.line.mode != "receipt")
+        ran = [one for one, line in lines if can_back(kind, line.command) or (kind == "tests" and is_test_line(line))]
+        if ran:
+            return all(outcome.status == PASSED and not outcome.code for outcome in ran)
+        fitting = (receipt for receipt in passes if receipt.code == 0 and can_back(kind, receipt.command))
+        asked = label_job("", Scope(run.now, ()))
+        return any(is_fresh(run, asked._replace(folder=receipt.folder), receipt) for receipt in fitting)
+
+    return [kind for kind in claims if not is_backed(kind)]
+
+
+def tests_in(path: str, text: str) -> list[Unit]:
+    with suppress(SyntaxError, ValueError, RecursionError):
+        return [unit for unit in changed_units(source_of(path, ""), source_of(path, text))[1] if unit.is_test]
+    return []
+
+
+def names_test(problem: Problem, test: Unit) -> bool:
+    """Whether a failure's heading is about a test. A title with placeholders is known by its longest fixed part."""
+    heading = "\n".join(problem.text.splitlines()[: 2 if problem.text.startswith("test at") else 1])
+    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
+    named = re.search(rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])" if fixed == test.name else re.escape(fixed), heading)
+    return problem.path in ("", test.path) and bool(named)
+
+
+def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
+    """Run a job's new and changed tests on the old source, and say which of them pass there too."""
+    tree, old = run.tree, job.scope.old
+    support = [path for path in job.scope.changed if source_of(path, "").is_test_code]
+    files = [path for path in job.files if path in support and source_of(path, "").has_tests]
+    tests = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
+    before = {test.text for path, text in texts_at(tree, old, files).items() for test in tests_in(path, text)}
+    new = [test for test in tests if test.text not in before and not re.search("skip|todo", test.code[: test.body])]
+    if not new:
+        return []
+    takes_files = selects_tests(job.line) or "{test" in job.line.command
+    call = Call(job.line.command, tuple(sorted({test.path for test in new})) * takes_files, subset=takes_files)
+    try:
+        done = attempt_on(run, job, overlay(tree, old, versions_at(tree, run.now, support)), above, call)
+    except Unavailable as error:
+        return [f"Unknown: {job.label} could not run on the old source: {error}"]
+    if ran_no_test(done.output) or (done.code and not done.problems):
+        return [f"Unknown: {job.label} gave no result for single tests on the old source."]
+    # A failure that names no test is a file that did not load, or a package that did not compile.
+    nameless = [one for one in done.problems if not any(names_test(one, test) for test in tests)]
+    unloaded = {one.path if one.is_test else "" for one in nameless if not one.text.startswith("FAIL\t")}
+    loaded = (test for test in new if unloaded.isdisjoint((test.path, "")))
+    idle = [test for test in loaded if not any(names_test(problem, test) for problem in done.problems)]
+    said = [f"Proves nothing: {test.path}:{test.line} '{test.name}' passes on the old source too." for test in idle]
+    proven = (
+        f"{job.label}: {len(new) - len(idle)} of {counted(len(new), 'new or changed test')} failed on the old source."
+    )
+    return [*said, proven]
+
+
+def prove_jobs(run: Run, jobs: Sequence[Job]) -> list[str]:
+    tested = (
+        (job, jobs[:index]) for index, job in enumerate(jobs) if is_test_line(job.line) and job.line.mode != "e2e"
+    )
+    said = [
+        text for job, above in tested for text in prove(run, job, [one for one in above if one.line.mode in ENGINES])
+    ]
+    return said or ["No new or changed test was found in a test file, so there is nothing to prove."]
+
+
 # --- Rendering ---
 
 SIGNS = {PASSED: ("✓", 32), FAILED: ("✗", 31), SKIPPED: ("-", 33), OLD: ("!", 33), EMPTY: ("-", 2)}
@@ -4175,6 +5099,8 @@ BLOCK_START = "doneguard: not done yet."
 MAX_MESSAGE = 8500  # bytes; Codex cuts the middle out of a reason of about 10,000
 MAX_SHOWN = 50_000
 MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
+MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
+COMMAND_SIGNS = ":,"
 OLD_ADVICE = "This was already failing before your changes. Fix it if it is part of your task; if not, leave it."
 KEEP_ADVICE = "If one of these is right as it is, keep it and say why in your answer. The person will be told."
 SHORTCUT_ADVICE = {
@@ -4244,6 +5170,8 @@ def block_section(outcome: Outcome, head: str) -> tuple[str, str]:
     lines += [f"- {group}: {SHORTCUT_ADVICE[group]}" for group in dict.fromkeys(one.group for one in outcome.findings)]
     lines += [KEEP_ADVICE] * bool(outcome.findings)
     lines += [OLD_ADVICE] * (outcome.status != FAILED and bool(outcome.old))
+    kinds = (("Page snapshot" if path.endswith(".md") else "Screenshot", path) for path in outcome.exhibits)
+    lines += [f"{kind}: {one_line(path)}" for kind, path in kinds]
     if outcome.command:
         lines.append(f"Run it again with: {rerun_command(outcome, head)}")
     return "\n".join(lines), details(outcome)
@@ -4265,9 +5193,15 @@ def full_log(outcomes: Iterable[Outcome]) -> bytes:
     return "".join(parts).encode("utf-8", "replace")
 
 
+def clean_label(outcome: Outcome) -> str:
+    """A passed check's name. An installed database server says its version, since the config asked for an image."""
+    installed = re.match(r"(.*), as installed", outcome.reason) if outcome.job.line.mode in ENGINES else None
+    return one_line(outcome.job.label) + (f" ({installed[1]})" if installed else " (cached)" * outcome.cached)
+
+
 def person_note(outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[str]) -> str:
     """What the person is told when the agent may stop: one line if all is well, and one more for each exception."""
-    clean = [one_line(one.job.label) + " (cached)" * one.cached for one in outcomes if is_clean(one)]
+    clean = [clean_label(outcome) for outcome in outcomes if is_clean(outcome)]
     lines = [f"✓ {' · '.join(clean)} ({seconds:.1f} s)"] if clean and not having(FAILED, outcomes) else []
     for outcome in (outcome for outcome in outcomes if not is_clean(outcome)):
         firsts = [one_line(problem.text.strip().partition("\n")[0])[:200] for problem in (*outcome.new, *outcome.old)]
@@ -4291,7 +5225,7 @@ def terminal_text(outcomes: Sequence[Outcome], remarks: Sequence[str], colour: b
     lines = []
     for outcome in outcomes:
         lines.append(terminal_line(outcome, width, colour))
-        body = "\n".join(filter(None, [shortened(details(outcome), MAX_SHOWN), outcome.evidence]))
+        body = "\n".join(filter(None, [shortened(details(outcome), MAX_SHOWN), *outcome.exhibits, outcome.evidence]))
         lines += [f"  │ {line}".rstrip() for line in body.splitlines()]
     counts = Counter(outcome.status for outcome in outcomes)
     summary = ", ".join(f"{counts[status]} {status}" for status in SIGNS if counts[status])
@@ -4336,6 +5270,7 @@ def outcome_json(outcome: Outcome) -> dict[str, Any]:
         "cached": outcome.cached,
         "reason": outcome.reason,
         "output": shortened(outcome.output, MAX_SHOWN),
+        "evidence": list(outcome.exhibits),
     }
 
 
@@ -4379,6 +5314,27 @@ def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
     return "\n\n".join(parts)
 
 
+def annotation_lines(outcomes: Iterable[Outcome], prefix: str) -> list[str]:
+    """GitHub's workflow commands that put each error and shortcut on its file and line."""
+
+    def escaped(text: str, special: str) -> str:
+        return re.sub(f"[%\r\n{special}]", lambda sign: f"%{ord(sign[0]):02X}", printable(text))
+
+    rows: list[tuple[str, str, str, int, str]] = []
+    for outcome in outcomes:
+        label, failed = outcome.job.label, outcome.status == FAILED
+        levels = {"block": "error" if failed else "warning", "note": "notice"}
+        rows += [("error", label, problem.path, problem.line, problem.text) for problem in outcome.new]
+        rows += [(levels[one.severity], one.group, one.path, one.line, one.message) for one in outcome.findings]
+        if failed and not (outcome.new or outcome.findings):
+            rows.append(("error", label, "", 0, details(outcome) or outcome.reason))
+    return [
+        f"::{level} {f'file={escaped(join(prefix, path), COMMAND_SIGNS)},line={line or 1},' if path else ''}"
+        f"title={escaped('doneguard ' + title, COMMAND_SIGNS)}::{escaped(shortened(text, 2000), '')}"
+        for level, title, path, line, text in rows[:MAX_ANNOTATIONS]
+    ]
+
+
 def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
     """A block counts as fixed when the blocks in a row that it belongs to end in a pass of the checks that failed."""
     sessions: dict[str, list[list[Any]]] = {}
@@ -4419,6 +5375,10 @@ RESULT_WORDS = {
 }
 
 
+def claims_remark(kinds: Sequence[str]) -> str:
+    return f"unverified: the agent reports a pass of {', '.join(kinds)}. It may be true, but doneguard did not see one."
+
+
 def ago(moment: float) -> str:
     seconds = max(0, time.time() - moment)
     size, unit = next(
@@ -4427,9 +5387,163 @@ def ago(moment: float) -> str:
     return counted(int((seconds + 1) // size), unit) + " ago"
 
 
+# --- Incidents ---
+
+KEPT_PAGES = 20
+MAX_RECORDED = 10_000  # bytes of one check's output
+UNKNOWN = "unknown"
+PAGE = """\
+<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>doneguard incident</title>
+<style>
+:root { color-scheme: light dark; --line: #8885; --bad: #c62828; --good: #1b7a35; --odd: #8a6100 }
+@media (prefers-color-scheme: dark) { :root { --bad: #ff8a80; --good: #7bd88f; --odd: #e8c15a } }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+section { border: 1px solid var(--line); border-radius: 8px; margin: 1rem 0; padding: 0 1rem .5rem }
+table { border-collapse: collapse; width: 100% }
+th, td { border-bottom: 1px solid var(--line); padding: .3rem .6rem .3rem 0; text-align: left; vertical-align: top }
+pre { background: #8881; border-radius: 6px; padding: .6rem; white-space: pre-wrap; font-size: 13px }
+pre, p, td:first-child { overflow-wrap: anywhere } td + td, th { white-space: nowrap } h3 { margin: .6rem 0 }
+img { max-width: min(100%, 36rem); border: 1px solid var(--line) }
+.failed, .block, .released { color: var(--bad) } .passed, .pass { color: var(--good) }
+.skipped, .old, .kept, .inconclusive, .claim { color: var(--odd) }
+</style>
+<h1>doneguard incident</h1>
+"""
+
+
+def failure_titles(outcome: Outcome) -> dict[str, str]:
+    """A key and a line for each new failure. One that we could not read is known by the end of its output."""
+    if outcome.status == FAILED and not outcome.new:
+        return {digest(outcome.job.label, normalised(outcome.output[-4000:], "\0")): outcome.reason}
+    return {min(problem_keys(outcome.job, [one])): one.text.strip().partition("\n")[0][:300] for one in outcome.new}
+
+
+def check_record(outcome: Outcome) -> dict[str, Any]:
+    shortcuts = {one.key: finding_line(one) for one in outcome.findings if one.severity == "block"}
+    failures = {**failure_titles(outcome), **shortcuts}
+    return {
+        **outcome_json(outcome),
+        "label": outcome.job.label,
+        "output": shortened(details(outcome), MAX_RECORDED),
+        "failures": dict(islice(failures.items(), 50)),
+        "complete": outcome.status in (PASSED, OLD) or (0 < len(outcome.new) <= 50 and "early" not in outcome.reason),
+    }
+
+
+def record_stop(run: Run, session: str, scope: Scope, outcomes: Sequence[Outcome], facts: Mapping[str, object]) -> None:
+    """Keep what a stop found, and the two states that it compared. No command is kept."""
+    record = {
+        **facts,
+        "files": [redact(one_line(path)) for path in scope.changed[:200]],
+        "changed": len(scope.changed),
+        "checks": [check_record(outcome) for outcome in outcomes],
+        "state": save_snapshot(run.tree, run.now),
+        "old": save_snapshot(run.tree, scope.old),
+    }
+    append_record(join(run.tree.store, "stops", session + ".jsonl"), record)
+
+
+def latest_stops(tree: Tree) -> list[dict[str, Any]]:
+    paths = [join(tree.store, "stops", name) for name in entries(join(tree.store, "stops"))]
+    stops = [stop for stop in read_records(max(paths, key=changed_at, default="")) if stop.get("version") == FORMAT]
+    if not stops:
+        raise UserError("no stop has been checked in this project in the last 7 days, so there is no incident to show")
+    return stops
+
+
+def failure_history(stops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For each failure: the first stop that shows it, and the nearest stops before and after that show its absence."""
+    history: dict[str, dict[str, Any]] = {}
+    last_clear: dict[str, int] = {}
+    for number, stop in enumerate(stops, 1):
+        for check in stop["checks"]:
+            label = check["label"]
+            for key, title in check["failures"].items():
+                first = {"failure": title, "check": label, "first_seen": number}
+                history.setdefault(key, {**first, "last_absent": last_clear.get(label, UNKNOWN)})["gone"] = UNKNOWN
+            for key, entry in history.items() if check["complete"] else ():
+                if entry["check"] == label and entry["gone"] == UNKNOWN and key not in check["failures"]:
+                    entry["gone"] = number
+            last_clear.update({label: number} if check["complete"] else {})
+    still = {key for check in stops[-1]["checks"] for key in check["failures"]}
+    return [{**entry, "gone": "still there"} if key in still else entry for key, entry in history.items()]
+
+
+def tag(name: str, text: object, style: str = "") -> str:
+    """An element that holds text, whatever is in it."""
+    from html import escape
+
+    return f'<{name} class="{escape(style)}">{escape(printable(str(text)))}</{name}>'
+
+
+def picture(path: str) -> str:
+    from base64 import b64encode
+
+    data = read_bytes(path, 2 * MB)
+    if data is None:
+        return tag("p", "Its screenshot is no longer kept, or is too large to show.")
+    return f'<p><img alt="The page when the test failed" src="data:image/png;base64,{b64encode(data).decode()}"></p>'
+
+
+def stop_html(number: int, stop: Mapping[str, Any]) -> Iterator[str]:
+    more = stop["changed"] - len(stop["files"])
+    yield "<section>" + tag("h2", f"Stop {number}: {RESULT_WORDS.get(stop['result'], stop['result'])}", stop["result"])
+    yield tag("p", f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(stop['time']))}, {stop['agent']}")
+    yield tag("p", f"Changed: {', '.join(stop['files']) or 'nothing'}" + f" and {more} more" * bool(more))
+    yield tag("p", claims_remark(stop["unverified"]), "claim") if stop["unverified"] else ""
+    for check in stop["checks"]:
+        result = ": ".join(filter(None, ["cached" if check["cached"] else check["status"], check["reason"]]))
+        style = OLD if check["failures"] and check["status"] == PASSED else check["status"]
+        yield tag("h3", f"{SIGNS[style][0]} {check['label']} {result} ({check['seconds']:.1f} s)", style)
+        yield tag("pre", check["output"]) if check["output"] else ""
+        yield from (picture(path) for path in check["evidence"] if path.endswith((".png", ".jpg")))
+    yield "</section>"
+
+
+def incident_html(stops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    history = failure_history(stops)
+    yield PAGE + tag("p", f"The latest session: {counted(len(stops), 'stop')}, {counted(len(history), 'failure')}.")
+    titles = {"failure": "Failure", "check": "Check", "last_absent": "Last absent", "first_seen": "First seen"}
+    titles["gone"] = "Gone"
+    rows = [
+        [f"stop {entry[key]}" if isinstance(entry[key], int) else entry[key] for key in titles] for entry in history
+    ]
+    if rows:
+        yield "<table><tr>" + "".join(tag("th", title) for title in titles.values()) + "</tr>"
+        yield from ("<tr>" + "".join(tag("td", cell) for cell in row) + "</tr>" for row in rows)
+        yield "</table>"
+    for number, stop in enumerate(stops, 1):
+        yield from stop_html(number, stop)
+
+
+def write_incident(tree: Tree, stops: Sequence[Mapping[str, Any]]) -> str:
+    path = join(own_folder(tree.root, "incidents"), timestamp() + ".html")
+    write_file(path, "\n".join(filter(None, incident_html(stops))) + "\n</html>\n")
+    keep_newest(dirname(path), KEPT_PAGES)
+    return path
+
+
+def replay(tree: Tree, lines: Sequence[Line], stops: Sequence[Mapping[str, Any]]) -> tuple[list[Outcome], Scope, str]:
+    """Run today's lines on a copy of the state of the first stop that shows a failure."""
+    number = min((entry["first_seen"] for entry in failure_history(stops)), default=0)
+    if not number:
+        raise UserError("no stop of the latest session failed, so there is nothing to replay")
+    state, old = (load_snapshot(tree, stops[number - 1][key]) for key in ("state", "old"))
+    if not state or not old:
+        raise UserError(f"the state of stop {number} is no longer kept")
+    with run_on_copy(Run(tree, state), state, NEVER) as run:
+        scope = Scope(old, changed_files(run.tree, old, state))
+        jobs = plan(run.tree, state, (line for line in lines if line.mode != "receipt"), scope)
+        return run_jobs(run, jobs), scope, f"Replayed stop {number} with today's config, in a temporary copy."
+
+
 # --- Gate ---
 
 MAX_REMINDERS = 4
+DOD = "DOD.md"
 
 
 class Event(NamedTuple):
@@ -4467,17 +5581,6 @@ class Decision(NamedTuple):
     watch: Watch
 
 
-def number_from(variable: str, default: int) -> int:
-    value = os.environ.get(variable, "").strip()
-    return int(value) if value.isdecimal() else default
-
-
-def failure_keys(outcome: Outcome) -> set[str]:
-    return problem_keys(outcome.job, outcome.new) or {
-        digest(outcome.job.label, normalised(outcome.output[-4000:], "\0"))
-    }
-
-
 def unsent(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
     """The part of an outcome that goes to the agent only once and has not yet, with its keys."""
     findings = [one for one in outcome.findings if one.severity == "block" and one.key not in sent]
@@ -4487,7 +5590,7 @@ def unsent(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
 
 def decide(watch: Watch, outcomes: Sequence[Outcome], attempts: int) -> Decision:
     """Rules 3, 4 and 6 of a stop."""
-    failures = {key for outcome in having(FAILED, outcomes) for key in failure_keys(outcome)}
+    failures = {key for outcome in having(FAILED, outcomes) for key in failure_titles(outcome)}
     parts = [unsent(outcome, watch.sent) for outcome in outcomes]
     send = [part for part, keys in parts if keys or part.status == FAILED]
     blocked = watch._replace(in_turn=True, sent=sorted({*watch.sent, *(key for _, keys in parts for key in keys)}))
@@ -4576,7 +5679,9 @@ def on_start(event: Event) -> Answer:
         spawn([sys.executable, *program, "_baseline", root, watch.source, watch.mark], folder, {})
     for watch in session.watches.values():
         parse_config(read_config(watch.source), watch.source)
-    return Answer()
+    definition = "\n".join(read_text(root, DOD) for root in session.watches).strip()
+    context = f"This project's definition of done, from {DOD}:\n\n{redact(printable(definition))}"
+    return Answer(context=shortened(context, MAX_MESSAGE) if definition else "")
 
 
 def in_background(root: str, source: str, mark: str) -> None:
@@ -4622,7 +5727,8 @@ class Stop(NamedTuple):
     outcomes: list[Outcome]
     decision: Decision
     remarks: list[str]
-    changed: Sequence[str] = ()
+    scope: Scope | None = None  # None if nothing was checked
+    unverified: Sequence[str] = ()
 
 
 def stop_lines(watch: Watch, turn: Scope, keeps_lost: bool) -> tuple[list[Line], list[Outcome]]:
@@ -4689,14 +5795,17 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
     guards_stand = config_text(watch.source) == watch.config and set(watch.hooks) <= set(event.hooks_in(tree.root))
     if not turn.changed and guards_stand and not (watch.attempts or watch.reminders):
         return Stop(tree, now, [], Decision("", [], watch._replace(in_turn=False, prompt="")), remarks)
+    run = Run(tree, now, event.deadline)
     try:
-        outcomes = check_turn(event, Run(tree, now, event.deadline), watch, scope_since)
+        outcomes = check_turn(event, run, watch, scope_since)
     except UserError as error:
         return unchecked(f"nothing was checked: {redact(str(error))}")
     if not load_snapshot(tree, watch.mark):
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
     decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
-    stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark).changed)
+    unverified = unverified_claims(run, event.message, outcomes) if event.message else []
+    remarks += [claims_remark(unverified)] * bool(unverified)
+    stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark), unverified)
     if decision.result == "block":
         return stop
     return stop._replace(decision=decision._replace(watch=after_stop(event, stop)))
@@ -4724,7 +5833,8 @@ def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
         log = log if keep(log, full_log(stop.outcomes)) else "no file, because the log could not be written"
     if result == "block":
         count = f" (attempt {watch.attempts})" * bool(having(FAILED, send))
-        return Answer(block_message(send, stop.now.head, count, log + where))
+        evidence = "\n".join(f"doneguard: {outcome.evidence}" for outcome in send if outcome.evidence)
+        return Answer(block_message(send, stop.now.head, count, log + where), evidence)
     remarks = [f"✗ The agent was let go while checks still fail. The full output is in {log}"] * (result == "released")
     remarks += (
         stop.remarks + ["The session's record was unreadable, so only uncommitted changes were checked."] * session.lost
@@ -4733,6 +5843,10 @@ def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
 
 
 def log_stop(event: Event, session: Session, stops: Sequence[Stop]) -> None:
+    for stop in stops:
+        facts = {"agent": event.agent, "result": stop.decision.result, "unverified": stop.unverified}
+        if stop.scope:
+            record_stop(Run(stop.tree, stop.now), session.key, stop.scope, stop.outcomes, facts)
     outcomes = [outcome for stop in stops for outcome in stop.outcomes]
     results = {stop.decision.result for stop in stops}
     if outcomes or session.last_stop.get("block"):
@@ -4878,6 +5992,10 @@ export const Doneguard = async ({ client, directory: cwd }) => {
       await started
       await doneguard("hook prompt", { session_id, cwd, prompt: parts.map((part) => part.text).join("\\n") })
     },
+    "experimental.chat.system.transform": async (_, { system }) => {
+      const context = (await started)?.context
+      if (context) system.push(context)
+    },
     "tool.execute.before": async ({ tool, sessionID: session_id }, { args }) => {
       const reply = eager && tool === "bash" && (await doneguard("hook shell", { session_id, cwd, tool_input: args }))
       if (reply.reason) throw new Error(reply.reason)
@@ -4907,7 +6025,10 @@ PI_PLUGIN = """
 export default function (pi) {
   const call = (command, ctx, more) =>
     doneguard(command, { session_id: ctx.sessionManager.getSessionId(), cwd: ctx.cwd, ...more })
-  pi.on("session_start", async (_, ctx) => void (await call("start", ctx)))
+  pi.on("session_start", async (_, ctx) => {
+    const { context } = await call("start", ctx)
+    if (context) pi.sendMessage({ customType: "doneguard", content: context, display: false })
+  })
   pi.on("input", async ({ text }, ctx) => void (await call("hook prompt", ctx, { prompt: text })))
   pi.on("tool_call", async ({ toolName, input }, ctx) => {
     const { reason } = eager && toolName === "bash" && (await call("hook shell", ctx, { tool_input: input }))
@@ -5018,12 +6139,13 @@ class Agent(NamedTuple):
     first_hides_rest: bool = False  # making the first settings file would hide the hooks in the others
     switch: str = r'"disableAllHooks"\s*:\s*true'  # what turns its hooks off
     trust: tuple[str, str] | None = None  # the file in HOME that lists trusted folders, and the pattern for one
+    skills: str = ".agents/skills"
+    reviewer: tuple[str, str] | None = None  # the file of a subagent, and the setting that keeps it from writing
 
 
 def plugin_agent(title: str, program: str, path: str, plugin: str, step: str) -> Agent:
-    replies = {"context": '{"context": TEXT}', "refuse": BLOCK}
     agent = Agent(title, program, path.split("/")[0], (Settings(path),), step, plugin=plugin)
-    return agent._replace(context=replies["context"], refuse=replies["refuse"])
+    return agent._replace(context='{"context": TEXT}', refuse=BLOCK)
 
 
 def some_events(*kinds: str) -> dict[str, str]:
@@ -5039,6 +6161,8 @@ AGENTS = {
         (Settings(".claude/settings.local.json"), Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
         matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
+        skills=".claude/skills",
+        reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
     ),
     "codex": Agent(
         "Codex",
@@ -5048,6 +6172,7 @@ AGENTS = {
         "Restart it, trust the project, and approve each hook in /hooks. Until then it skips them silently.",
         matchers={"edit": "apply_patch", "shell": "Bash"},
         signs=("turn_id",),
+        reviewer=(".codex/agents/doneguard-reviewer.toml", 'sandbox_mode = "read-only"'),
         switch=r"(?m)^\s*(features\.)?hooks\s*=\s*false",
         trust=(".codex/config.toml", r'FOLDER"\]\s*trust_level\s*=\s*"trusted"'),
     ),
@@ -5070,6 +6195,7 @@ AGENTS = {
         allow="{}",
         refuse=DENY,
         signs=("prompt_response",),
+        reviewer=(".gemini/agents/doneguard-reviewer.md", "tools: [read_file, grep_search, glob]"),
         switch=r'"hooksConfig"\s*:\s*\{[^}]*"enabled"\s*:\s*false',
         trust=(".gemini/trustedFolders.json", r'FOLDER(/[^/"]*"\s*:\s*"TRUST_PARENT|"\s*:\s*"TRUST_)'),
     ),
@@ -5094,6 +6220,7 @@ AGENTS = {
         signs=("stopReason", "stop_reason", "initial_prompt", "tool_result", "toolName"),
         reads_claude=True,
         at_top=True,
+        reviewer=(".github/agents/doneguard-reviewer.agent.md", "tools: [read, search]"),
         trust=(".copilot/config.json", 'FOLDER"'),
     ),
     "droid": Agent(
@@ -5105,6 +6232,8 @@ AGENTS = {
         default_timeout=60,
         signs=("tool_execution_count",),
         first_hides_rest=True,
+        skills=".factory/skills",
+        reviewer=(".factory/droids/doneguard-reviewer.md", "tools: read-only"),
         switch=r'"hooksDisabled"\s*:\s*true',
     ),
     "qwen": Agent(
@@ -5119,6 +6248,8 @@ AGENTS = {
         unit=1000,
         allow="{}",
         signs=("context_limit", "submitted_prompt"),
+        skills=".qwen/skills",
+        reviewer=(".qwen/agents/doneguard-reviewer.md", "tools:\n  - read_file\n  - grep_search\n  - glob"),
     ),
     "opencode": plugin_agent(
         "OpenCode",
@@ -5126,6 +6257,8 @@ AGENTS = {
         ".opencode/plugins/doneguard.js",
         OPENCODE_PLUGIN,
         "Restart it. `opencode run` exits before it can be sent back.",
+    )._replace(
+        reviewer=(".opencode/agents/doneguard-reviewer.md", "mode: subagent\npermission:\n  edit: deny\n  bash: deny")
     ),
     "pi": plugin_agent(
         "Pi", "pi", ".pi/extensions/doneguard.ts", PI_PLUGIN, "Restart it in the project's root, and trust the project."
@@ -5144,6 +6277,7 @@ AGENTS = {
         context='{"additional_context": TEXT}',
         refuse='{"permission": "deny", "agent_message": TEXT, "user_message": TEXT}',
         signs=("cursor_version",),
+        reviewer=(".cursor/agents/doneguard-reviewer.md", "readonly: true"),
         reads_claude=True,
     ),
     "devin": Agent(
@@ -5167,6 +6301,7 @@ AGENTS = {
         note="",
         context="",
         signs=("assistant_response",),
+        skills=".kiro/skills",
     ),
     "amp": plugin_agent("Amp", "amp", ".amp/plugins/doneguard.ts", AMP_PLUGIN, "Restart it."),
     "goose": Agent(
@@ -5264,7 +6399,10 @@ def reply(agent: Agent, kind: str, answer: Answer) -> str:
     )
     text, template = next(((text, template) for text, template in choices if text and template), ("", agent.allow))
     values = {"TEXT": text, "EVENT": agent.events.get(kind, "")}
-    return re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
+    filled = re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
+    if answer.block and answer.note and "systemMessage" in agent.note:
+        return json.dumps({**json.loads(filled), "systemMessage": answer.note})
+    return filled
 
 
 def our_handlers(node: Node, trail: tuple[Node, ...] = ()) -> Iterator[tuple[str, tuple[Node, ...]]]:
@@ -5357,6 +6495,7 @@ class Setup(NamedTuple):
 class Options(NamedTuple):
     eager: bool = False
     owner: str = ""
+    agents: Sequence[str] = ()  # those that this run hooks
 
 
 def exact_text(path: str) -> str | None:
@@ -5510,18 +6649,6 @@ def remove_rules(root: str) -> dict[str, str | None]:
     return {path: re.sub(RULES_BLOCK, "", exact_text(path) or "") or None} if found else {}
 
 
-class Target(NamedTuple):
-    install: Callable[[str, Options], Setup]
-    uninstall: Callable[[str], dict[str, str | None]]
-
-
-TARGETS = {
-    **{name: Target(partial(hook_agent, name), partial(unhook_agent, name)) for name in AGENTS},
-    "git": Target(hook_git, unhook_git),
-    "rules": Target(add_rules, remove_rules),
-}
-
-
 def agents_found(root: str) -> list[str]:
     places = (root, os.path.expanduser("~"))
     return [
@@ -5657,10 +6784,15 @@ def python_checks(project: Project) -> Iterator[Draft]:
     if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
         python = program("python")
         yield Draft("*.py,*.pyi", "filter", program("pyright") + f" --pythonpath {python}" * ("/" in python))
-    yield from python_tests(project, uses("pytest"))
+    browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
+    yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
+    if browser:
+        evidence = "--screenshot on --video on --tracing retain-on-failure --output {evidence}/results"
+        command = f"{import_path(project)}{program('pytest')} -q --tb=short {dirname(browser[0])} {evidence}"
+        yield Draft("*,!*.md,!.*", "e2e name=playwright", command)
 
 
-def python_tests(project: Project, has_pytest: bool) -> Iterator[Draft]:
+def python_tests(project: Project, has_pytest: bool, options: str) -> Iterator[Draft]:
     python, tests = python_program(project, "python"), project.find("test*.py,*_test.py")
     plain = re.search(r"(?m)^(import pytest|(async )?def test_)", project.text("test_*.py,*_test.py"))
     django = project.find("/manage.py")
@@ -5668,7 +6800,8 @@ def python_tests(project: Project, has_pytest: bool) -> Iterator[Draft]:
     if django and not with_django:
         yield Draft("*", "tests name=django", f"{python} manage.py test --noinput")
     elif has_pytest or plain or project.find("/pytest.ini,conftest.py"):
-        yield Draft("*", "tests", f"{import_path(project)}{python_program(project, 'pytest')} -q --tb=short {{tests}}")
+        pytest = import_path(project) + python_program(project, "pytest")
+        yield Draft("*", "tests", f"{pytest} -q --tb=short{options} {{tests}}")
     elif tests:
         loose = [folder for folder in ("tests", "test") if project.find(f"/{folder}/test*.py")]
         loose = [folder for folder in loose if not project.find(f"/{folder}/__init__.py")]
@@ -5764,13 +6897,17 @@ def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
         yield Draft("*", "tests", js_program(project, runner))
 
 
+def js_browser(project: Project) -> Iterator[Draft]:
+    if "webServer" in project.text("/playwright.config.*"):
+        yield Draft("*,!*.md,!.*", "e2e", js_program(project, "playwright test"))
+
+
 def js_checks(project: Project) -> Iterator[Draft]:
     """In a workspace, the root's own check serves where it covers the members. Otherwise each member has its own."""
     globs = workspace_globs(project.root, project.folder)
     folders = [dirname(path) for path in project.files if matches(globs, path) and dirname(path) != project.folder]
-    members = [
-        project._replace(folder=one) for one in folders if not re.search(r"(^|/)_*(examples?|fixtures|templates?)", one)
-    ]
+    samples = r"(^|/)_*(examples?|fixtures|templates?)"
+    members = [project._replace(folder=folder) for folder in folders if not re.search(samples, folder)]
 
     def of_members(checks: Callable[[Project], Iterable[Draft]]) -> list[Draft]:
         return [draft._replace(folder=member.folder) for member in members for draft in checks(member)]
@@ -5781,9 +6918,9 @@ def js_checks(project: Project) -> Iterator[Draft]:
         yield from js_types(project)
     yield from () if config.get("references") else member_types
     yield from (*js_linters(project), *of_members(js_linters))
-    yield from (
-        list(js_tests(project, False)) or of_members(partial(js_tests, by_dependency=True)) or js_tests(project, True)
-    )
+    tests = list(js_tests(project, False)) or of_members(partial(js_tests, by_dependency=True))
+    yield from tests or js_tests(project, True)
+    yield from (*js_browser(project), *of_members(js_browser))
 
 
 def maven_checks(project: Project) -> Iterator[Draft]:
@@ -5850,12 +6987,149 @@ def stack_drafts(top: Project) -> list[Draft]:
     return drafts
 
 
+def script_step(project: Project, names: str) -> str:
+    """The npm script with one of these names, unless it may destroy data."""
+    scripts = js_scripts(project)
+    safe = (name for name in scripts if not re.search(r"reset|drop|fresh|force|migrate dev|data-loss", scripts[name]))
+    return next((f"npm run -s {name}" for name in safe if re.fullmatch(names, name)), "")
+
+
+def script_seed(project: Project) -> str:
+    return script_step(project, r"(db[:-])?seed(:db|:run)?")
+
+
+def prisma_steps(project: Project) -> list[str]:
+    prisma = js_program(project, "prisma")
+    seeds = dig(manifest(project.root, project.folder), "prisma", "seed") or "seed" in project.text("/prisma.config.*")
+    migrate = "migrate deploy" if project.find("**/migrations/*/migration.sql") else "db push"
+    return [f"{prisma} {migrate}", f"{prisma} db seed" if seeds else script_seed(project)]
+
+
+def drizzle_steps(project: Project) -> list[str]:
+    verb = "migrate" if project.find("_journal.json,migration.sql") else "push"
+    return [f"{js_program(project, 'drizzle-kit')} {verb}", script_seed(project)]
+
+
+def knex_steps(project: Project) -> list[str]:
+    knex = js_program(project, "knex")
+    return [f"{knex} migrate:latest", f"{knex} seed:run" if project.find("**/seeds/*") else ""]
+
+
+def script_steps(project: Project) -> list[str]:
+    migrate = script_step(project, r"(db[:-])?migrat(e|ion:run)(:up|:deploy|:latest|:db)?")
+    return [migrate, script_seed(project)] if migrate else []
+
+
+class Migrator(NamedTuple):
+    """`markers` show that a project uses it, and `connects` are the files that say where it connects."""
+
+    markers: str
+    connects: str
+    steps: Callable[[Project], list[str]]
+
+
+MIGRATORS = (
+    Migrator("*.prisma", "*.prisma,/prisma.config.*", prisma_steps),
+    Migrator("/drizzle.config.*", "/drizzle.config.*", drizzle_steps),
+    Migrator("/knexfile.*", "/knexfile.*", knex_steps),
+    Migrator("/alembic.ini", "env.py", lambda project: [f"{python_program(project, 'alembic')} upgrade head"]),
+    Migrator(
+        "/manage.py",
+        "settings*.py,**/settings/*.py",
+        lambda project: [f"{python_program(project, 'python')} manage.py migrate --noinput"],
+    ),
+    Migrator("/package.json", f"{JS_GLOBS},{TS_GLOBS},/database.json,!*.{{test,spec}}.*", script_steps),
+)
+MANIFESTS = "/package.json,/pyproject.toml,/requirements*.txt,/requirements/*,/Pipfile,/go.mod,/Cargo.toml"
+
+
+def connects_by_variable(project: Project, engine: Engine, connects: str) -> bool:
+    """Whether these files take the connection from a variable that we redirect, and have none of their own."""
+    sources = (source_of(path, read_text(project.root, project.folder, path)) for path in project.find(connects)[:500])
+    text = "\n".join(re.sub(r"(?m)^\s*(#|//).*", "", source.text) for source in sources)
+    known = variables(project.root, project.folder)
+    read_by_orm = re.findall(READS_VARIABLE, project.text(ORM_CONFIGS))
+    urls = url_variables(engine, known, filter(is_url_variable, read_by_orm), ())
+    redirected = {*urls, *part_variables(Server(engine, 0, ""), "", dict(known))}
+    reads = redirected & set(re.findall(READS_VARIABLE, text)) or re.search(r"dj_database_url\.config|env\.db", text)
+    # A URL that only stands behind the variable, as its default, is harmless.
+    fixed = re.findall(rf"""(?m)^.*['"`](?:{engine.schemes})(?:\+\w+)?://""", text)
+    return bool(reads) and all(re.search(r"env|default|^\s*(\|\||\?\?|['\"`])", line) for line in fixed)
+
+
+def talks_to(project: Project, mode: str) -> bool:
+    engine = ENGINES[mode]
+    provider = re.search(rf'provider\s*=\s*"(?:{engine.schemes})"', project.text("*.prisma"))
+    declared = re.sub(r"(?m)^\s*#.*|// indirect|\"(keywords|description)\":[^]\n]*", "", project.text(MANIFESTS))
+    return bool(
+        provider or re.search(rf"""(?im)(?:^\s*|["'/])(?:{engine.clients})(?=["'\[=<>~;/]|\s+[=<>~v]|$)""", declared)
+    )
+
+
+def database_draft(project: Project, mode: str) -> Draft:
+    engine = ENGINES[mode]
+    compose = project._replace(folder="").text("*compose*.{yml,yaml}")
+    names = f"{engine.images}|{engine.extended}"
+    image = re.search(rf"""(?m)^\s*image:\s*['"]?((?:[\w.:-]+/)*(?:{names})(?::[^\s'"#]+)?)['"]?\s*(?:#|$)""", compose)
+    pinned = re.sub(r"\$\{\w+:?-([^}]*)\}", r"\1", image[1]) if image else ""
+    draft = Draft("*", f"{mode}={pinned}" if pinned and "$" not in pinned else mode, "-", project.folder)
+    migrator = next((one for one in MIGRATORS if project.find(one.markers) and one.steps(project)), None)
+    if engine.numbered or (mode == "mongodb" and not (migrator and '"mongodb"' in project.text("*.prisma"))):
+        return draft
+    if migrator and connects_by_variable(project, engine, migrator.connects):
+        return draft._replace(command=" && ".join(filter(None, migrator.steps(project))))
+    advice = f"no migration that surely connects through {engine.variables[0]} was found, so the database starts empty."
+    return draft._replace(note=f"{advice} Put your command in place of the -.")
+
+
+def database_drafts(top: Project, tested: Collection[str]) -> Iterator[Draft]:
+    """A line for each engine that a tested folder, or a member of its workspace, talks to."""
+    members = [dirname(path) for path in top.files if matches(workspace_globs(top.root, ""), path)] if tested else []
+    projects = [top._replace(folder=folder) for folder in sorted({*tested, *members})]
+    for mode in ENGINES:
+        drafts = [database_draft(project, mode) for project in projects if talks_to(project, mode)]
+        yield from sorted(drafts, key=lambda draft: (draft.command == "-", -len(draft.folder)))[:1]
+
+
+def project_of(tree: Tree) -> Project:
+    files = records(git(tree.root, "ls-files", "-z", "-co", "--exclude-standard")) if tree.top else walk(tree.root)
+    own = (path for path in files if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/"))
+    return Project(tree.root, "", sorted(own))
+
+
+def suggestions(top: Project) -> list[str]:
+    """Checks that the user may want, and that we can't write without guessing how the app is served."""
+    said = {
+        "Cypress needs your app running. A line that starts it could be: * | . | e2e | npx --no -- start-server-and-test"
+        " start 3000 'cypress run --config screenshotsFolder={evidence}'": top.find("cypress.config.*"),
+        "Playwright has no webServer in its config, so it gets no line. Add one, then run `doneguard init --update`.": (
+            top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*")
+        ),
+    }
+    return [text for text, applies in said.items() if applies]
+
+
 def detect(tree: Tree) -> list[Draft]:
     """The lines that `init` proposes, in the order that they should run."""
-    files = records(git(tree.root, "ls-files", "-z", "-co", "--exclude-standard")) if tree.top else walk(tree.root)
-    files = sorted(path for path in files if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/"))
-    drafts = stack_drafts(Project(tree.root, "", files))
-    return [Draft("*", "cheats", "-")] * bool(drafts) + sorted(drafts, key=lambda draft: is_test_line(draft.line))
+    top = project_of(tree)
+    drafts = stack_drafts(top)
+    tests = [draft for draft in drafts if is_test_line(draft.line)]
+    databases = list(database_drafts(top, {draft.folder for draft in tests}))
+
+    def rank(draft: Draft) -> int:
+        near = (is_under(draft.folder, one.folder) or is_under(one.folder, draft.folder) for one in databases)
+        needs_database = any(near) or bool(workspace_globs(top.root, ""))
+        return (
+            2
+            if draft in databases
+            else 0
+            if draft not in tests
+            else 4
+            if "e2e" in draft.mode
+            else 1 + 2 * needs_database
+        )
+
+    return [Draft("*", "cheats", "-")] * bool(drafts) + sorted([*drafts, *databases], key=rank)
 
 
 def config_lines(drafts: Sequence[Draft]) -> list[str]:
@@ -5905,6 +7179,237 @@ def place_for_draft(rows: Sequence[str], draft: Draft, later: Sequence[Draft]) -
     return len(rows)
 
 
+# --- Workflow ---
+
+WORKFLOW_PATH = ".github/workflows/doneguard.yml"
+ALLOW_LABEL = "doneguard: allow"
+PLACEHOLDER_SOURCE = "git+https://example.com/REPLACE-ME/doneguard.git"
+WORKFLOW = """\
+name: doneguard
+on:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled, unlabeled] # the label `doneguard: allow` lets shortcuts through
+permissions:
+  contents: read
+jobs:
+  doneguard:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+{steps}
+      - name: Check
+        working-directory: {root}
+        env:
+          BASE: ${{{{ github.base_ref }}}}
+        run: doneguard report --strict --base "origin/$BASE" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: doneguard-evidence
+          path: {evidence}
+          include-hidden-files: true
+          if-no-files-found: ignore
+"""
+# How a fresh machine gets a folder's dependencies: for each stack, the first row whose file the folder has.
+INSTALL_STEPS = (
+    {
+        "pnpm-lock.yaml": "corepack enable && pnpm install --frozen-lockfile",
+        "yarn.lock": "corepack enable && yarn install",
+        "package-lock.json": "npm ci",
+        "package.json": "npm install --no-package-lock",
+    },
+    {
+        "uv.lock": "pipx install uv && uv sync --all-extras",
+        "poetry.lock": "pipx install poetry && poetry install",
+        "requirements*.txt": 'VENV && for list in requirements*.txt; do pip install -r "$list"; done',
+        "pyproject.toml": "VENV && pip install -e '.[dev,test]'",
+    },
+    {"playwright.config.*": "npx --no -- playwright install --with-deps"},
+)
+VENV_STEP = 'python3 -m venv .venv && PATH="$PWD/.venv/bin:$PATH" && echo "$PWD/.venv/bin" >> "$GITHUB_PATH"'
+
+
+def install_record(name: str) -> str | None:
+    """A file that the installer left about this copy: "" if it left none, and None if this copy was not installed."""
+    folder = join(dirname(os.path.abspath(__file__)), f"doneguard-{__version__}.dist-info")
+    return read_text(folder, name) if isdir(folder) else None
+
+
+def install_source() -> str:
+    """What pip needs to install this same doneguard on another machine, without any password in its URL."""
+    record = install_record("direct_url.json")
+    if record == "":
+        return f"doneguard=={__version__}"
+    origin = jsonc_object(record or "")
+    url = re.sub(r"(?<=://)(?!git@)[^/]*@", "", str(origin.get("url", "file:")))
+    if url.startswith("file:"):
+        return PLACEHOLDER_SOURCE
+    return f"git+{url}@{dig(origin, 'vcs_info', 'commit_id')}" if "vcs_info" in origin else url
+
+
+def signed(text: str, target: str, comment: str) -> str:
+    """A text with a last line by which `uninstall` knows that we wrote it, and that no one has edited it since."""
+    return text + comment.format(
+        f"{WRITTEN_BY} {target}`; `doneguard uninstall` removes it if unedited: {digest(text)[:8]}"
+    )
+
+
+def is_unedited(path: str) -> bool:
+    text, newline, last = read_text(path).replace("\r\n", "\n").rstrip("\n").rpartition("\n")
+    return WRITTEN_BY in last and digest(text + newline)[:8] in last
+
+
+def unless_edited(files: Mapping[str, str]) -> dict[str, str | None]:
+    return {path: text for path, text in files.items() if not os.path.lexists(path) or is_unedited(path)}
+
+
+def workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
+    top = project_of(tree)
+    if top.find("/package.json,/*/package.json"):
+        yield "- uses: actions/setup-node@v5\n  with:\n    node-version: 24\n    package-manager-cache: false"
+    members = workspace_globs(tree.root, "")
+    for folder in sorted({"", *(line.folder for line in lines if line.folder[:1] != "@")}):
+        project = top._replace(folder=folder)
+        for rows in INSTALL_STEPS[2 * matches(members, join(folder, "package.json")) * bool(folder) :]:
+            command = next((command for name, command in rows.items() if project.find("/" + name)), "")
+            place = json.dumps(join(tree.prefix, folder) or ".")
+            tools = sorted(
+                {line.tool for line in lines if line.folder == folder} & {"ruff", "mypy", "pyright", "pytest"}
+            )
+            command += f" && pip install {' '.join(tools)}" * bool(tools and "VENV" in command)
+            steps = command.replace("VENV", VENV_STEP).replace(" && ", "\n    ")
+            yield from [f"- working-directory: {place}\n  run: |\n    {steps}"] * bool(command)
+    source = install_source()
+    mark = " # PLACEHOLDER: put the git URL of doneguard here" * (source == PLACEHOLDER_SOURCE)
+    yield f"- name: Install doneguard\n  run: pipx install {shlex.quote(source)}{mark}"
+
+
+def owners_path(top: str) -> str:
+    paths = [join(top, folder, "CODEOWNERS") for folder in (".github", "", "docs")]
+    return next(filter(exists, paths), paths[0])
+
+
+def add_workflow(root: str, options: Options) -> Setup:
+    if options.owner and not re.fullmatch(r"@[\w-]+(/[\w.-]+)?|[^\s@]+@[\w.-]+", options.owner):
+        raise UserError(f"--owner takes @NAME, @ORG/TEAM or an email address, not '{options.owner}'")
+    tree = open_tree(root)
+    top, lines = tree.top or root, parse_config(read_config(join(root, CONFIG)))
+    steps = re.sub(r"(?m)^", " " * 6, "\n".join(workflow_steps(tree, lines)))
+    places = {"root": tree.prefix or ".", "evidence": join(tree.prefix, ".doneguard/evidence")}
+    text = WORKFLOW.format(steps=steps, **{name: json.dumps(path) for name, path in places.items()})
+    files = unless_edited({join(top, WORKFLOW_PATH): signed(text, "github", "# {}\n")})
+    owners = exact_text(owners_path(top))
+    if options.owner and "/" + WORKFLOW_PATH not in (owners or ""):
+        paths = (path.replace(" ", "\\ ") for path in (join(tree.prefix, CONFIG), WORKFLOW_PATH))
+        rules = "".join(f"/{path} {options.owner}\n" for path in paths)
+        files[owners_path(top)] = with_paragraph(owners, f"# {WRITTEN_BY} github`\n{rules}")
+    step = "See that its steps install what your checks need."
+    if PLACEHOLDER_SOURCE in text:
+        step += " This doneguard came from a local path, so put its git URL where the workflow says PLACEHOLDER."
+    return Setup(files, step)
+
+
+def remove_workflow(root: str) -> dict[str, str | None]:
+    top = work_tree_top(root) or root
+    files: dict[str, str | None] = dict.fromkeys(filter(is_unedited, [join(top, WORKFLOW_PATH)]))
+    ours = rf"(?:(?<=\n)\r?\n)?# {WRITTEN_BY} github`\r?\n(?:/.*doneguard\.(?:conf|yml) .*\n)*"
+    if re.search(ours, read_text(owners_path(top))):
+        files[owners_path(top)] = re.sub(ours, "", exact_text(owners_path(top)) or "") or None
+    return files
+
+
+def is_allowed_by_label() -> bool:
+    labels = dig(read_json(os.environ.get("GITHUB_EVENT_PATH", "")), "pull_request", "labels")
+    return any(str(dig(label, "name")).lower() == ALLOW_LABEL for label in listed(labels))
+
+
+# --- Skills ---
+
+SKILL = """\
+---
+name: doneguard
+description: Prove that a coding task is done. Use when you start a change, and again before you say that it is finished.
+---
+
+1. Turn the request into criteria that someone could observe: an input, an action, a result. Add those of DOD.md.
+2. Map each criterion to the check or the test that would fail without it. `.doneguard.conf` lists the checks.
+3. Where none would, add the smallest test that does. `doneguard check --prove` names tests that prove nothing.
+4. Run `doneguard check`, and fix the code. Never skip, delete or weaken a test or a check to get a pass.
+5. Run any other command that you rely on as `doneguard capture --label NAME -- COMMAND`, after your last edit.
+6. For a larger change, ask `doneguard-reviewer`. Give it the request, `git diff HEAD` and `doneguard gate --json`.
+   If you have no such agent, go through `reviewer.md` in this folder yourself.
+7. End with each criterion and its evidence, then an honest list of what is unverified, and why.
+
+"""
+REVIEWER_SUMMARY = (
+    "Read-only audit of a change before it is called done. Give it the request, the diff and the receipts."
+)
+REVIEWER = """\
+You audit a change. You read, and never edit a file or run a command that writes. Your evidence is the request, the
+diff, the files and the receipts (the output of `doneguard gate --json`). Ask for any of them that you lack.
+
+- Completeness: is every part of the request and of DOD.md there, with no stub or TODO in its place?
+- Test quality: would each new test fail without the change? Was any test skipped, removed or weakened?
+- Regressions: which callers, data and settings does the change reach, and does a check cover them?
+- End-to-end proof: was the feature used as a person would use it, with the real database or browser?
+- Claims: does each "it passes" have a fresh receipt? A stale, missing or skipped one proves nothing.
+
+List each finding with its file and line, the worst first. End with what you could not verify.
+
+"""
+DEFINITION = """\
+# Definition of done
+
+- Every part of the request works, and was tried the way that a person would use it.
+- New behaviour has a test that fails without it. No test or check was skipped, removed or weakened.
+{checks}
+- The docs say what the code now does.
+- The last message lists what was not verified.
+
+"""
+
+
+def reviewer_text(path: str, read_only: str) -> str:
+    if path.endswith(".toml"):
+        fields = f'name = "doneguard-reviewer"\ndescription = "{REVIEWER_SUMMARY}"\n{read_only}\n'
+        return signed(f"{fields}developer_instructions = '''\n{REVIEWER}'''\n", "--skills", "# {}\n")
+    heading = f"---\nname: doneguard-reviewer\ndescription: {REVIEWER_SUMMARY}\n{read_only}\n---\n\n"
+    return signed(heading + REVIEWER, "--skills", MARKDOWN_COMMENT)
+
+
+MARKDOWN_COMMENT = "<!-- {} -->\n"
+
+
+def skill_files(root: str, agents: Iterable[Agent]) -> dict[str, str]:
+    files = {}
+    for agent in agents:
+        for name, text in (("SKILL.md", SKILL), ("reviewer.md", REVIEWER)):
+            files[join(root, agent.skills, "doneguard", name)] = signed(text, "--skills", MARKDOWN_COMMENT)
+        if agent.reviewer:
+            files[join(root, agent.reviewer[0])] = reviewer_text(*agent.reviewer)
+    return files
+
+
+def add_skills(root: str, options: Options) -> Setup:
+    agents = [agent for name, agent in AGENTS.items() if name in options.agents or installed_hooks(root, agent)]
+    files = unless_edited(skill_files(root, agents or [AGENTS["claude"]]))
+    lines = parse_config(read_config(join(root, CONFIG)))
+    names = ", ".join(dict.fromkeys(line.name for line in lines if line.mode not in ("cheats", *DATABASE_MODES)))
+    checks = [f"- `doneguard check` passes{': ' * bool(names)}{names}."]
+    checks += ["- A change to the schema comes with its migration."] * any(line.mode in ENGINES for line in lines)
+    checks += ["- A change to a page has a browser test."] * any(line.mode == "e2e" for line in lines)
+    if not os.path.lexists(join(root, DOD)):
+        files[join(root, DOD)] = signed(DEFINITION.format(checks="\n".join(checks)), "--skills", MARKDOWN_COMMENT)
+    return Setup(files, f"Edit {DOD} to say what done means here. The agent gets it when a session starts.")
+
+
+def remove_skills(root: str) -> dict[str, str | None]:
+    return dict.fromkeys(filter(is_unedited, [*skill_files(root, AGENTS.values()), join(root, DOD)]))
+
+
 # --- Doctor ---
 
 REMEDIES = (
@@ -5948,6 +7453,17 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     return (tool, managed[1]) if managed and not exists(join(virtual_env(root, job), "bin", tool)) else None
 
 
+def database_advice(label: str, line: Line) -> Advice:
+    """Which server would run. Nothing is pulled or started."""
+    image = line.image or ENGINES[line.mode].image
+    if which("docker") and execute(["docker", "version"], "/", {}, within(10)).code == 0:
+        return Advice(label, f"runs {image} in Docker")
+    try:
+        return Advice(label, f"runs {as_installed(Server(ENGINES[line.mode], 0, ''), image, NO_DOCKER).origin}")
+    except Unavailable as error:
+        return Advice(label, str(error), "start Docker, or install the server")
+
+
 def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
     label = f"{line.name} ({line.folder})" if line.folder else line.name
     if line.mode in ("cheats", "receipt"):
@@ -5959,6 +7475,8 @@ def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
             return Advice(
                 label, f"{missing[0]} is missing", f"cd {shlex.quote(folder)} && " * bool(folder) + missing[1]
             )
+    if line.mode in ENGINES:
+        return database_advice(label, line)
     if not any(map(line.covers, all_versions(tree, now))):
         return Advice(label, "ready, but no file matches its globs and dir yet")
     return Advice(label, f"needs {line.tool}: found")
@@ -5992,12 +7510,6 @@ def path_advice() -> Advice:
     return Advice(
         "doneguard", "not on PATH, so the hooks can't run", "install it with `pipx install` or `uv tool install`"
     )
-
-
-def install_record(name: str) -> str | None:
-    """A file that the installer left about this copy: "" if it left none, and None if this copy was not installed."""
-    folder = join(dirname(os.path.abspath(__file__)), f"doneguard-{__version__}.dist-info")
-    return read_text(folder, name) if isdir(folder) else None
 
 
 def version_advice() -> Advice:
@@ -6072,20 +7584,29 @@ def current_project() -> tuple[Tree, str]:
     return open_tree(found[0]), found[1]
 
 
+def scope_since_base(tree: Tree, now: Snapshot, base: str | None) -> Scope:
+    if base is not None and not tree.top:
+        raise UserError("--base needs a git repository")
+    old = at_commit(now.head if base is None else merge_base(tree.top, base))
+    return Scope(old, changed_files(tree, old, now))
+
+
+def staged_scope(tree: Tree, now: Snapshot) -> tuple[Scope, list[str]]:
+    if not tree.top:
+        raise UserError("--staged needs a git repository")
+    staged, unstaged = (set(tree.local(dict.fromkeys(paths))) for paths in staged_files(tree.top))
+    both = ", ".join(sorted(staged & unstaged))
+    remarks = [f"Checked as they are on disk, with their unstaged edits: {both}"] * bool(both)
+    return Scope(at_commit(now.head), sorted(staged)), remarks
+
+
 def asked_scope(tree: Tree, now: Snapshot, args: argparse.Namespace) -> tuple[Scope, list[str]]:
     """The changes that the options ask about, and remarks on them."""
     if sum(map(bool, (args.base is not None, args.staged, args.all))) > 1 or (args.files and (args.staged or args.all)):
         raise UserError("choose one of FILE, --base, --staged and --all")
-    if (args.base is not None or args.staged) and not tree.top:
-        raise UserError("--base and --staged need a git repository")
-    old = at_commit(now.head if args.base is None else merge_base(tree.top, args.base))
     if args.staged:
-        staged, unstaged = (set(tree.local(dict.fromkeys(paths))) for paths in staged_files(tree.top))
-        both = ", ".join(sorted(staged & unstaged))
-        return Scope(old, sorted(staged)), [f"Checked as they are on disk, with their unstaged edits: {both}"] * bool(
-            both
-        )
-    changed = changed_files(tree, old, now)
+        return staged_scope(tree, now)
+    old, changed = scope_since_base(tree, now, args.base)
     if args.all or args.files:
         known = {*all_versions(tree, now), *changed}
         changed = sorted({path for name in args.files or [tree.root] for path in named_files(tree, known, name)})
@@ -6126,24 +7647,49 @@ def has_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+def tracked_only(run: Run) -> tuple[Snapshot, list[str]]:
+    """The work tree without the files that were never added to git, and a remark that names them."""
+    if not run.tree.top:
+        raise UserError("--isolated needs a git repository")
+    tracked = set(records(git(run.tree.root, "ls-files", "-z", "--recurse-submodules")))
+    loose = {path for path, version in run.now.files.items() if version and path not in tracked}
+    remarks = [f"Left out, because git does not track them: {shortened(', '.join(sorted(loose)), 2000)}"] * bool(loose)
+    return overlay(run.tree, run.now, dict.fromkeys(loose, "")), remarks
+
+
 def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequence[str], list[str]]:
     """The outcomes, the files and the remarks of the run that `check` and `report` share."""
     tree, source = current_project()
     lines = chosen_lines(parse_config(read_config(source), source), args.only)
-    now = scan(tree)
-    scope, remarks = asked_scope(tree, now, args)
-    jobs = [job._replace(whole=job.whole or args.all) for job in plan(tree, now, lines, scope)]
-    if not jobs:
-        remarks.append(
-            "No check matches the changed files." if scope.changed else "Nothing has changed. --all checks every file."
-        )
+    run = Run(tree, scan(tree), reuse=not args.no_cache)
+    scope, remarks = asked_scope(tree, run.now, args)
     with ExitStack() as stack:
-        watch = stack.enter_context(live_lines(jobs, has_colour())) if live else None
-        outcomes = run_jobs(Run(tree, now, reuse=not args.no_cache, watch=watch), jobs)
+        if args.isolated:
+            snapshot, left_out = tracked_only(run)
+            run, remarks = stack.enter_context(run_on_copy(run, snapshot, -NEVER)), remarks + left_out
+        jobs = [job._replace(whole=job.whole or args.all) for job in plan(run.tree, run.now, lines, scope)]
+        with live_lines(jobs, has_colour()) if live else nullcontext() as watch:
+            outcomes = run_jobs(run._replace(watch=watch), jobs)
+        remarks += prove_jobs(run, jobs) if args.prove else []
+    if not jobs:
+        unmatched = "No check matches the changed files."
+        remarks.append(unmatched if scope.changed else "Nothing has changed. --all checks every file.")
     if CONFIG in scope.changed and not args.only:
         before = texts_at(tree, scope.old, [CONFIG]).get(CONFIG, "")
         outcomes = with_guard(outcomes, guard_findings(before, config_text(source)), scope)
+    if is_allowed_by_label():
+        outcomes = [as_requested(outcome, lambda finding: True) for outcome in outcomes]
+        remarks.append(f"The label `{ALLOW_LABEL}` turns shortcuts into notes.")
     return [as_asked(outcome, args) for outcome in outcomes], scope.changed, remarks
+
+
+def show_results(args: argparse.Namespace, outcomes: list[Outcome], files: Sequence[str], remarks: list[str]) -> None:
+    if args.json:
+        print(json.dumps(result_json(outcomes, files, remarks), indent=2))
+    elif args.command == "report":
+        print(markdown_report(outcomes, remarks))
+    else:
+        print(terminal_text(outcomes, remarks, has_colour()))
 
 
 def check_command(args: argparse.Namespace) -> int:
@@ -6153,26 +7699,114 @@ def check_command(args: argparse.Namespace) -> int:
     if os.environ.get(ACTIVE) == current_project()[0].root:
         print("doneguard: already running here, and a check called it again", file=sys.stderr)
         return 127
-    markdown = args.command == "report"
-    live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (args.json or markdown)
+    live = sys.stdout.isatty() and os.environ.get("TERM") != "dumb" and not (args.json or args.command == "report")
     outcomes, files, remarks = run_asked(args, live)
-    if args.json:
-        print(json.dumps(result_json(outcomes, files, remarks), indent=2))
-    else:
-        print(markdown_report(outcomes, remarks) if markdown else terminal_text(outcomes, remarks, has_colour()))
+    show_results(args, outcomes, files, remarks)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        # The runner reads both streams, so these stay out of the report and the JSON.
+        sys.stderr.writelines(line + "\n" for line in annotation_lines(outcomes, current_project()[0].prefix))
     return int(verdict_of(outcomes) in (("fail", "inconclusive") if args.strict else ("fail",)))
 
 
+BASE_OPTION = option("--base", metavar="REF", help="take all that changed since the merge base with REF")
+JSON_OPTION = switch("--json", "print one JSON object")
 CHECK_OPTIONS = (
     option("files", nargs="*", metavar="FILE", help="check these files or folders (default: uncommitted changes)"),
-    option("--base", metavar="REF", help="check all that changed since the merge base with REF"),
+    BASE_OPTION,
     switch("--staged", "check the files that are staged"),
     switch("--all", "check every file"),
     option("--only", action="append", default=[], metavar="NAME", help="run only this check; may be repeated"),
     switch("--strict", "also fail on a skipped check or a blocking shortcut"),
     switch("--no-cache", "run everything again"),
-    switch("--json", "print one JSON object"),
+    switch("--prove", "also run new and changed tests on the old source, and name those that pass there too"),
+    switch("--isolated", "run in a clean copy of what git tracks"),
+    JSON_OPTION,
 )
+
+
+def any_project() -> Tree:
+    """The project here. Receipts need no config, so without one the work tree or this folder serves."""
+    here = os.path.realpath(".")
+    found = locate_project(here, {})
+    return open_tree(found[0] if found else work_tree_top(here) or here)
+
+
+def capture_command(args: argparse.Namespace) -> int:
+    argv = args.argv[args.argv[:1] == ["--"] :]
+    if not argv:
+        raise UserError("capture needs a command, such as: doneguard capture --label build -- npm run build")
+    tree = any_project()
+    return capture(Run(tree, scan(tree)), args.label or tool_name(shlex.join(argv)), argv)
+
+
+CAPTURE_OPTIONS = (
+    option("--label", help="the name that `gate --require` and a receipt line use (default: the tool's)"),
+    option("argv", nargs="...", metavar="-- CMD", help="the command and its arguments"),
+)
+
+
+def gate_row(run: Run, job: Job, check: str) -> dict[str, Any]:
+    state = standing(run, job)
+    receipt = read_receipt(run.tree, slot_of(run.tree, job))
+    hint = capture_hint(run.tree, job) if job.line.mode == "receipt" else check
+    facts = ("command", "code", "time", "status")
+    summary = {name: getattr(receipt, name) for name in facts} if receipt else None
+    return {"name": job.label, "status": state, "run": "" if state == FRESH else hint, "receipt": summary}
+
+
+def gate_command(args: argparse.Namespace) -> int:
+    found = locate_project(os.path.realpath("."), {})
+    tree, source = (any_project(), "") if args.require and not found else current_project()
+    run = Run(tree, scan(tree))
+    scope = scope_since_base(tree, run.now, args.base)
+    jobs = plan(tree, run.now, parse_config(read_config(source), source), scope)
+    jobs = [job for job in jobs if job.line.mode not in ENGINES] + [label_job(label, scope) for label in args.require]
+    check = "doneguard check" + (f" --base {shlex.quote(args.base)}" if args.base else "")
+    rows = [gate_row(run, job, check) for job in jobs]
+    verdict = "fail" if any(row["run"] for row in rows) else "pass"
+    if args.json:
+        print(json.dumps({"schema_version": 1, "verdict": verdict, "files": scope.changed, "checks": rows}, indent=2))
+    else:
+        advice = [Advice(row["name"], row["status"], row["run"]) for row in rows]
+        print(advice_text(advice) if rows else "No check applies to the changes.", f"doneguard: {verdict}", sep="\n")
+    return int(verdict == "fail")
+
+
+GATE_OPTIONS = (
+    BASE_OPTION,
+    option("--require", action="append", default=[], metavar="LABEL", help="also need this capture; may be repeated"),
+    JSON_OPTION,
+)
+
+
+def incident_command(args: argparse.Namespace) -> int:
+    tree, source = current_project()
+    stops = latest_stops(tree)
+    if args.replay:
+        outcomes, scope, remark = replay(tree, parse_config(read_config(source), source), stops)
+        show_results(args, outcomes, scope.changed, [remark])
+        return int(verdict_of(outcomes) == "fail")
+    path = write_incident(tree, stops)
+    facts = {"schema_version": 1, "path": path, "failures": failure_history(stops), "stops": stops}
+    print(json.dumps(facts, indent=2) if args.json else path)
+    return 0
+
+
+INCIDENT_OPTIONS = (switch("--replay", "run today's config on the state of the first failing stop"), JSON_OPTION)
+
+
+class Target(NamedTuple):
+    install: Callable[[str, Options], Setup]
+    uninstall: Callable[[str], dict[str, str | None]]
+
+
+TARGETS = {
+    **{name: Target(partial(hook_agent, name), partial(unhook_agent, name)) for name in AGENTS},
+    "git": Target(hook_git, unhook_git),
+    "github": Target(add_workflow, remove_workflow),
+    "rules": Target(add_rules, remove_rules),
+    "skills": Target(add_skills, remove_skills),
+}
 
 
 def target_names(names: Iterable[str]) -> list[str]:
@@ -6206,23 +7840,21 @@ def init_config(tree: Tree, update: bool, dry_run: bool) -> None:
         missing = draft.command != "-" and missing_program(tree.root, draft.folder, draft.command)
         note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}" if missing else draft.note
         print(f"  Note on {draft.line.name}: {note}\n" * bool(note), end="")
+    print(*(f"  {text}\n" for text in suggestions(project_of(tree)) if "e2e |" not in updated), sep="", end="")
     if not has_checks and all(draft.mode == "cheats" for draft in drafts):
         print("  No checks were found. Run `doneguard init` again once the project has code, or add your own lines.")
 
 
-def init_target(tree: Tree, name: str, args: argparse.Namespace) -> tuple[list[str], str]:
+def init_target(tree: Tree, name: str, options: Options, dry_run: bool) -> tuple[list[str], str]:
     """Set one target up. Returns the files that changed, and the step that is left to the user."""
-    setup = TARGETS[name].install(tree.root, Options(args.eager, args.owner))
+    setup = TARGETS[name].install(tree.root, options)
     files = {path: text for path, text in setup.files.items() if text != exact_text(path)}
-    if not args.dry_run:
+    if not dry_run:
         install_files(tree, files)
     title = AGENTS[name].title if name in AGENTS else name
     shown = [os.path.relpath(path, tree.root) for path in files]
-    print(
-        f"{'Would write' if args.dry_run else 'Wrote'} {', '.join(shown)} ({title})"
-        if files
-        else f"{title} is already set up."
-    )
+    wrote = f"{'Would write' if dry_run else 'Wrote'} {', '.join(shown)} ({title})"
+    print(wrote if files else f"{title} is already set up.")
     tracked = [path for path in files if is_under(path, tree.top or tree.root) and "/.git/" not in path]
     shared = [os.path.relpath(path, tree.root) for path in tracked if ".local." not in basename(path)]
     return shared, f"{title}: {setup.step}" if files and setup.step else ""
@@ -6231,6 +7863,9 @@ def init_target(tree: Tree, name: str, args: argparse.Namespace) -> tuple[list[s
 def init_command(args: argparse.Namespace) -> int:
     tree = open_tree(init_root())
     names = target_names(args.targets) or agents_found(tree.root) or ["claude"]
+    names += ["skills"] * (args.skills and "skills" not in names)
+    if args.owner and "github" not in names:
+        raise UserError("--owner goes with the target github: doneguard init github --owner @NAME")
     init_config(tree, args.update, args.dry_run)
     shared, steps, failed = [CONFIG], [], False
     for name in sorted(names, key=lambda name: name != "claude"):
@@ -6243,7 +7878,7 @@ def init_command(args: argparse.Namespace) -> int:
             steps.append(f"{AGENTS[name].title}: {AGENTS[name].step}")
             continue
         try:
-            files, step = init_target(tree, name, args)
+            files, step = init_target(tree, name, Options(args.eager, args.owner, names), args.dry_run)
         except (UserError, OSError) as error:
             print(f"doneguard: {error}", file=sys.stderr)
             files, step, failed = [], "", True
@@ -6262,6 +7897,7 @@ INIT_OPTIONS = (
     switch("--update", f"add newly detected checks to {CONFIG}"),
     switch("--dry-run", "say what would be written, and write nothing"),
     switch("--eager", "also scan each edit, and refuse a commit whose checks fail"),
+    switch("--skills", f"also write a skill, a read-only reviewer agent and {DOD}"),
     option("--owner", default="", metavar="@NAME", help="with github: who owns the config and the workflow"),
 )
 
@@ -6299,6 +7935,11 @@ COMMANDS = {
     "report": Command(
         "run the checks and print Markdown", "report --base main > report.md", check_command, CHECK_OPTIONS
     ),
+    "gate": Command("run nothing: does every check have a fresh pass?", "gate --base main", gate_command, GATE_OPTIONS),
+    "capture": Command(
+        "run any command and keep a receipt", "capture --label build -- npm run build", capture_command, CAPTURE_OPTIONS
+    ),
+    "incident": Command("write a page of the latest session's stops", "incident", incident_command, INCIDENT_OPTIONS),
     "stats": Command("show what the stop hook has caught", "stats", stats_command),
     "doctor": Command("show what each check and hook needs and lacks", "doctor", doctor_command),
     "uninstall": Command(

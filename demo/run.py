@@ -31,12 +31,17 @@ def say(speaker: str, colour: int, text: str) -> None:
     print(f"{label}\n{textwrap.indent(text, '    ')}\n", flush=True)
 
 
-def hook(project: Path, *words: str, **fields: str) -> dict[str, str]:
-    """Call doneguard as Claude Code does, with its state in the temporary folder."""
-    payload = json.dumps({"session_id": "demo", "cwd": str(project), **fields})
+def doneguard(project: Path, *words: str, stdin: str = "") -> str:
+    """Run doneguard with its state in the temporary folder."""
     env = {**os.environ, "XDG_STATE_HOME": str(project.parent / "state"), "DONEGUARD_OFF": ""}
-    done = subprocess.run([sys.executable, DONEGUARD, *words], input=payload.encode(), stdout=subprocess.PIPE, env=env)
-    return dict(json.loads(done.stdout or "{}"))
+    argv = [sys.executable, str(DONEGUARD), *words]
+    return subprocess.run(argv, input=stdin.encode(), stdout=subprocess.PIPE, cwd=project, env=env).stdout.decode()
+
+
+def hook(project: Path, *words: str, **fields: str) -> dict[str, str]:
+    """Call a hook as Claude Code does."""
+    payload = json.dumps({"session_id": "demo", "cwd": str(project), **fields})
+    return dict(json.loads(doneguard(project, *words, stdin=payload) or "{}"))
 
 
 def finish(project: Path, action: str, files: dict[str, str]) -> bool:
@@ -47,6 +52,8 @@ def finish(project: Path, action: str, files: dict[str, str]) -> bool:
     reply = hook(project, "verify")
     if "reason" in reply:
         say("doneguard sends the agent back", 31, reply["reason"])
+        if "systemMessage" in reply:
+            say("and tells you", 31, reply["systemMessage"])
     else:
         say("doneguard lets the agent stop, and tells you", 32, reply["systemMessage"])
     return "reason" not in reply
