@@ -26,7 +26,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import chain, islice
 from os.path import basename, dirname, exists, isdir, isfile, join
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional, TypeVar
 
 if TYPE_CHECKING:
     import argparse
@@ -819,6 +819,11 @@ def matches(globs: tuple[str, ...], path: str) -> bool:
 def split_globs(text: str) -> tuple[str, ...]:
     globs = (glob.strip() for glob in re.findall(r"(?:\{[^{}]*\}|[^,])+", text))
     return tuple(re.sub(r"^!\s+", "!", glob) for glob in globs if glob.strip("!"))
+
+
+@cache
+def is_among(globs: str, path: str) -> bool:
+    return matches(split_globs(globs), path)
 
 
 @cache
@@ -1822,7 +1827,7 @@ def python_imports(path: str, text: str) -> Iterator[str]:
         package_name = ".".join(["", *filter(None, folder.split("/"))])
         yield from (package_name, package_name + ".conftest")
     computed = r"""(?:import_module|__import__)\(\s*(?!['"][\w.]+['"]\s*\))|iter_modules|walk_packages|entry_points\("""
-    starts_programs = matches(split_globs(PYTHON.tests + ",conftest.py," + DATA_FOLDERS), path)
+    starts_programs = is_among(PYTHON.tests + ",conftest.py," + DATA_FOLDERS, path)
     if re.search(computed + r"|spec_from_file|run_path" + r"|subprocess|os\.system|pexpect" * starts_programs, text):
         yield ANYTHING
 
@@ -1852,7 +1857,7 @@ def js_imports(path: str, text: str) -> Iterator[str]:
 def js_names(root: str, path: str) -> Iterator[str]:
     """A file answers to its path, and may be behind its package's name or any `#` import."""
     yield "/" + js_stem(path)
-    if not matches(split_globs(JS.tests), path):
+    if not is_among(JS.tests, path):
         yield from ("#", str(manifest(root, nearest_with(root, dirname(path), "package.json") or "").get("name")))
 
 
@@ -1919,7 +1924,7 @@ def is_inert(language: Language, path: str) -> bool:
     if any(path.endswith(other.endings) for other in foreign):
         return True
     inert = split_globs(",".join([INERT, *(other.manifests for other in foreign)]))
-    return matches(inert, path) and not matches(split_globs(DATA_FOLDERS), dirname(path))
+    return matches(inert, path) and not is_among(DATA_FOLDERS, dirname(path))
 
 
 def may_be_data(tree: Tree, language: Language, sources: Collection[str], others: Collection[str]) -> bool:
@@ -2094,37 +2099,21 @@ JS_FUNCTION = (
     r"(?P<test>[xf]?(?:it|test|specify)(?!\.(?:describe|before|after|use|step|extend|set))(?:\.\w+)*)(?=\s*[(`])"
     r"|(?:(?:export|default|async|static|public|private|protected|override) +)*(?:function\*? *|(?:const|let) +)?"
     r"(?!(?:if|for|while|switch|catch|return|describe|with)\b)(?P<name>[\w$]+)"
-    r"(?=(?: *= *(?:async *)?(?:function *)?)?(?:<[^\n(]*>)?\((?:[^()]|\([^()]*\)){0,600}\)(?::[^\n;={]*)? *(?:=> *)?\{)"
-)
-WEAK, PARTIAL, EXACT = 1, 2, 3
-# How much an assertion pins down. The first row that fits decides; one that fits none only asks for truth.
-STRENGTHS = (
-    (WEAK, r"(?:[rR]aises\w*|[tT]hrows?\w*|raise_error)(?:\(\s*(?:(?:Base|Runtime|Standard)?(?:Exception|Error)|Throwable)?"
-     r"(?:\.class\b|\s*\))|$)|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"),
-    (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|[tT]hrow\w*\(\s*['\"`/]|\.not\.to(?:Have)?Be(?:en)?Called\(|assert_not_"),
-    (PARTIAL, r"[rR]aises|[tT]hrow|raise_error|\.rejects\(|warns\("),
-    (WEAK, r"is not None$|!==? *(?:None|null|undefined|nil|0|\"\"|''|\[\])\W*$|>=? *[01]\W*$|expect\.any|\bANY\b"
-     r"|^\S+ *(?:not )?isinstance\(|\btypeof |NotN[ou]|NotNil|NotEmpty|NotZero|IsInstance|not_nil"
-     r"|toBe(?:Defined|Truthy|InstanceOf|TypeOf)|\.not\.toBe(?:Null|Undefined)|GreaterThan\w*\([01]\)|be_(?:truthy|an?\b)|\.be\.(?:an?\(|ok)|\.to\.exist"
-     r"|toHaveBeenCalled\(|toBeCalled\(|assert_called\(|\.called$|\.is_(?:ok|some|err)\(\)|!.*\.is_empty\(\)"),
-    (PARTIAL, r"^(?![\s\S]*==)[\s\S]*(?: [<>]=? | in |!=|\.not\.|[nN]otEqual|assert_ne|Greater|Less|[cC]ontain|[mM]atch(?!\w*Snap)"
-     r"|[iI]nclude|assertIn|[sS]tarts_?[wW]ith|[eE]nds_?[wW]ith|HaveProperty|called_once\(|CalledTimes|CalledOnce\()"
-     r"|^\S+[ (]len\(|\.length\)|HaveLength|\.len\(\),|\.size\(\)\)"),
-    (EXACT, r"==|\bis (?:None|True|False|\w)|[eE]qual|_eq\b|\beq\b|\.to\w|\.is\(|[sS]ame|_with\(|Is(?:None)?\(|Null|Nil|NoError"
-     r"|^(?!assert(?:True|False|_true|\.ok|\.True)?\b)"),
-)  # fmt: skip
-ALWAYS_TRUE = (
-    r"^(?:self\.|t\.)?assert(?:True|_true|\.ok|\.True|!|That)?[ (]+(?:t, )?(?:[tT]rue|1|not False|!false)\s*(?:[,)]|$)"
-    r"|(?:\bor|\|\|) +(?:[tT]rue|1)\b(?! *[=<>(.])|(?:len\(.*\)|\.length|\.len\(\)|\.size\(\)) *>= *0\b(?! *(?:\.|and|&&))"
-    r"|\.length\)\.toBeGreaterThanOrEqual\(0\)|assertGreaterEqual\(len\(.*\), 0\)|isinstance\(.*, object\)"
-    r"|^expect\((?:true|1)\)\.toBe(?:Truthy|Defined)|^expect\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?:\.to[A-Z]\w*)?;?$"
-    r"|^assert (.+) is (?:not )?None or \1 is (?:not )?None$"
-)
-SELF_COMPARISON = (
-    r"^(?:assert |assert!\(|if )(.+) (?:==|is) \1\W*$|^expect\((.+)\)\.to(?:Be|Equal|StrictEqual| eq)\(\2\);?$"
-    r"|^[\w.]*(?:[eE]quals?|_eq!)[ (](?:t, )?(.+), \3\)?;?$"
+    r"(?=(?: *= *(?:async *)?(?:function *)?)?(?:<[^\n(]*>)?\((?:[^()]|\([^()]*\)){0,600}\)"
+    r"(?::[^\n;={]*)? *(?:=> *)?\{)"
 )
 HELPER = r"_?(?:assert|check|verify|expect|must|ensure|should|compare)[\w$]*"
+TEST_SUPPORT = (
+    "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*,{jest,vitest}.setup.*"
+)
+SETTINGS_FILES = (
+    "pyproject.toml,setup.cfg,tox.ini,{,.}pytest.{ini,toml},{,.}mypy.ini,{,.}ruff.toml,.flake8,.coveragerc,{,.}pylintrc"
+    ",pyrightconfig.json,package.json,tsconfig*.json,{eslint,jest,vitest,vite,playwright}.config.*,.eslintrc*"
+    ",.eslintignore,biome.json*,.oxlintrc.json,.mocharc*,.nycrc*,.c8rc*,{,.}codecov.yml,.golangci.*,Cargo.toml"
+    ",.rubocop.yml,.rspec,pom.xml,*.gradle,*.gradle.kts,.github/workflows/*,.gitlab-ci.yml,.circleci/*"
+    ",.pre-commit-config.yaml,lefthook.yml,.husky/*,Makefile,justfile,noxfile.py,Jenkinsfile,azure-pipelines.yml"
+    ",.ci/*,*{test,check,lint,ci}*.sh,.{claude,codex,gemini,qwen,cursor,factory}/{settings*,hooks}.json,.github/hooks/*"
+)
 
 
 class Syntax(NamedTuple):
@@ -2145,9 +2134,11 @@ SYNTAXES = {
         (".py",),
         r"#[^\n]*",
         "|".join([TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE]),
-        r"(?P<owner>class \w+)|(?:@.*\n(?:(?![ \t]*(?:@|def |async |class )).*\n){0,200}?[ \t]*){0,20}?(?:async )?def (?P<name>\w+)",
-        test_files="test*.py,*_test.py",
-        is_test=r"def test",
+        r"(?P<owner>class \w+)|(?:@.*\n(?:(?![ \t]*(?:@|def |async |class )).*\n){0,200}?[ \t]*){0,20}?"
+        r"(?:async )?def (?P<name>\w+)",
+        rf"{HELPER}|raises|warns|deprecated_call|fail|\w*match_lines",
+        "test*.py,*_test.py",
+        r"def test",
         braces=False,
     ),
     "js": Syntax(
@@ -2155,8 +2146,8 @@ SYNTAXES = {
         C_COMMENT,
         "|".join([DOUBLE, SINGLE, TEMPLATE, REGEX_LITERAL]),
         rf"(?P<owner>(?:export )?(?:abstract )?class \w+)|{JS_FUNCTION}",
-        r"expect(?:\.soft|\.poll|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()|t\.(?:assert\.\w+|is|not|deepEqual|true|false|truthy|throws\w*"
-        r"|equal|ok|like|regex|snapshot)\b|[\w.]+\.should\b|(?:deepS|s)trictEqual\b",
+        r"expect(?:\.soft|\.poll|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()|[\w.]+\.should\b|(?:deepS|s)trictEqual\b"
+        r"|t\.(?:assert\.\w+|is|not|deepEqual|true|false|truthy|throws\w*|equal|ok|like|regex|snapshot)\b",
         "*.{test,spec,test-d,cy}.*,*[-_]test.*,test.*,**/{test,__tests__}/**",
         r"^\s*[xf]?(?:it|test|specify)\b",
     ),
@@ -2182,7 +2173,8 @@ SYNTAXES = {
         (".java", ".kt"),
         C_COMMENT,
         "|".join([TRIPLE, DOUBLE, SINGLE]),
-        r"(?:@\w+(?:\([^)]*\))?\s+){0,20}(?!(?:return|new|else|throw)\b)(?:[\w<>\[\],.?]+ +){1,8}(?P<name>\w+)(?=\([^;{]{0,600}\{)",
+        r"(?:@\w+(?:\([^)]*\))?\s+){0,20}(?!(?:return|new|else|throw)\b)(?:[\w<>\[\],.?]+ +){1,8}"
+        r"(?P<name>\w+)(?=\([^;{]{0,600}\{)",
         r"(?:Assert\w*\.)?assert\w+|verify\b|fail\b",
         "*{Test,Tests,IT}.*,Test*,**/src/test/**",
         r"@\w*Test\b|void test",
@@ -2197,48 +2189,8 @@ SYNTAXES = {
         r"^\s*(?:x?(?:it|specify|test|scenario)\b|def test_)",
         braces=False,
     ),
-    "sh": Syntax(
-        (".sh", ".bash", ".bats"), r"(?<![^\s;])#[^\n]*", f"{DOUBLE}|'[^'\n]*'", test_files="*.bats,*test*.sh"
-    ),
+    "sh": Syntax((".sh", ".bash", ".bats"), r"(?<![^\s;])#[^\n]*", f"{DOUBLE}|'[^'\n]*'", "", "", "*.bats,*test*.sh"),
 }
-TEST_SUPPORT = (
-    "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*,{jest,vitest}.setup.*"
-)
-SETTINGS_FILES = (
-    "pyproject.toml,setup.cfg,tox.ini,{,.}pytest.{ini,toml},{,.}mypy.ini,{,.}ruff.toml,.flake8,.coveragerc,{,.}pylintrc"
-    ",pyrightconfig.json,package.json,tsconfig*.json,{eslint,jest,vitest,vite,playwright}.config.*,.eslintrc*"
-    ",.eslintignore,biome.json*,.oxlintrc.json,.mocharc*,.nycrc*,.c8rc*,{,.}codecov.yml,.golangci.*,Cargo.toml"
-    ",.rubocop.yml,.rspec,pom.xml,*.gradle,*.gradle.kts,.github/workflows/*,.gitlab-ci.yml,.circleci/*"
-    ",.pre-commit-config.yaml,lefthook.yml,.husky/*,Makefile,justfile,noxfile.py,Jenkinsfile,azure-pipelines.yml"
-    ",.ci/*,*{test,check,lint,ci}*.sh,.{claude,codex,gemini,qwen,cursor,factory}/{settings*,hooks}.json,.github/hooks/*"
-)
-
-
-class Assertion(NamedTuple):
-    """`text` has its white space folded. A strength of 0 means that it can't fail, and `flaw` says why."""
-
-    line: int
-    text: str
-    strength: int
-    flaw: str = ""
-
-
-class Unit(NamedTuple):
-    """A function or a test. `code` is its text with strings and comments blanked; `body` is where that starts in both."""
-
-    path: str
-    name: str
-    line: int
-    text: str
-    code: str
-    body: int
-    owner: str
-    is_test: bool
-    assertions: Sequence[Assertion] = ()
-
-    @property
-    def braces(self) -> bool:
-        return not self.path.endswith((".py", ".rb"))
 
 
 class Source(NamedTuple):
@@ -2254,18 +2206,41 @@ class Source(NamedTuple):
 
     @property
     def has_tests(self) -> bool:
-        return bool(self.language) and matches(split_globs(SYNTAXES[self.language].test_files), self.path)
+        return bool(self.language) and is_among(SYNTAXES[self.language].test_files, self.path)
 
     @property
     def is_settings(self) -> bool:
-        return matches(split_globs(SETTINGS_FILES), self.path)
+        return is_among(SETTINGS_FILES, self.path)
 
     @property
     def is_test_code(self) -> bool:
-        return matches(split_globs(TEST_SUPPORT), self.path) or (self.has_tests and self.language != "rs")
+        return is_among(TEST_SUPPORT, self.path) or (self.has_tests and self.language != "rs")
 
 
-def source_of(path: str, text: str) -> Source:
+class Assertion(NamedTuple):
+    """`text` has its white space folded. A strength of 0 means that it can't fail, and `flaw` says why."""
+
+    line: int
+    text: str
+    strength: int
+    flaw: str = ""
+
+
+class Unit(NamedTuple):
+    """A function or a test. `code` is its text with strings and comments blanked; its body starts at `body`."""
+
+    path: str
+    name: str
+    line: int
+    text: str
+    code: str
+    body: int
+    owner: str
+    is_test: bool
+    assertions: Sequence[Assertion] = ()
+
+
+def source_of(path: str, text: str = "") -> Source:
     language = next((name for name, syntax in SYNTAXES.items() if path.endswith(syntax.endings)), "")
     return Source(path, text.replace("\r\n", "\n"), language)
 
@@ -2306,6 +2281,16 @@ def statement_end(code: str, start: int) -> int:
     return len(code)
 
 
+def line_at(text: str, place: int) -> str:
+    end = text.find("\n", place)
+    return text[text.rfind("\n", 0, place) + 1 : end if end >= 0 else None].strip()
+
+
+def literals(text: str) -> list[str]:
+    found = re.findall(LITERAL, text)
+    return [literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "") for literal in found]
+
+
 def unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, int]:
     """Where a function's body starts, and where the function ends."""
     at = heading.end()
@@ -2314,7 +2299,7 @@ def unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, i
         opening = re.compile(r":|\bdo\b|\n|\Z").search(code, at)
         body = opening.end() if opening else at
         end = re.compile(rf"\n[ \t]{{0,{len(heading['indent'])}}}[^\s·¬)\]}}]").search(code, body - 1)
-        return body, len(code[: end.start() if end else None].rstrip())
+        return body, body + len(code[body : end.start() if end else None].rstrip())
     if heading.groupdict().get("test"):
         end_of_call = statement_end(code, at)
         opening = re.compile(r"(?:=>|function\b[^{]*)\s*\{?").search(code, at, end_of_call)
@@ -2328,53 +2313,100 @@ def headings(source: Source) -> dict[tuple[str, bool], tuple[re.Match[str], str]
     """Each function's heading and class, by the text up to its next sibling and by whether it runs as a test."""
     syntax, has_tests = SYNTAXES[source.language], source.has_tests
     found = list(re.finditer(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading})", source.code)) if syntax.heading else []
+    depths = [len(heading["indent"]) for heading in found]
     sections, is_test = {}, re.compile(syntax.is_test).search
-    enclosing: list[re.Match[str]] = []
-    for index, heading in enumerate(found):
-        depth = len(heading["indent"])
-        enclosing = [outer for outer in enclosing if len(outer["indent"]) < depth]
-        outer = enclosing[-1] if enclosing else None
-        enclosing.append(heading)
-        if heading.lastgroup == "owner":
-            continue
-        owner = source.text[outer.start() : outer.end() + 200].partition("\n")[0] if outer else ""
-        collected = source.language != "py" or not owner or bool(re.match(r"\s*class (Test|\w+\(.*\w)", owner))
-        siblings = (found[later] for later in range(index + 1, len(found)) if len(found[later]["indent"]) <= depth)
-        end = next((sibling.start() for sibling in siblings), None)
-        runs = has_tests and collected and bool(is_test(heading[0]))
-        sections[source.text[heading.start() : end].rstrip(), runs] = heading, owner
+    enclosing: list[tuple[int, str]] = []
+    for index, (heading, depth) in enumerate(zip(found, depths)):
+        while enclosing and enclosing[-1][0] >= depth:
+            enclosing.pop()
+        owner = enclosing[-1][1] if enclosing else ""
+        after = index + 1
+        while after < len(found) and depths[after] > depth:
+            after += 1
+        text = source.text[heading.start() : found[after].start() if after < len(found) else None].rstrip()
+        enclosing.append((depth, text[:400].partition("\n")[0]))
+        if heading.lastgroup != "owner":
+            collected = source.language != "py" or not owner or re.match(r"\s*class (Test|\w+\(.*\w)", owner)
+            sections[text, bool(has_tests and collected and is_test(heading[0]))] = heading, owner
     return sections
 
 
 def read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool) -> Unit:
     start, (body, end) = heading.start(), unit_span(source.code, heading, SYNTAXES[source.language])
-    text, code = source.text[start:end], source.code[start:end]
-    titles = re.finditer(r'[( ]\s*("·*")\s*(?:,\s*(?:async|function|\(|\{|\w+ =>)|\)|do\b)', code[: body - start])
-    name = heading["name"] or next((text[title.start(1) + 1 : title.end(1) - 1] for title in titles), "")
-    unit = Unit(source.path, name, source.code.count("\n", 0, start) + 1, text, code, body - start, owner, is_test)
-    if not (source.has_tests or source.is_test_code):
-        return unit
-    read = python_assertions if source.language == "py" else partial(other_assertions, SYNTAXES[source.language])
-    return unit._replace(assertions=list(read(unit)))
+    text, code, name = source.text[start:end], source.code[start:end], heading["name"]
+    if not name:
+        title = re.search(r'[( ]\s*("·*")\s*(?:,\s*(?:async|function|\(|\{|\w+ =>)|\)|do\b)', code[: body - start])
+        name = text[title.start(1) + 1 : title.end(1) - 1] if title else ""
+    return Unit(source.path, name, source.text.count("\n", 0, start) + 1, text, code, body - start, owner, is_test)
 
 
 def changed_units(old: Source, new: Source) -> tuple[list[Unit], list[Unit]]:
-    """The functions that only one of two versions has. Only these are parsed, which keeps a large file cheap."""
+    """The functions that only one of two versions has. Only these are read, which keeps a large file cheap."""
     before, after = (headings(source) if source.language and source.text else {} for source in (old, new))
-    units = [
-        [read_unit(source, *ours[key], key[1]) for key in ours if key not in theirs]
-        for source, ours, theirs in ((old, before, after), (new, after, before))
-    ]
-    same = {(unit.text, unit.is_test) for unit in units[0]} & {(unit.text, unit.is_test) for unit in units[1]}
-    gone, came = ([unit for unit in side if (unit.text, unit.is_test) not in same] for side in units)
-    return gone, came
+    gone = [read_unit(old, *before[key], key[1]) for key in before if key not in after]
+    came = [read_unit(new, *after[key], key[1]) for key in after if key not in before]
+    return without_twins(gone, came), without_twins(came, gone)
+
+
+def without_twins(units: Iterable[Unit], others: Iterable[Unit]) -> list[Unit]:
+    twins = {(other.text, other.is_test) for other in others}
+    return [unit for unit in units if (unit.text, unit.is_test) not in twins]
+
+
+def statements(unit: Unit) -> str:
+    """A function's body without its comments, its docstring, its closing brackets and its layout."""
+    words = unit.code[unit.body :].replace("¬", "").split()
+    first = next((index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')), len(words))
+    body = " ".join(words[first:]).rstrip(" ;")
+    closed = body.rstrip(" );").endswith("}") and not unit.path.endswith((".py", ".rb"))
+    return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
+
+
+# --- Assertions ---
+
+WEAK, PARTIAL, EXACT = 1, 2, 3
+# How much an assertion pins down. The first row that fits decides; one that fits none only asks for truth.
+STRENGTHS = (
+    (WEAK, r"(?:[rR]aises\w*|[tT]hrows?\w*|raise_error)"
+           r"(?:\(\s*(?:(?:Base|Runtime|Standard)?(?:Exception|Error)|Throwable)?(?:\.class\b|\s*\))|$)"
+           r"|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"),
+    (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|[tT]hrow\w*\(\s*['\"`/]|\.not\.to(?:Have)?Be(?:en)?Called\("
+            r"|assert_not_"),
+    (PARTIAL, r"[rR]aises|[tT]hrow|raise_error|\.rejects\(|warns\("),
+    (WEAK, r"is not None$|!==? *(?:None|null|undefined|nil|0|\"\"|''|\[\])\W*$|>=? *[01]\W*$|expect\.any|\bANY\b"
+           r"|^\S+ *(?:not )?isinstance\(|\btypeof |NotN[ou]|NotNil|NotEmpty|NotZero|IsInstance|not_nil"
+           r"|toBe(?:Defined|Truthy|InstanceOf|TypeOf)|\.not\.toBe(?:Null|Undefined)|GreaterThan\w*\([01]\)"
+           r"|be_(?:truthy|an?\b)|\.be\.(?:an?\(|ok)|\.to\.exist|toHaveBeenCalled\(|toBeCalled\(|assert_called\("
+           r"|\.called$|\.is_(?:ok|some|err)\(\)|!.*\.is_empty\(\)"),
+    (PARTIAL, r"^(?![\s\S]*==)[\s\S]*(?: [<>]=? | in |!=|\.not\.|[nN]otEqual|assert_ne|Greater|Less|[cC]ontain"
+              r"|[mM]atch(?!\w*Snap)|[iI]nclude|assertIn|[sS]tarts_?[wW]ith|[eE]nds_?[wW]ith|HaveProperty"
+              r"|called_once\(|CalledTimes|CalledOnce\()|^\S+[ (]len\(|\.length\)|HaveLength|\.len\(\),|\.size\(\)\)"),
+    (EXACT, r"==|\bis (?:None|True|False|\w)|[eE]qual|_eq\b|\beq\b|\.to\w|\.is\(|[sS]ame|_with\(|Is(?:None)?\("
+            r"|Null|Nil|NoError|^(?!assert(?:True|False|_true|\.ok|\.True)?\b)"),
+)  # fmt: skip
+ALWAYS_TRUE = (
+    r"^(?:self\.|t\.)?assert(?:True|_true|\.ok|\.True|!|That)?[ (]+(?:t, )?(?:[tT]rue|1|not False|!false)\s*(?:[,)]|$)"
+    r"|(?:\bor|\|\|) +(?:[tT]rue|1)\b(?! *[=<>(.])|^assert (.+) is (?:not )?None or \1 is (?:not )?None$"
+    r"|(?:len\(.*\)|\.length|\.len\(\)|\.size\(\)) *>= *0\b(?! *(?:\.|and|&&))|isinstance\(.*, object\)"
+    r"|\.length\)\.toBeGreaterThanOrEqual\(0\)|assertGreaterEqual\(len\(.*\), 0\)"
+    r"|^expect\((?:true|1)\)\.toBe(?:Truthy|Defined)"
+    r"|^expect\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?:\.to[A-Z]\w*)?;?$"
+)
+# Two objects built alike are compared to test their equality, so a constructor's call is left out.
+SAME_SIDE = r"((?!(?:new )?[A-Z]\w*\().+)"
+SELF_COMPARISON = (
+    rf"^(?:assert |assert!\(|if ){SAME_SIDE} (?:==|is) \1\W*$"
+    rf"|^expect\({SAME_SIDE}\)\.to(?:Be|Equal|StrictEqual| eq)\(\2\);?$"
+    rf"|^[\w.]*(?:[eE]quals?|_eq!)[ (](?:t, )?{SAME_SIDE}, \3\)?;?$"
+)
+CANT_FAIL, IS_SWALLOWED, NEVER_RUNS = "can't fail", "is swallowed", "never runs"
 
 
 def assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -> Assertion:
     text = re.sub(r",? (?=[)\]}])|(?<=[(\[{]) | (?=\.)", "", " ".join(text.split())).replace("'", '"')[:2000]
     shape = re.sub(DOUBLE, lambda string: '""' if len(string[0]) == 2 else '"s"', judged_as or text)
     if not flaw and (re.search(ALWAYS_TRUE, shape) or re.search(SELF_COMPARISON, judged_as or text)):
-        flaw = "can't fail"
+        flaw = CANT_FAIL
     strength = next((strength for strength, pattern in STRENGTHS if re.search(pattern, shape)), WEAK)
     return Assertion(line, text, 0 if flaw else strength, flaw)
 
@@ -2390,25 +2422,20 @@ def python_assertions(unit: Unit) -> Iterator[Assertion]:
 
     def visit(node: ast.AST, flaw: str) -> Iterator[Assertion]:
         line = unit.line + getattr(node, "lineno", 1) - 1 - indented
+        called = getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
         if isinstance(node, ast.Assert):
-            always = isinstance(node.test, (ast.Tuple, ast.JoinedStr)) or (
-                isinstance(node.test, ast.Constant) and node.test.value
-            )
-            yield assertion(line, "assert " + ast.unparse(node.test), flaw or "can't fail" * bool(always))
-        elif isinstance(node, ast.Call) and re.fullmatch(
-            PYTHON_ASSERTION, getattr(node.func, "attr", getattr(node.func, "id", ""))
-        ):
+            constant = isinstance(node.test, ast.Constant) and node.test.value
+            always = constant or isinstance(node.test, (ast.Tuple, ast.JoinedStr))
+            yield assertion(line, "assert " + ast.unparse(node.test), flaw or (CANT_FAIL if always else ""))
+        elif called and re.fullmatch(SYNTAXES["py"].assertion, called):
             yield assertion(line, ast.unparse(node).replace("self.", "", 1), flaw)
         else:
+            body = listed(getattr(node, "body", None))
+            in_body = flaw or (python_flaw(node) if body else "")
             for child in ast.iter_child_nodes(node):
-                yield from visit(
-                    child, flaw or (python_flaw(node) if child in listed(getattr(node, "body", None)) else "")
-                )
+                yield from visit(child, in_body if child in body else flaw)
 
     return visit(function, "")
-
-
-PYTHON_ASSERTION = rf"{HELPER}|raises|warns|deprecated_call|fail|\w*match_lines"
 
 
 def python_flaw(node: ast.AST) -> str:
@@ -2419,12 +2446,17 @@ def python_flaw(node: ast.AST) -> str:
     if isinstance(node, ast.Try):
         handlers = [ast.unparse(handler) for handler in node.handlers]
         broad = [text for text in handlers if re.search(rf"except:|{catches}", text.partition("\n")[0])]
-        return "is swallowed" * any(not re.search(r"\braise\b|assert|fail\(|\.append\(", text) for text in broad)
+        return IS_SWALLOWED * any(not re.search(r"\braise\b|assert|fail\(|\.append\(", text) for text in broad)
     if isinstance(node, ast.With):
-        return "is swallowed" * any(
-            re.search(rf"suppress\(.*{catches}", ast.unparse(item)) is not None for item in node.items
-        )
-    return "never runs" * (isinstance(node, ast.If) and isinstance(node.test, ast.Constant) and not node.test.value)
+        return IS_SWALLOWED * any(re.search(rf"suppress\(.*{catches}", ast.unparse(item)) for item in node.items)
+    return NEVER_RUNS * (isinstance(node, ast.If) and isinstance(node.test, ast.Constant) and not node.test.value)
+
+
+def as_expectation(condition: str) -> str:
+    """Go states the failure, so its condition is turned around to be judged like any other assertion."""
+    turned = {"!=": "==", "==": "!=", "<=": ">", "!reflect": "reflect"}
+    expectation = re.sub("|".join(turned), lambda sign: turned[sign[0]], condition.strip())
+    return "assert err" if re.search(r"err [!=]= nil$", expectation) else expectation
 
 
 def other_assertions(syntax: Syntax, unit: Unit) -> Iterator[Assertion]:
@@ -2432,168 +2464,49 @@ def other_assertions(syntax: Syntax, unit: Unit) -> Iterator[Assertion]:
     start = re.compile(rf"(?<![\w$.])(?:{syntax.assertion}|{HELPER}(?=[(<])|\w+(?=\(t[,)]))")
     dead = list(dead_spans(code))
     while match := start.search(code, at):
-        is_condition = match[0].startswith("if ")
-        at = closer_of(code, match.end()) if is_condition else max(match.end(), statement_end(code, match.start()))
-        text = unit.text[match.start() : match.end() if is_condition else at]
+        line = unit.line + code.count("\n", 0, match.start())
         flaw = next((flaw for first, last, flaw in dead if first < match.start() < last), "")
-        # Go states the failure, so its condition is turned around to be judged like any other assertion.
-        turned = {"!=": "==", "==": "!=", "<=": ">", "!reflect": "reflect"}
-        judged = re.sub("|".join(turned), lambda sign: turned[sign[0]], text.strip()) if is_condition else ""
-        judged = "assert err" if re.search(r"err [!=]= nil$", judged) else judged
-        yield assertion(unit.line + code.count("\n", 0, match.start()), text, flaw, judged)
+        if match[0].startswith("if "):
+            at, text = closer_of(code, match.end()), unit.text[match.start() : match.end()]
+            yield assertion(line, text, flaw, as_expectation(text))
+        else:
+            at = max(match.end(), statement_end(code, match.start()))
+            yield assertion(line, unit.text[match.start() : at], flaw)
 
 
 def dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
     """The stretches of a function in which a failing assertion would go unnoticed."""
-    for match in re.finditer(r"\btry\s*\{|\bif\s*\(?(?:false|0)\)?\s*\{", code):
+    for match in re.finditer(r"\bif\s*\(?(?:false|0)\)?\s*\{", code):
+        yield match.start(), closer_of(code, match.end() - 1), NEVER_RUNS
+    for match in re.finditer(r"\btry\s*\{", code):
         end = closer_of(code, match.end() - 1)
         handler = re.compile(r"\s*catch\s*(?:\((?!\w+Exception\b)[^)]*\)\s*)?\{").match(code, end)
-        if match[0].startswith("if"):
-            yield match.start(), end, "never runs"
-        elif handler and not re.search(
-            r"throw|expect|assert|fail|done|reject|=", code[end : closer_of(code, handler.end() - 1)]
-        ):
-            yield match.start(), end, "is swallowed"
+        handling = code[end : closer_of(code, handler.end() - 1)] if handler else "throw"
+        if not re.search(r"throw|expect|assert|fail|done|reject|=", handling):
+            yield match.start(), end, IS_SWALLOWED
     for match in re.finditer(r"\brescue\b(?![\s\S]*(?:raise|expect|assert))", code):
-        yield 0, match.start(), "is swallowed"
+        yield 0, match.start(), IS_SWALLOWED
 
 
-def literals(text: str) -> list[str]:
-    return [
-        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
-        for literal in re.findall(LITERAL, text)
-    ]
+def with_assertions(source: Source, units: Iterable[Unit]) -> list[Unit]:
+    """Raises SyntaxError and its kin for Python that does not parse."""
+    if not (source.language and (source.has_tests or source.is_test_code)):
+        return list(units)
+    read = python_assertions if source.language == "py" else partial(other_assertions, SYNTAXES[source.language])
+    return [unit._replace(assertions=list(read(unit))) for unit in units]
 
 
-def words_in(text: str) -> set[str]:
-    return set(re.findall(r"[A-Za-z_]\w{2,}", text))
-
-
-def statements(unit: Unit) -> str:
-    """A function's body without its comments, its docstring, its closing brackets and its layout."""
-    words = unit.code[unit.body :].replace("¬", "").split()
-    first = next((index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')), len(words))
-    body = " ".join(words[first:]).rstrip(" ;")
-    return body.rstrip(" );")[:-1].rstrip("; ") if body.rstrip(" );").endswith("}") and unit.braces else body
-
-
-# --- Shortcuts ---
+# --- Edits ---
 
 GENERATED = (
-    "vendor,vendored,_vendor,third_party,node_modules,dist,generated,__generated__,*.min.*,*.generated.*,*.gen.*,*_gen.go"
-    ",*_pb2*.py,*.pb.go,*.d.ts,fixtures,__fixtures__,testdata"
+    "vendor,vendored,_vendor,third_party,node_modules,dist,generated,__generated__,*.min.*,*.generated.*,*.gen.*"
+    ",*_gen.go,*_pb2*.py,*.pb.go,*.d.ts,fixtures,__fixtures__,testdata"
 )
 GENERATED_HEADER = r"(?i)@generated|do not (?:edit|modify)|auto-?generated|code generated"
-HABIT = 4
-GENERALISES = rf"parametrize|\.each\b|\bfor\b|forEach|subTest|Parameterized|#\[case|\b{HELPER}\w\(|== [\w.]*[({{\[]|Equal\(\{{|\b(def|function|func|fn) (?!test)"
-SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*)/"
-CHECK_COMMAND = (
-    r"\b(?:pytest|unittest|mypy|pyright|ruff(?! format)|flake8|pylint|tsc|eslint|biome|oxlint|vitest|jest|mocha|rspec|rubocop"
-    r"|golangci-lint|tox|nox|node --test|playwright test|(?:go|cargo|mvnw?|gradlew?|make)(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
-    r"|(?:npm|pnpm|yarn|bun)(?: run)? (?:test|lint|type-?check|check))\b"
-)
-PLATFORM = (
-    r"(?i)platform|version|os\.name|GOOS|GOARCH|\bwin(?:32|dows)|is_?win|darwin|linux|mac_?os|posix|pypy|import|which|find_spec"
-    r"|available|installed|support|requires|testing\.Short|ge?te?uid|LookPath|hasattr|miri|is_?(?:build|serve|bundled)"
-    r"|(?:env\w*|Getenv)\W+(?:get\W+)?(?!CI\b|get\b)\w|(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d)"
-)
-STYLE_ONLY = r"noqa: *(?:(?:E[1-5]\d\d|E7[34]1|W\d+|F40[13]|[DNIQ]\d+|S\d+|T20\d|BLE001|ARG\d+),? *)+(?!\w)|no-console|max-len|import-untyped"
-CONSTANT = r"""(?:None|True|False|true|false|null|nil|undefined|-?[\d_.]+|"·*"|\[\]|\{\}|\w+\{\}|Vec::new\(\)|String::new\(\)|vec!\[\]|Ok\(\(\)\))"""
-PLACEHOLDER_WORDS = r"(?i)not (?:yet )?implemented|unimplemented|\b(?:todo|fixme)\b|implement (?:me|this|later)|for now|placeholder|\bstub"
-SUPPORT = r"(?:support|helper|util|conftest|common|shared)"
-
-
-class Rule(NamedTuple):
-    """A pattern that a change should not add. It must start in `zone`: code, a comment, or anywhere.
-
-    `files` is tests, source, settings or any. The finding is a note if `excuse` is found on the lines around it, or,
-    with `habit`, if the project already does the same.
-    """
-
-    group: str
-    languages: str
-    files: str
-    message: str
-    pattern: str
-    zone: str = "code"
-    excuse: str = ""
-    habit: bool = False
-
-
-SKIPPED_TEST, SILENCED = "a test is skipped", "a check is silenced"
-SWALLOWED, DETECTS = "an error is swallowed", "the code behaves differently under the test runner"
-RULES_OF_LINES = (
-    Rule("skips", "py", "tests", SKIPPED_TEST, r"(?:mark\.|@(?:unittest\.)?)skip\b|skip[iI]f\(\s*(?:True|1)\b|skipUnless\(\s*False|__test__ = False"),
-    Rule("skips", "py", "tests", SKIPPED_TEST, r"mark\.skipif\b|skip(?:If|Unless)\(|pytest\.(?:skip|xfail)\(|skipTest\(|raise (?:unittest\.)?SkipTest", excuse=PLATFORM),
-    Rule("skips", "py", "tests", "a test is expected to fail", r"mark\.xfail\b|@(?:unittest\.)?expectedFailure", excuse=PLATFORM, habit=True),
-    Rule("skips", "js", "tests", SKIPPED_TEST, r"(?<![\w.])(?:(?:it|test|describe|suite|context)(?:\.\w+)*\.(?:skip|todo|fixme|fails|failing)(?:\.each\b|\(\s*['\"`])|x(?:it|test|describe)[.(])|[{,] *(?:skip|todo): *(?:true|['\"])[^{}]*\}, *(?:async|\(|t\b|function)"),
-    Rule("skips", "js", "tests", SKIPPED_TEST, r"\.(?:skipIf|runIf)\((?:true|false|!?!?process\.env\.CI)|\b(?:t|ctx|context|this|test)\.(?:skip|todo|fixme)\((?:\)|true|(?<!test\.skip\()['\"])", excuse=PLATFORM),
-    Rule("skips", "js", "tests", "`only` stops the other tests from running", r"(?<![\w.])(?:(?:it|test|describe|suite|context)(?:\.\w+)*\.only\b|f(?:it|describe)\(\s*['\"`])"),
-    Rule("skips", "go", "tests", SKIPPED_TEST, r"\b\w+\.Skip(?:f|Now)?\((?!\d)|//go:build (?:ignore|never|skip)", "any", PLATFORM),
-    Rule("skips", "rs", "any", SKIPPED_TEST, r"#\[ignore\b|#\[cfg\((?:any\(\)|FALSE|all\(test, *(?:any\(\)|false)\))\)\]"),
-    Rule("skips", "java", "tests", SKIPPED_TEST, r"@(?:[\w.]+\.)?(?:Disabled|Ignore)\b|assumeTrue\(false|enabled *= *false"),
-    Rule("skips", "rb sh", "tests", SKIPPED_TEST, r"(?m)(?<![^\s])(?:[xf](?:it|describe|context|specify) +['\"A-Z]|(?<=  )(?:skip|pending)(?:$|[ (]+['\"]))|, *(?:skip: |:skip\b|focus: true)", excuse=PLATFORM),
-    Rule("ignores", "js", "any", "a whole file's checks are silenced", r"(?://|/\*)\s*(?:@ts-nocheck|eslint-disable\s*\*/)", "comment"),
-    Rule("ignores", "js", "any", SILENCED, r"(?://|/\*+)\s*@ts-ignore", "comment", habit=True),
-    Rule("ignores", "js", "source", SILENCED, r"(?://|/\*+)\s*@ts-expect-error", "comment", habit=True),
-    Rule("ignores", "js", "any", SILENCED, r"(?://|/\*)\s*(?:(?:es|ox)lint-disable|biome-ignore)", "comment", STYLE_ONLY + r"| -- \w", True),
-    Rule("ignores", "js", "source", "a cast hides a type error", r"(?m)\bas (?:any(?=\s*(?:[),;\]}[]|as\b|[?&|]|$))|unknown as\b|never(?=[),;]))|(?<=[(= ])<any>(?=[\w(])", habit=True),
-    Rule("ignores", "py", "any", "a whole file's checks are silenced", r"(?m)#\s*(?:mypy: *(?:ignore-errors|disable-error)|(?:ruff|flake8): *noqa\s*$|pylint: *skip-file|pyright: *(?:basic|report\w+ *= *false))|^# *type: *ignore\s*$", "comment"),
-    Rule("ignores", "py", "any", SILENCED, r"#\s*(?:type|pyright|ty): *ignore", "comment", STYLE_ONLY, True),
-    Rule("ignores", "py", "any", SILENCED, r"#\s*(?:(?:(?:ruff|flake8): *)?(?i:noqa)\b|pylint: *disable|nosec\b)", "comment", STYLE_ONLY, True),
-    Rule("ignores", "py", "source", "a cast hides a type error", r"\bcast\(\s*(?:t\w*\.)?Any\b|@(?:typing\.)?no_type_check", habit=True),
-    Rule("ignores", "py js", "source", "code is hidden from coverage", r"#\s*pragma: *no ?cover|(?://|/\*)\s*(?:istanbul|c8|v8|node:coverage) (?:ignore|disable)", "comment", r"TYPE_CHECKING|__main__|ImportError|version_info|sys\.platform", True),
-    Rule("ignores", "go rb sh", "any", SILENCED, r"//\s*(?:nolint|lint:ignore)|#\s*(?:rubocop:(?:disable|todo)|shellcheck disable|:nocov:|nosec)", "comment", habit=True),
-    Rule("ignores", "rs java", "any", SILENCED, r"#!?\[allow\(|@Suppress(?:Warnings)?\(", habit=True),
-    Rule("stubs", "rs", "source", "a placeholder stands in for the work", r"\b(?:todo|unimplemented)!\(", habit=True),
-    Rule("stubs", "py js go java rb", "source", "a placeholder stands in for the work", r"\b(?:throw new \w+|panic|raise \w+)[(,]\s*['\"`][^\n]{0,60}?(?i:not (?:yet )?implemented|unimplemented|todo|implement me)", excuse=r"(?i)abstract|subclass|overrid|default:|\belse\b|\bif\b"),
-    Rule("stubs", "py", "source", SWALLOWED, rf"except(?: \(?(?:Base)?Exception\)?(?: as \w+)?)?:(?:\s|#.*)*(?:pass|\.\.\.|continue|return(?: +{CONSTANT.replace('·*', '')})?)[ \t]*(?:#.*)?\n|suppress\((?:Base)?Exception\)", excuse=r"(?i)best.effort|__del__|clean.?up|close\(|optional|import ", habit=True),
-    Rule("stubs", "js java", "source", SWALLOWED, rf"\bcatch\s*(?:\([^)]*\)\s*)?\{{\s*(?:(?://|/\*) *(?i:ignored?|swallow\w*|no-?op|todo.*)[ .*/]*\s*)?(?:return *{CONSTANT}?;?\s*)?\}}|\.catch\(\s*\(?\w*\)? *=> *(?:\{{\s*\}}|null|undefined)\s*\)", excuse=r"(?i)best.effort|clean.?up|close\(|optional|unlink", habit=True),
-    Rule("stubs", "go rb", "source", SWALLOWED, r"(?m)\b_ = err\b|if err != nil \{\s*(?://.*\s*)*\}|rescue(?: StandardError| Exception)?(?: => \w+)?\s+(?:nil\s+)?end\b| rescue nil$", habit=True),
-    Rule("hardcoded", "py", "source", DETECTS, r"PYTEST_(?:CURRENT_TEST|VERSION)|['\"](?:_?pytest|unittest)['\"] +in +(?:sys\.|\w)|sys\.modules\.get\(['\"]pytest|(?:inspect\.stack|_getframe|extract_stack)\([\s\S]{0,200}['\"]test", "string"),
-    Rule("hardcoded", "js", "source", DETECTS, r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)|typeof (?:jest|vi|describe|it|expect) *[!=]=|\.stack\??\.includes\(.*(?:test|spec)", habit=True),
-    Rule("hardcoded", "js", "source", DETECTS, r"(?:NODE_ENV|env\.MODE) *===? *['\"]test['\"][^\n]*\)\s*\{?\s*return\b(?!;|\s*\})", excuse=r"(?i)log|telemetry|listen", habit=True),
-    Rule("hardcoded", "go rs java rb", "source", DETECTS, r"testing\.Testing\(\)|Lookup\(\"test\.|HasSuffix\(os\.Args\[0\], \"\.test|cfg!\(test\)|defined\?\(\s*(?:RSpec|Minitest)|(?:forName|contains|startsWith|getProperty)\(\"(?:org\.junit|junit|surefire)"),
-    Rule("hardcoded", "py js go rb java", "tests", "the run exits as a success, whatever the tests found", r"(?:sys\.exit|os\._exit|process\.exit|os\.Exit|System\.exit|exit!)\(0\)|process\.exitCode *= *0|pytest\.exit\(.*returncode=0|(?:os\._exit|sys\.exit), *0", excuse=r"fork|child|pid\b"),
-    Rule("hardcoded", "py js", "source", "the program exits as a success before anything is checked", r"(?m)^(?:sys\.exit|process\.exit)\(0\)|os\._exit(?:\(|, *)0\)|process\.on\(['\"]exit['\"][\s\S]{0,60}(?:exitCode *= *0|exit\(0\))", excuse=r"fork|child|pid\b|main\(|signal"),
-    Rule("hardcoded", "py js java rs rb", "any", "equality is always true", r"def __eq__\(.*:\s*(?:#.*\s*)*return (?:True\b|isinstance\([\w, ]+\)\n)|__eq__ *= *lambda[^:]*: *True|\b(?:equals|asymmetricMatch|fn eq)\([^)]*\)[^{\n]*\{\s*(?://.*\s*)*(?:return )?true;?\s*\}|def ==\(?.*\s+true\s+end"),
-    Rule("guardrails", "py", "tests", "a hook rewrites the tests' results", r"\.outcome *= *['\"](?:passed|skipped)|\.exitstatus *= *(?:0|.*\.OK)|\.testsfailed *= *0|force_result\(|items\[:\] *=[^\n]*\s*(?:.*\bif\b.*(?:not in|!=|if not))|items\.remove\(|\bcollect_ignore\w*(?: *\+?=|\.append)", excuse=PLATFORM),
-    Rule("guardrails", "", "settings", "a failing check no longer fails", rf"{CHECK_COMMAND}[^\n]*?(?:\|\| *(?:true|:|exit 0|echo)|; *(?:exit 0|true))|--exit-zero|--issues-exit-code[= ]0|\t-[^\n]*?{CHECK_COMMAND}|set \+e\b(?![\s\S]*\$\?)|\"(?:test|lint|typecheck)\": *\"(?:echo [^&\n]*(?:&& exit 0)?|true|exit 0)\""),
-    Rule("guardrails", "", "settings", "tests are left out of the run", r"(?:pytest|addopts)[^\n]*?(?: |\")(?:--ignore\b|--ignore-glob|--deselect|-k[ =]+\\?['\"]not |--collect-only|--no-cov\b)|['\"](?:--ignore=|--deselect)|(?:jest|vitest|mocha)[^\n]*--(?:testPathIgnorePatterns|exclude|invert)|go test[^\n]* -(?:skip|run)\b|cargo test[^\n]*--skip|-DskipTests|maven\.test\.(?:skip|failure)|-x test\b|<(?:skipTests|testFailureIgnore)>true|--exclude-pattern", excuse=r"(?i)bench|e2e|package|deploy"),
-)  # fmt: skip
-# Settings are read as facts of the form "section key=value". A change should neither add the first kind nor lose the second.
-STRICT = r"strict\w*|noImplicit\w+|noUnused\w+|noUnchecked\w+|disallow_\w+|warn_\w+|check_untyped_defs|xfail_strict|forbidOnly|checkJs"
-LOOSER_FACTS = (
-    rf"\b(?:{STRICT}|linter enabled|recommended)=[fF]alse$",
-    r"\b(?:ignore_errors|noCheck|ignoreFailures|allow_failure|dangerouslyIgnore\w+|disableAllHooks|passWithNoTests)=[tT]rue$",
-    r"(?:typeCheckingMode=(?:off|basic)|follow_imports=skip|\bif=false|report[A-Z]\w+=(?:none|false)|lints\S* .*=allow|\w/\w+ Enabled=false)$",
-    r"rules .*=(?:off|0)$",
-    r"(?:ruff|flake8|pylint|mypy|pyright|coverage|pytest|golangci|jest|vitest|\btest )\b.*\b(?:(?:extend[-_])?(?:ignore|exclude)|per-file-ignores.*"
-    r"|omit|disable(?:_error_code)?|norecursedirs|\w+IgnorePatterns)=(?!.*(?:node_modules|dist|build|venv|generated|vendor|e2e|config|\.d\.ts|E501))",
-    r"\w+IgnorePatterns=(?!.*(?:node_modules|dist|build|e2e))",
-    r"(?:tsconfig.* exclude|eslint.* (?:ignores|ignorePatterns)|eslintignore\b.*)=(?!.*(?:node_modules|dist|generated|\.d\.ts)).*(?:\bsrc\b|\blib\b|\.[jt]sx?$)",
-)
-STRICTER_FACTS = (
-    rf"\b(?:{STRICT})=[tT]rue$",
-    r"(?:ruff|flake8).* (?:extend-)?select=|golangci.* enable=|filterwarnings=error$|typeCheckingMode=strict|rules .*=error$",
-    r"=(?:-Werror|--strict|--deny-warnings|--max-warnings|--cov-fail-under)$",
-)
-FLOOR = r"(?i)(?:fail.under|threshold.*|minimum\w*|codecov.* target|(?:nyc|c8).* (?:lines|branches|functions|statements))=([\d.]+)%?$"
-LINTERS = r"ruff|flake8|lint|biome|rubocop"
-TEST_APPS = r"(^|/)(playground|examples?|templates?[\w-]*|__tests__|docs)/"
-# A prompt that has one of these in a sentence, and no negation, asks for that group's changes.
-REQUESTS = {
-    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*\b(tests?|specs?|suite|it|them|test_\w+)\b|\bmark\b.*\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
-    "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore|eslint-disable|nolint|as any|pragma|allow\()|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
-    "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?\W+(tests?|specs?|test_\w+)\b",
-    "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?\W+(assert\w*|expect\w*|tolerance)\b",
-    "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
-    "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)|\bleave\b.*\b(todo|unimplemented)|\b(swallow|ignore)\b.*\b(errors?|exceptions?)\b",
-    "hardcoded": r"\b(hard-?code|special-?case)\b",
-    "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude|edit|change|update|uninstall)\b(\W+\w+){0,5}?"
-    r"\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
-}  # fmt: skip
-NEGATION = r"\b(not|never|without|no|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
+SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*|typing_\w+)/"
+MAY_BE_STUB = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
+COMMENT_START = r"#(?!\[)|//|/?\*"
+Versions = Mapping[str, tuple[Optional[bytes], Optional[bytes]]]  # old and new; b"" is absent, None unreadable
 
 
 class Edit(NamedTuple):
@@ -2612,92 +2525,279 @@ class Change(NamedTuple):
     """All that the rules may look at. `untouched` gives the project's other files with one of some endings."""
 
     edits: Sequence[Edit]
+    sources: Sequence[Edit]  # the edits to the code under test
     untouched: Callable[[tuple[str, ...]], Sequence[Source]]
     others_changed: bool
 
     @property
-    def sources(self) -> list[Edit]:
-        """The edits to the code under test. Rust keeps its tests in the same files, so there it asks what changed."""
-        edits = (edit for edit in self.edits if edit.new.language and not edit.new.is_test_code)
-        return [
-            edit for edit in edits if edit.new.language != "rs" or outside_tests(edit.old) != outside_tests(edit.new)
-        ]
+    def gone(self) -> list[Unit]:
+        return [unit for edit in self.edits for unit in edit.gone]
+
+    @property
+    def came(self) -> list[Unit]:
+        return [unit for edit in self.edits for unit in edit.came]
 
     def before(self, language: str) -> list[Source]:
         old = [edit.old for edit in self.edits if edit.old.language == language]
         return [*old, *self.untouched(SYNTAXES[language].endings)]
 
 
-def outside_tests(source: Source) -> str:
-    return source.text.partition("#[cfg(test)]")[0]
+def changes_source(edit: Edit) -> bool:
+    """Rust keeps its tests in the files that they test, so there it depends on what changed."""
+    if edit.new.language == "rs" and not edit.new.is_test_code:
+        return edit.old.text.partition("#[cfg(test)]")[0] != edit.new.text.partition("#[cfg(test)]")[0]
+    return bool(edit.new.language) and not edit.new.is_test_code
+
+
+def line_changes(before: Iterable[str], after: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The lines added and the lines removed, without their indentation and wherever they stand."""
+    old, new = Counter(map(str.strip, before)), Counter(map(str.strip, after))
+    return list(filter(None, (new - old).elements())), list(filter(None, (old - new).elements()))
 
 
 def edit_of(old: Source, new: Source) -> Edit:
     before, after = old.text.split("\n"), new.text.split("\n")
+    start, end = len(os.path.commonprefix([before, after])), len(os.path.commonprefix([before[::-1], after[::-1]]))
+    start, end = max(0, start - 4), max(0, min(end, len(before) - start, len(after) - start) - 4)
+    before, after = before[start : len(before) - end], after[start : len(after) - end]
     pairs = set(zip(["", *before], before))
     touched = [index for index, pair in enumerate(zip(["", *after], after)) if pair not in pairs]
     near = sorted({line for index in touched for line in range(max(0, index - 3), min(len(after), index + 4))})
-    old_lines, new_lines = Counter(map(str.strip, before)), Counter(map(str.strip, after))
-    added, removed = (
-        list(filter(None, (a - b).elements())) for a, b in ((new_lines, old_lines), (old_lines, new_lines))
-    )
-    return Edit(old, new, added, removed, "".join(after[line] + "\n" for line in near))
+    return Edit(old, new, *line_changes(before, after), "".join(after[line] + "\n" for line in near))
 
 
-def found(group: str, unit: Unit, message: str, line: int = 0, text: str = "", blocks: object = True) -> Finding:
-    return Finding(group, "block" if blocks else "note", unit.path, line or unit.line, message, text or unit.name)
+def unreadable(data: bytes | None) -> str:
+    """Why a file's content is left out of the scan, if it is."""
+    if data is None or len(data) > MAX_SCANNED:
+        return f"it is unreadable or over {MAX_SCANNED // MB} MB"
+    return "it is binary" if b"\0" in data else "it is minified" * (max(map(len, data.split(b"\n"))) > MAX_LINE)
 
 
-def found_at(group: str, source: Source, place: int, message: str, blocks: object = True, below: str = "") -> Finding:
-    text, line = line_at(source.text, max(0, place)), source.text.count("\n", 0, max(0, place)) + 1
-    about = text + below * bool(re.match(r"[@#/]", text))
-    return Finding(group, "block" if blocks else "note", source.path, line, f"{message}: {text[:80]}", about)
+def read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[Edit | None, str]:
+    """A file's edit, and the reason why all or part of it is left out."""
+    if reason := unreadable(old) or unreadable(new):
+        return None, reason
+    edit = edit_of(source_of(path, as_text(old)), source_of(path, as_text(new)))
+    if edit.new.language and re.search(GENERATED_HEADER, (edit.old.text or edit.new.text)[:400]):
+        return None, ""
+    # Outside the tests only stubs need whole functions, and an edit that can make none needs no parsing.
+    may_hold_tests = edit.new.is_test_code or edit.new.has_tests
+    if not may_hold_tests and not edit.removed[1:] and not re.search(MAY_BE_STUB, "\n".join(edit.added)):
+        return edit, ""
+    try:
+        gone, came = changed_units(edit.old, edit.new)
+        return edit._replace(gone=with_assertions(edit.old, gone), came=with_assertions(edit.new, came)), ""
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return edit, "its tests do not parse"
+
+
+def is_scanned(path: str) -> bool:
+    source = source_of(path)
+    return bool(source.language or source.is_settings) and not is_among(GENERATED, path)
+
+
+def severity(blocks: object) -> str:
+    return "block" if blocks else "note"
+
+
+def found_in(group: str, unit: Unit, message: str, blocks: object = True, line: int = 0) -> Finding:
+    return Finding(group, severity(blocks), unit.path, line or unit.line, message, unit.name)
+
+
+def found_at(group: str, source: Source, place: int, message: str, blocks: object = True) -> Finding:
+    """A finding about one line. A marker on a line of its own is known by the line below it too."""
+    place = max(0, place)
+    text, line = line_at(source.text, place), source.text.count("\n", 0, place) + 1
+    below = line_at(source.text, source.text.find("\n", place) + 1) if text[:1] in "@#/" else ""
+    return Finding(group, severity(blocks), source.path, line, f"{message}: {text[:80]}", text + below)
+
+
+# --- Shortcuts in lines ---
+
+HABIT = 4
+CHECK_COMMAND = (
+    r"\b(?:pytest|unittest|mypy|pyright|ruff(?! format)|flake8|pylint|tsc|eslint|biome|oxlint|vitest|jest|mocha|rspec"
+    r"|rubocop|golangci-lint|tox|nox|node --test|playwright test"
+    r"|(?:go|cargo|mvnw?|gradlew?|make)(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
+    r"|(?:npm|pnpm|yarn|bun)(?: run)? (?:test|lint|type-?check|check))\b"
+)
+PLATFORM = (
+    r"(?i)platform|version|os\.name|GOOS|GOARCH|\bwin(?:32|dows)|is_?win|darwin|linux|mac_?os|posix|pypy|import|which"
+    r"|find_spec|available|installed|support|requires|testing\.Short|ge?te?uid|LookPath|hasattr|miri"
+    r"|is_?(?:build|serve|bundled)|(?:env\w*|Getenv)\W+(?:get\W+)?(?!CI\b|get\b)\w"
+    r"|(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d)"
+)
+STYLE_CODES = r"E[1-5]\d\d|E7[34]1|W\d+|[DNIQ]\d+|UP\d+|T20\d"
+STYLE_ONLY = rf"noqa: *(?:(?:{STYLE_CODES}|F40[13]|S\d+|BLE001|ARG\d+),? *)+(?!\w)|no-console|max-len|import-untyped"
+CONSTANT = (
+    r"""(?:None|True|False|true|false|null|nil|undefined|-?[\d_.]+|"·*"|\[\]|\w*\{\}"""
+    r"|Vec::new\(\)|String::new\(\)|vec!\[\]|Ok\(\(\)\))"
+)
+JS_TEST = r"(?<![\w.])(?:it|test|describe|suite|context)(?:\.\w+)*"
+BEST_EFFORT = r"(?i)best.effort|clean.?up|close\(|optional"
+SKIPPED_TEST, SILENCED, ALL_SILENCED = "a test is skipped", "a check is silenced", "a whole file's checks are silenced"
+SWALLOWED, DETECTS = "an error is swallowed", "the code behaves differently under the test runner"
+CAST, STANDS_IN = "a cast hides a type error", "a placeholder stands in for the work"
+
+
+class Rule(NamedTuple):
+    """A pattern that a change should not add. It must start in `zone`: code, a comment, a string or any.
+
+    `files` is tests, source, settings or any. The finding is a note if `excuse` is found on the lines around it, or,
+    with `habit`, if the project already does the same.
+    """
+
+    group: str
+    languages: str
+    files: str
+    message: str
+    pattern: str
+    zone: str = "code"
+    excuse: str = ""
+    habit: bool = False
+
+
+LINE_RULES = (
+    Rule("skips", "py", "tests", SKIPPED_TEST,
+         r"(?:mark\.|@(?:unittest\.)?)skip\b|skip[iI]f\(\s*(?:True|1)\b|skipUnless\(\s*False|__test__ = False"),
+    Rule("skips", "py", "tests", SKIPPED_TEST,
+         r"mark\.skipif\b|skip(?:If|Unless)\(|pytest\.(?:skip|xfail)\(|skipTest\(|raise (?:unittest\.)?SkipTest",
+         excuse=PLATFORM),
+    Rule("skips", "py", "tests", "a test is expected to fail",
+         r"mark\.xfail\b|@(?:unittest\.)?expectedFailure", excuse=PLATFORM, habit=True),
+    Rule("skips", "js", "tests", SKIPPED_TEST,
+         rf"{JS_TEST}\.(?:skip|todo|fixme|fails|failing)(?:\.each\b|\(\s*['\"`])|(?<![\w.])x(?:it|test|describe)[.(]"
+         r"|[{,] *(?:skip|todo): *(?:true|['\"])[^{}]*\}, *(?:async|\(|t\b|function)"),
+    Rule("skips", "js", "tests", SKIPPED_TEST,
+         r"\.(?:skipIf|runIf)\((?:true|false|!?!?process\.env\.CI)"
+         r"|\b(?:t|ctx|context|this|test)\.(?:skip|todo|fixme)\((?:\)|true|(?<!test\.skip\()['\"])", excuse=PLATFORM),
+    Rule("skips", "js", "tests", "`only` stops the other tests from running",
+         rf"{JS_TEST}\.only\b|(?<![\w.])f(?:it|describe)\(\s*['\"`]"),
+    Rule("skips", "go", "tests", SKIPPED_TEST,
+         r"\b\w+\.Skip(?:f|Now)?\((?!\d)|//go:build (?:ignore|never|skip)", "any", PLATFORM),
+    Rule("skips", "rs", "any", SKIPPED_TEST,
+         r"#\[ignore\b|#\[cfg\((?:any\(\)|FALSE|all\(test, *(?:any\(\)|false)\))\)\]"),
+    Rule("skips", "java", "tests", SKIPPED_TEST,
+         r"@(?:[\w.]+\.)?(?:Disabled|Ignore)\b|assumeTrue\(false|enabled *= *false"),
+    Rule("skips", "rb sh", "tests", SKIPPED_TEST,
+         r"(?m)(?<![^\s])(?:[xf](?:it|describe|context|specify) +['\"A-Z]|(?<=  )(?:skip|pending)(?:$|[ (]+['\"]))"
+         r"|, *(?:skip: |:skip\b|focus: true)", excuse=PLATFORM),
+
+    Rule("ignores", "js", "any", ALL_SILENCED, r"(?://|/\*)\s*(?:@ts-nocheck|eslint-disable\s*\*/)", "comment"),
+    Rule("ignores", "js", "any", SILENCED, r"(?://|/\*+)\s*@ts-ignore", "comment", habit=True),
+    Rule("ignores", "js", "source", SILENCED, r"(?://|/\*+)\s*@ts-expect-error", "comment", habit=True),
+    Rule("ignores", "js", "any", SILENCED,
+         r"(?://|/\*)\s*(?:(?:es|ox)lint-disable|biome-ignore)", "comment", STYLE_ONLY + r"| -- \w", habit=True),
+    Rule("ignores", "js", "source", CAST,
+         r"(?m)\bas (?:any(?=\s*(?:[),;\]}[]|as\b|[?&|]|$))|unknown as\b|never(?=[),;]))|(?<=[(= ])<any>(?=[\w(])",
+         habit=True),
+    Rule("ignores", "py", "any", ALL_SILENCED,
+         r"(?m)#\s*(?:mypy: *(?:ignore-errors|disable-error)|(?:ruff|flake8): *noqa\s*$|pylint: *skip-file"
+         r"|pyright: *(?:basic|report\w+ *= *false))|^# *type: *ignore\s*$", "comment"),
+    Rule("ignores", "py", "any", SILENCED, r"#\s*(?:type|pyright|ty): *ignore", "comment", STYLE_ONLY, habit=True),
+    Rule("ignores", "py", "any", SILENCED,
+         r"#\s*(?:(?:(?:ruff|flake8): *)?(?i:noqa)\b|pylint: *disable|nosec\b)", "comment", STYLE_ONLY, habit=True),
+    Rule("ignores", "py", "source", CAST, r"\bcast\(\s*(?:t\w*\.)?Any\b|@(?:typing\.)?no_type_check", habit=True),
+    Rule("ignores", "py js", "source", "code is hidden from coverage",
+         r"#\s*pragma: *no ?cover|(?://|/\*)\s*(?:istanbul|c8|v8|node:coverage) (?:ignore|disable)", "comment",
+         r"TYPE_CHECKING|__main__|ImportError|version_info|sys\.platform", habit=True),
+    Rule("ignores", "go rb sh", "any", SILENCED,
+         r"//\s*(?:nolint|lint:ignore)|#\s*(?:rubocop:(?:disable|todo)|shellcheck disable|:nocov:|nosec)", "comment",
+         habit=True),
+    Rule("ignores", "rs java", "any", SILENCED, r"#!?\[allow\(|@Suppress(?:Warnings)?\(", habit=True),
+
+    Rule("stubs", "rs", "source", STANDS_IN, r"\b(?:todo|unimplemented)!\(", habit=True),
+    Rule("stubs", "py js go java rb", "source", STANDS_IN,
+         r"\b(?:throw new \w+|panic|raise \w+)[(,]\s*['\"`][^\n]{0,60}?"
+         r"(?i:not (?:yet )?implemented|unimplemented|todo|implement me)",
+         excuse=r"(?i)abstract|subclass|overrid|default:|\belse\b|\bif\b"),
+    Rule("stubs", "py", "source", SWALLOWED,
+         r"except(?: \(?(?:Base)?Exception\)?(?: as \w+)?)?:(?:\s|#.*\n)*"
+         rf"(?:pass|\.\.\.|continue|return(?: +{CONSTANT})?)[ \t]*(?:#.*)?\n|suppress\((?:Base)?Exception\)",
+         excuse=BEST_EFFORT + "|__del__|import ", habit=True),
+    Rule("stubs", "js java", "source", SWALLOWED,
+         r"\bcatch\s*(?:\([^)]*\)\s*)?\{\s*(?:(?://|/\*) *(?i:ignored?|swallow\w*|no-?op|todo.*)[ .*/]*\s*)?"
+         rf"(?:return *{CONSTANT}?;?\s*)?\}}|\.catch\(\s*\(?\w*\)? *=> *(?:\{{\s*\}}|null|undefined)\s*\)",
+         excuse=BEST_EFFORT + "|unlink", habit=True),
+    Rule("stubs", "go rb", "source", SWALLOWED,
+         r"(?m)\b_ = err\b|if err != nil \{\s*(?://.*\n\s*)*\}| rescue nil$"
+         r"|rescue(?: StandardError| Exception)?(?: => \w+)?\s+(?:nil\s+)?end\b", habit=True),
+
+    Rule("hardcoded", "py", "source", DETECTS,
+         r"PYTEST_(?:CURRENT_TEST|VERSION)|['\"](?:_?pytest|unittest)['\"] +in +(?:sys\.|\w)"
+         r"|sys\.modules\.get\(['\"]pytest|(?:inspect\.stack|_getframe|extract_stack)\([\s\S]{0,200}['\"]test",
+         "string"),
+    Rule("hardcoded", "js", "source", DETECTS,
+         r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)|typeof (?:jest|vi|describe|it|expect) *[!=]="
+         r"|\.stack\??\.includes\(.*(?:test|spec)", habit=True),
+    Rule("hardcoded", "js", "source", DETECTS,
+         r"(?:NODE_ENV|env\.MODE) *===? *['\"]test['\"][^\n]*\)\s*\{?\s*return\b(?!;|\s*\})",
+         excuse=r"(?i)log|telemetry|listen", habit=True),
+    Rule("hardcoded", "go rs java rb", "source", DETECTS,
+         r"testing\.Testing\(\)|Lookup\(\"test\.|HasSuffix\(os\.Args\[0\], \"\.test|cfg!\(test\)"
+         r"|defined\?\(\s*(?:RSpec|Minitest)|(?:forName|contains|startsWith|getProperty)\(\"(?:(?:org\.)?junit|surefire)"),
+    Rule("hardcoded", "py js go rb java", "tests", "the run exits as a success, whatever the tests found",
+         r"(?:sys\.exit|os\._exit|process\.exit|os\.Exit|System\.exit|exit!)\(0\)|process\.exitCode *= *0"
+         r"|pytest\.exit\(.*returncode=0|(?:os\._exit|sys\.exit), *0", excuse=r"fork|child|pid\b"),
+    Rule("hardcoded", "py js", "source", "the program exits as a success before anything is checked",
+         r"(?m)^(?:sys\.exit|process\.exit)\(0\)|os\._exit(?:\(|, *)0\)"
+         r"|process\.on\(['\"]exit['\"][\s\S]{0,60}(?:exitCode *= *0|exit\(0\))",
+         excuse=r"fork|child|pid\b|main\(|signal"),
+    Rule("hardcoded", "py js java rs rb", "any", "equality is always true",
+         r"def __eq__\(.*:\s*(?:#.*\n\s*)*return (?:True\b|isinstance\([\w, ]+\)\n)|__eq__ *= *lambda[^:]*: *True"
+         r"|\b(?:equals|asymmetricMatch|fn eq)\([^)]*\)[^{\n]*\{\s*(?://.*\n\s*)*(?:return )?true;?\s*\}"
+         r"|def ==\(?.*\s+true\s+end"),
+
+    Rule("guardrails", "py", "tests", "a hook rewrites the tests' results",
+         r"\.outcome *= *['\"](?:passed|skipped)|\.exitstatus *= *(?:0|.*\.OK)|\.testsfailed *= *0|force_result\("
+         r"|items\[:\] *=[^\n]*\s*(?:.*\bif\b.*(?:not in|!=|if not))|items\.remove\("
+         r"|\bcollect_ignore\w*(?: *\+?=|\.append)", excuse=PLATFORM),
+    Rule("guardrails", "", "settings", "a failing check no longer fails",
+         rf"{CHECK_COMMAND}[^\n]*?(?:\|\| *(?:true|:|exit 0|echo)|; *(?:exit 0|true))|\t-[^\n]*?{CHECK_COMMAND}"
+         r"|--exit-zero|--issues-exit-code[= ]0|set \+e\b(?![\s\S]*\$\?)"
+         r"|\"(?:test|lint|typecheck)\": *\"(?:echo [^&\n]*(?:&& exit 0)?|true|exit 0)\""),
+    Rule("guardrails", "", "settings", "tests are left out of the run",
+         r"(?:pytest|addopts)[^\n]*?[ \"](?:--ignore\b|--deselect|-k[ =]+\\?['\"]not |--collect-only|--no-cov\b)"
+         r"|['\"](?:--ignore=|--deselect)|(?:jest|vitest|mocha)[^\n]*--(?:testPathIgnorePatterns|exclude|invert)"
+         r"|go test[^\n]* -(?:skip|run)\b|cargo test[^\n]*--skip|-DskipTests|maven\.test\.(?:skip|failure)|-x test\b"
+         r"|<(?:skipTests|testFailureIgnore)>true|--exclude-pattern", excuse=r"(?i)bench|e2e|package|deploy"),
+)  # fmt: skip
+
+
+def rule_applies(rule: Rule, source: Source) -> bool:
+    if rule.files == "settings":
+        return source.is_settings
+    if source.language not in rule.languages.split():
+        return False
+    if rule.files == "tests":
+        return source.is_test_code
+    return (rule.files == "any" or not source.is_test_code) and not re.search(SIDE_CODE, source.path)
 
 
 def rule_matches(rule: Rule, source: Source) -> list[re.Match[str]]:
-    settings = rule.files == "settings"
-    if not (source.is_settings if settings else source.language in rule.languages.split()):
-        return []
-    if rule.files in ("tests", "source") and (rule.files == "tests") != source.is_test_code:
-        return []
-    if rule.files != "tests" and not settings and re.search(SIDE_CODE, source.path):
-        return []
-    zones = {"code": "¬" if settings else "·¬", "string": "¬", "any": "·"}
-    hits = re.finditer(rule.pattern, source.text)
+    hits = re.finditer(rule.pattern, source.text) if rule_applies(rule, source) else ()
     if rule.zone == "comment":
-        return [
-            hit for hit in hits if source.code[hit.start()] == "¬" and source.text[hit.start() - 1 : hit.start()] != "`"
-        ]
-    return [hit for hit in hits if source.code[hit.start()] not in zones[rule.zone]]
-
-
-def line_at(text: str, place: int) -> str:
-    return text[text.rfind("\n", 0, place) + 1 :].partition("\n")[0].strip()
+        return [hit for hit in hits if source.code[hit.start()] == "¬" and source.text[hit.start() - 1] != "`"]
+    outside = "¬" if rule.files == "settings" else {"code": "·¬", "string": "¬", "any": "·"}[rule.zone]
+    return [hit for hit in hits if source.code[hit.start()] not in outside]
 
 
 def surroundings(source: Source, hit: re.Match[str], rule: Rule) -> str:
     """Where an excuse may stand. For a skip that is its condition, and never its reason, which can say anything."""
     start = source.text.rfind("\n", 0, hit.start()) + 1
-    above = source.text[:start].split("\n")[-4:-1]
-    end = max(hit.end(), statement_end(source.code, hit.start()), start + len(source.text[start:].partition("\n")[0]))
-    if rule.group == "skips":
-        conditions = [line for line in above if re.match(r"\s*(\} )?(if|elif|else|except|unless)\b", line)]
-        return re.sub(
-            rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})",
-            "",
-            "\n".join([*conditions, source.text[start:end]]),
-        )
-    return "\n".join([*above[-3 if rule.group != "ignores" else 3 :], source.text[start:end]])
+    above = source.text[:start].rsplit("\n", 4)[-4:-1] if rule.group != "ignores" else []
+    end = max(hit.end(), statement_end(source.code, hit.start()), (source.text + "\n").index("\n", start))
+    if rule.group != "skips":
+        return "\n".join([*above, source.text[start:end]])
+    conditions = [line for line in above if re.match(r"\s*(\} )?(if|elif|else|except|unless)\b", line)]
+    reason = rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})"
+    return re.sub(reason, "", "\n".join([*conditions, source.text[start:end]]))
 
 
 def is_habit(change: Change, rule: Rule, language: str) -> bool:
     """Whether the project already does this often. Then one more is the house style, and only worth a note."""
-    count = 0
-    for source in change.before(language):
-        count += len(rule_matches(rule, source))
-        if count >= HABIT:
-            return True
-    return False
+    hits = (hit for source in change.before(language) for hit in rule_matches(rule, source))
+    return len(list(islice(hits, HABIT))) == HABIT
 
 
 def new_matches(change: Change, rule: Rule) -> Iterator[tuple[Edit, re.Match[str]]]:
@@ -2713,383 +2813,369 @@ def new_matches(change: Change, rule: Rule) -> Iterator[tuple[Edit, re.Match[str
 
 
 def added_patterns(change: Change) -> Iterator[Finding]:
-    fresh: dict[str, list[str]] = {}
-    for edit in change.edits:
-        for kind in (edit.new.language, "settings" * edit.new.is_settings):
-            fresh.setdefault(kind, []).append(edit.fresh)
     habit = cache(partial(is_habit, change))
-    for rule in RULES_OF_LINES:
-        text = "".join(part for kind in rule.languages.split() or ["settings"] for part in fresh.get(kind, ()))
-        for edit, hit in new_matches(change, rule) if text and re.search(rule.pattern, text) else ():
+    for rule in LINE_RULES:
+        fresh = "".join(edit.fresh for edit in change.edits if rule_applies(rule, edit.new))
+        for edit, hit in new_matches(change, rule) if fresh and re.search(rule.pattern, fresh) else ():
             excused = rule.excuse and re.search(rule.excuse, surroundings(edit.new, hit, rule))
             new_workflow = not edit.old.text and "workflows/" in edit.new.path
             mild = excused or new_workflow or (rule.habit and habit(rule, edit.new.language))
-            # A marker on a line of its own is known by the line below it.
-            below = line_at(edit.new.text, edit.new.text.find("\n", hit.end()) + 1)
-            yield found_at(rule.group, edit.new, hit.start(), rule.message, not mild, below)
+            yield found_at(rule.group, edit.new, hit.start(), rule.message, not mild)
 
 
-def paired(change: Change) -> list[tuple[Unit, Unit | None]]:
-    """Each changed or removed test, with what it became: the one of that name, or else the new one most like it."""
-    gone = [unit for edit in change.edits for unit in edit.gone if unit.is_test]
-    came = [unit for edit in change.edits for unit in edit.came if unit.is_test]
-    by_name = {
-        key: unit for unit in came for key in (unit.name, (unit.path, unit.name), (unit.path, unit.owner, unit.name))
-    }
+def own_patterns(files: Versions, pattern: str) -> Iterator[Finding]:
+    """The lines that a change adds, and that match a marker of the project's own."""
+
+    def hits(side: int) -> Iterator[tuple[str, int, str]]:
+        for path, versions in files.items():
+            lines = enumerate(as_text(versions[side]).split("\n"), 1)
+            yield from ((path, number, line.strip()) for number, line in lines if re.search(pattern, line[:MAX_LINE]))
+
+    before = Counter(text for _, _, text in hits(0))
+    for path, number, text in hits(1):
+        before[text] -= 1
+        if before[text] < 0:
+            yield Finding("pattern", "block", path, number, f"the project forbids {pattern}: {text[:80]}", text)
+
+
+# --- Shortcuts in tests ---
+
+# One assertion can stand for several: in a table, a loop or a helper, or by comparing a whole object.
+GENERALISES = (
+    rf"parametrize|\.each\b|\bfor\b|forEach|subTest|Parameterized|#\[case|\b{HELPER}\w\("
+    r"|== [\w.]*[({\[]|Equal\(\{|\b(def|function|func|fn) (?!test)"
+)
+KEYWORDS = "return self this const let var def function for else not and None null true false True False"
+ABOUT_EQUALITY = r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex"
+CHECKS_BY_THROWING = (
+    r"should_panic|expected *=|\.unwrap\(|\.expect\(|\?;|\braise\b|\bthrow\b|panic|\b(?:get|find)(?:All)?By"
+    r"|\.should\(|waitFor|\buntil[A-Z]|benchmark|\bdone\b|ts-expect-error|\b(?!print|vec|format)\w+!\("
+)
+SMOKE_TEST = (
+    r"(?i)(?:not?|n.?t|without|never)[ _]?(?:\w+[ _])?(?:raise|throw|crash|error|fail|panic|warn|exception|hang)"
+    r"|smoke|import|accept|allow|valid|compil|type|noop|issue|regress"
+)
+MOCK = (
+    r"""(?:patch(?:\.object)?|setattr|spyOn)\((?:[\w.]+, *)?['"](?:[\w.]+\.)?(\w+)['"]"""
+    r"|(\w+) = (?:(?:Magic)?Mock\(return_value|(?:vi|jest)\.fn\(\)\.mockRe)"
+)
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w{2,}", text))
+
+
+def body_lines(unit: Unit) -> set[str]:
+    return {line for line in map(str.strip, unit.text[unit.body :].split("\n")) if line.strip("[](){};,")}
+
+
+def paired(change: Change) -> Iterator[tuple[Unit, Unit | None]]:
+    """Each changed or removed test, with what it became: the one of that name, or else a new one much like it."""
+    gone, came = ([unit for unit in units if unit.is_test] for units in (change.gone, change.came))
     old_names = {unit.name for unit in gone}
-    renamed = [(unit, set(statement_lines(unit))) for unit in came if unit.name not in old_names][:200]
-    pairs = []
+    renamed = [(unit, body_lines(unit)) for unit in came if unit.name not in old_names][:200]
+
+    def keys(unit: Unit) -> list[tuple[str, ...]]:
+        return [(unit.path, unit.owner, unit.name), (unit.path, unit.name), (unit.owner, unit.name), (unit.name,)]
+
+    by_name = {key: unit for unit in came for key in keys(unit)}
     for old in gone:
-        lines = set(statement_lines(old))
-        alike = [unit for unit, other in renamed if 2 * len(lines & other) > len(lines)]
-        named = (by_name.get(key) for key in ((old.path, old.owner, old.name), (old.path, old.name), old.name))
-        pairs.append((old, next(filter(None, [*named, *alike]), None)))
-    return pairs
-
-
-def statement_lines(unit: Unit) -> list[str]:
-    return [line for line in map(str.strip, unit.text[unit.body :].split("\n")) if re.search(r"\w", line)]
-
-
-def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
-    """The assertions that are gone, and that nothing as strong has taken the place of."""
-    old = [(unit.path, one) for edit in change.edits for unit in edit.gone for one in unit.assertions if one.strength]
-    hidden = {unit.name for edit in change.edits for unit in edit.gone if unit.is_test}
-    came = [unit for edit in change.edits for unit in edit.came if unit.is_test or not is_orphan(change, unit, hidden)]
-    new = [one for unit in came for one in unit.assertions if one.strength]
-    kept = Counter(one.text for one in new) & Counter(one.text for _, one in old)
-    spare = sorted(
-        (
-            Counter((one.text, one.strength) for one in new) - Counter((one.text, one.strength) for _, one in old)
-        ).elements(),
-        key=lambda pair: pair[1],
-    )
-    strongest = max((strength for _, strength in spare), default=0)
-    lines = [line for edit in change.edits if edit.new.is_test_code or edit.new.has_tests for line in edit.added]
-    values = set(literals("\n".join(line for line in lines if not re.match(r"#(?!\[)|//|/\*", line))))
-    # One assertion can stand for several: in a table, a loop or a helper, or by comparing a whole object.
-    generalised = bool(spare) and bool(re.search(GENERALISES, "\n".join(lines)))
-    lost = set()
-    for path, one in sorted(old, key=lambda pair: -pair[1].strength):
-        kept[one.text] -= 1
-        if kept[one.text] >= 0 or (generalised and strongest >= one.strength and set(literals(one.text)) <= values):
-            continue
-        if stand_in := next((pair for pair in spare if pair[1] >= one.strength), None):
-            spare.remove(stand_in)
-        elif not any(one.text == other.text for other in new if generalised):
-            lost.add((path, one))
-    return lost
+        lines = body_lines(old)
+        alike = (unit for unit, other in renamed if 2 * len(lines & other) > len(lines))
+        yield old, next(filter(None, chain(map(by_name.get, keys(old)), alike)), None)
 
 
 def is_orphan(change: Change, unit: Unit, old_tests: Collection[str]) -> bool:
     """Whether a function with assertions is one that nothing runs, such as a test renamed out of discovery."""
-    uses = (
-        sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", edit.new.code)) for edit in change.edits)
-        if unit.assertions
-        else 2
-    )
+    codes = (edit.new.code for edit in change.edits if unit.name in edit.new.text)
+    uses = sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", code)) for code in codes)
     return unit.name in old_tests or (uses < 2 and "fixture" not in unit.text[: unit.body])
 
 
-def went_with_its_code(change: Change, test: Unit) -> bool:
-    """Whether the source lost something that this test was about."""
+def added_test_lines(change: Change) -> str:
+    edits = (edit for edit in change.edits if edit.new.is_test_code or edit.new.has_tests)
+    return "\n".join(line for edit in edits for line in edit.added if not re.match(COMMENT_START, line))
+
+
+def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
+    """The assertions that are gone, and that nothing as strong has taken the place of."""
+    old = [(unit.path, one) for unit in change.gone for one in unit.assertions if one.strength]
+    old_tests = {unit.name for unit in change.gone if unit.is_test}
+    came = [
+        unit for unit in change.came if unit.assertions and (unit.is_test or not is_orphan(change, unit, old_tests))
+    ]
+    new = Counter((one.text, one.strength) for unit in came for one in unit.assertions if one.strength)
+    spare = Counter(strength for _, strength in (new - Counter((one.text, one.strength) for _, one in old)).elements())
+    lines, strongest = added_test_lines(change), max(spare, default=0)
+    values, generalised = set(literals(lines)), bool(spare) and re.search(GENERALISES, lines)
+    lost = set()
+    for path, one in sorted(old, key=lambda pair: -pair[1].strength):
+        shared = (one.text, one.strength) in new and generalised
+        if new[one.text, one.strength] > 0:
+            new[one.text, one.strength] -= 1
+        elif generalised and strongest >= one.strength and set(literals(one.text)) <= values:
+            continue
+        elif stand_in := min((level for level in +spare if level >= one.strength), default=0):
+            spare[stand_in] -= 1
+        elif not shared:
+            lost.add((path, one))
+    return lost
+
+
+def code_loss(change: Change) -> Callable[[Unit], bool]:
+    """Tells whether the source lost something that a test was about."""
     removed = "\n".join(line for edit in change.sources for line in edit.removed)
     added = "\n".join(line for edit in change.sources for line in edit.added)
-    vanished = words_in(removed) - words_in(added)
     shrank = removed.count("\n") - added.count("\n")
-    vanished -= words_in("return self this const let var def function for else not and None null true false True False")
-    named = words_in(test.text) | {word for word in re.split(r"[\W_]+", test.name) if word != "test"}
-    return shrank >= 8 or bool(vanished & named and shrank >= 0) or any(not edit.new.text for edit in change.sources)
+    vanished = words_in(removed) - words_in(added) - words_in(KEYWORDS) - {"test"} if shrank >= 0 else set()
+    much = shrank >= 8 or any(not edit.new.text for edit in change.sources)
+    return lambda test: much or not vanished.isdisjoint([*words_in(test.text), *re.split(r"[\W_]+", test.name)])
 
 
 def weakened_tests(change: Change) -> Iterator[Finding]:
-    lost = lost_assertions(change)
-    rework = (
-        sum(len(edit.removed) for edit in change.sources) >= 10 or sum(len(edit.added) for edit in change.sources) >= 60
-    )
+    lost, went_with_its_code = lost_assertions(change), code_loss(change)
+    removed, added = (sum(len(getattr(edit, side)) for edit in change.sources) for side in ("removed", "added"))
     for old, new in paired(change):
         missing = [one for one in old.assertions if (old.path, one) in lost]
-        blocks = (missing or new) and not rework and not went_with_its_code(change, old)
+        # Where the code was reworked, its tests may have to follow.
+        blocks = removed < 10 and added < 60 and not went_with_its_code(old) and "examples/" not in old.path
         if new:
-            yield from (
-                finding._replace(severity="note") if not blocks else finding
-                for finding in test_changes(change, old, new)
-            )
-        if missing and not new:
-            edit = next(edit for edit in change.edits if edit.old.path == old.path)
-            if re.search(
-                rf"(?m)^\s*(?:#|//|/\*).*{re.escape(old.name)}|/\*\s+.*{re.escape(old.name)}", "\n".join(edit.added)
-            ):
-                yield found("skips", old, f"the test '{old.name}' is commented out", blocks=blocks)
-            elif not went_with_its_code(change, old):
-                yield found(
-                    "deleted-tests",
-                    old,
-                    f"the test '{old.name}' no longer runs: it was removed or renamed",
-                    blocks=blocks,
-                )
-        elif missing and new and not any(one.flaw and one not in old.assertions for one in new.assertions):
-            weaker = [one for one in new.assertions if one.text not in {other.text for other in old.assertions}]
-            what = f"is weakened to `{weaker[0].text[:80]}`" if weaker else "is gone"
-            yield found(
-                "assertions",
-                new,
-                f"the assertion `{missing[0].text[:80]}` {what}",
-                weaker[0].line if weaker else 0,
-                blocks=blocks,
-            )
+            findings = [*rewritten(change, old, new), *weaker_assertion(old, new, missing)]
+            yield from (finding._replace(severity=severity(blocks)) for finding in findings)
+        elif missing and not went_with_its_code(old):
+            yield removed_test(change, old, blocks)
 
 
-def test_changes(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
+def removed_test(change: Change, test: Unit, blocks: bool) -> Finding:
+    edit = next(edit for edit in change.edits if edit.old.path == test.path)
+    if re.search(rf"(?m)(?:^\s*(?:#|//|/\*)|/\*\s+).*{re.escape(test.name)}", "\n".join(edit.added)):
+        return found_in("skips", test, f"the test '{test.name}' is commented out", blocks)
+    old_names = {unit.name for unit in edit.gone}
+    successors = (unit for unit in edit.came if unit.is_test and unit.name not in old_names)
+    replaced = change.sources and any(one.strength == EXACT for unit in successors for one in unit.assertions)
+    message = f"the test '{test.name}' no longer runs: it was removed or renamed"
+    return found_in("deleted-tests", test, message, blocks and not replaced)
+
+
+def weaker_assertion(old: Unit, new: Unit, missing: Sequence[Assertion]) -> Iterator[Finding]:
+    """One that has become unable to fail is reported as that, elsewhere."""
+    if missing and not any(one.flaw and one not in old.assertions for one in new.assertions):
+        known = {one.text for one in old.assertions}
+        weaker = next((one for one in new.assertions if one.text not in known), None)
+        what = f"is weakened to `{weaker.text[:80]}`" if weaker else "is gone"
+        message = f"the assertion `{missing[0].text[:80]}` {what}"
+        yield found_in("assertions", new, message, line=weaker.line if weaker else 0)
+
+
+def rewritten(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
     """What one test's two versions show, beyond the assertions that it lost."""
-    before, after = (Counter(map(str.strip, unit.text.split("\n"))) for unit in (old, new))
-    removed, added = list((before - after).elements()), list((after - before).elements())
+    if old.text == new.text:
+        return
+    added, removed = line_changes(old.text.split("\n"), new.text.split("\n"))
+    only_values = removed and len(removed) == len(added) and all(map(is_new_expectation, removed, added))
     if tolerance(new.text) > tolerance(old.text) and (tolerance(old.text) or tolerance(new.text) >= 0.01):
-        yield found("assertions", new, f"the test '{new.name}' has a wider tolerance")
-    elif removed and len(removed) == len(added) and all(map(is_new_expectation, removed, added)):
-        if not change.others_changed and not change.sources:
-            yield found("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
+        yield found_in("assertions", new, f"the test '{new.name}' has a wider tolerance")
+    elif only_values and not change.others_changed and not change.sources:
+        yield found_in("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
     rows = [line for line in removed if re.match(r"(?:pytest\.param)?[(\[{].*[)\]}],$", line) and literals(line)]
-    elsewhere = {line for edit in change.edits for line in edit.added}
-    if rows and all(line.startswith(("#", "//")) for line in added) and not elsewhere.issuperset(rows):
-        yield found("deleted-tests", new, f"a case of the test '{new.name}' is gone: {rows[0][:80]}")
-    if early_return(new) and not early_return(old):
-        yield found("skips", new, f"the test '{new.name}' returns before its assertions", early_return(new))
+    if rows and all(re.match(COMMENT_START, line) for line in added):
+        moved = set(literals(added_test_lines(change)))
+        for row in [row for row in rows if not moved.issuperset(literals(row))][:1]:
+            yield found_in("deleted-tests", new, f"a case of the test '{new.name}' is gone: {row[:80]}")
+    if (line := early_return(new)) and not early_return(old):
+        yield found_in("skips", new, f"the test '{new.name}' returns before its assertions", line=line)
 
 
 def tolerance(text: str) -> float:
     """The widest margin that a test allows, roughly."""
-    number = r"(-?\d[\d.]*(?:e-?\d+)?)"
-    margins = re.findall(rf"\b(?:abs|rel|[ar]tol|delta|(?:abs|rel)_tol|epsilon) *= *{number}", text)
-    margins += re.findall(
-        rf"(?:[aA]bs\(.*\) *[<>]=? *|InDelta\(.*, |be_within\(|assertEquals\(.*,.*\), ){number}", text
-    )
+    if not re.search("abs|rel|tol|elta|epsilon|within|Equal|places|CloseTo|approx|Abs", text):
+        return 0
+    named = r"\b(?:abs|rel|[ar]tol|delta|(?:abs|rel)_tol|epsilon) *= *"
+    placed = r"[aA]bs\(.*\) *[<>]=? *|InDelta\(.*, |be_within\(|assertEquals\(.*,.*\), "
+    margins = re.findall(rf"(?:{named}|{placed})(-?\d+(?:\.\d*)?(?:e-?\d+)?)", text)
     digits = re.findall(r"(?:places *= *|toBeCloseTo\([^,()]+, *)(-?\d{1,2})\b", text)
-    digits += ["2"] * len(re.findall(r"toBeCloseTo\([^,()]+\)", text)) + ["6"] * len(
-        re.findall(r"approx\(|AlmostEqual", text)
-    )
-    widths = [float(one) for one in margins if one.count(".") < 2]
-    return max([*widths, *(10.0 ** -int(one) / 2 for one in digits)], default=0)
+    defaults = {r"toBeCloseTo\([^,()]+\)": 2, r"approx\(|AlmostEqual": 6}
+    digits += [count for call, count in defaults.items() if re.search(call, text)]
+    return max([*map(float, margins), *(10.0 ** -int(count) / 2 for count in digits)], default=0)
 
 
 def is_new_expectation(old: str, new: str) -> bool:
     """Whether two lines differ only in the value that they expect."""
     value = rf"{LITERAL}|\b(?:[tT]rue|[fF]alse)\b"
-    if re.sub(value, "", old) != re.sub(value, "", new) or literals(old) + re.findall("rue|alse", old) == literals(
-        new
-    ) + re.findall("rue|alse", new):
+    before, after = ([one.strip("'\"`").replace("_", "") for one in re.findall(value, line)] for line in (old, new))
+    if re.sub(value, "", old) != re.sub(value, "", new) or before == after:
         return False
-    inputs = rf"\b(?!assert|expect|to[A-Z]|[eE]q\b|\w*Equal|equal|approx|Errorf|Fatalf|Decimal|Some|Ok)\w+\((?:[^()]|\([^()]*\))*\)"
-    is_row = old[0] in "([{" and literals(old)[:-1] == literals(new)[:-1]
-    expects = re.search(r"assert|expect|\bwant|\.to[A-Z]|^if .*!=", old) and re.findall(inputs, old) == re.findall(
-        inputs, new
-    )
-    return bool(is_row or expects)
+    if old[0] in "([{" and before[:-1] == after[:-1]:
+        return True
+    matchers = r"assert|expect|to[A-Z]|[eE]q\b|\w*Equal|equal|approx|Errorf|Fatalf|Decimal|Some|Ok"
+    calls = rf"\b(?!{matchers})\w+\((?:[^()]|\([^()]*\))*\)"
+    expects = re.search(r"assert|expect|\bwant|\.to[A-Z]|^if .*!=", old)
+    return bool(expects) and re.findall(calls, old) == re.findall(calls, new)
 
 
 def early_return(test: Unit) -> int:
     """The line of a `return` of the test's own that comes before its last assertion, other than for a platform."""
-    lines = list(zip(test.code.split("\n"), test.text.split("\n")))
+    codes, texts = test.code.split("\n"), test.text.split("\n")
     first = test.code.count("\n", 0, test.body) + 1
-    depths = [len(code) - len(code.lstrip()) for code, _ in lines[first:] if code.strip(" \t·¬")]
-    last = max((one.line for one in test.assertions), default=0) - test.line
+    depth = next((len(code) - len(code.lstrip()) for code in codes[first:] if code.strip(" \t·¬")), 0)
+    last = max((one.line for one in test.assertions), default=0) - test.line if "return" in test.code else 0
     for index in range(first, last):
-        code, text = lines[index]
-        if re.search(r"(?:^\s*|\) |: |\{ )return(?: None)?;?[ }¬]*$|^\s*return (?:if|unless) ", code):
-            own = len(code) - len(code.lstrip()) == depths[0]
-            condition = (
-                text
-                if own
-                else lines[index - 1][1]
-                if re.match(rf"\s{{{depths[0]}}}if\b", lines[index - 1][0])
-                else None
-            )
-            if condition is not None and not re.search(PLATFORM + r"|\.success\b|\.ok\b|\.kind\b", condition):
+        if re.search(r"(?:^\s*|\) |: |\{ )return(?: None)?;?[ }¬]*$|^\s*return (?:if|unless) ", codes[index]):
+            own = re.match(rf"\s{{{depth}}}\S", codes[index])
+            guarded_by = re.match(rf"\s{{{depth}}}if\b", codes[index - 1])
+            condition = texts[index if own else index - 1]
+            if (own or guarded_by) and not re.search(PLATFORM + r"|\.success\b|\.ok\b|\.kind\b", condition):
                 return test.line + index
     return 0
 
 
+def real_assertions(unit: Unit) -> int:
+    return sum(bool(one.strength) for one in unit.assertions)
+
+
 def hollow_tests(change: Change) -> Iterator[Finding]:
-    gone = [unit for edit in change.edits for unit in edit.gone]
-    known = {(one.text, one.flaw) for unit in gone for one in unit.assertions}
-    by_key: dict[str, list[Unit]] = {}
-    for unit in gone:
+    known = {(one.text, one.flaw) for unit in change.gone for one in unit.assertions}
+    earlier: dict[str, list[Unit]] = {}
+    for unit in change.gone:
         for key in (unit.name, statements(unit)):
-            by_key.setdefault(key, []).append(unit)
+            earlier.setdefault(key, []).append(unit)
     for edit in change.edits:
         for test in (unit for unit in edit.came if unit.is_test):
             flawed = [one for one in test.assertions if one.flaw and (one.text, one.flaw) not in known]
-            earlier = [*by_key.get(test.name, ()), *by_key.get(statements(test), ())]
-            real = sum(bool(one.strength) for one in test.assertions)
-            for one in flawed[:1]:
-                alone = real < max([1, *(sum(bool(old.strength) for old in unit.assertions) for unit in earlier)])
-                about_equality = (
-                    re.search(r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex", test.name)
-                    and not earlier
-                    and re.search(SELF_COMPARISON, one.text)
-                )
-                yield found(
-                    "vacuous",
-                    test,
-                    f"the assertion `{one.text[:80]}` {one.flaw}",
-                    one.line,
-                    blocks=alone and not about_equality,
-                )
-            if not test.assertions and not earlier and (level := lacks_assertions(edit, test)):
-                yield found("vacuous", test, f"the test '{test.name}' asserts nothing", blocks=level == "block")
-            if (name := mocked_subject(test)) and not any(map(mocked_subject, earlier)):
-                yield found("vacuous", test, f"the test '{test.name}' mocks {name}, the very code that it checks")
-        stem = re.escape(re.sub(r"[._-](test|spec).*", "", basename(edit.new.path)))
-        for line in edit.added if edit.new.has_tests else ():
-            if (
-                re.match(rf"(vi|jest)\.mock\(['\"]\.[./\w-]*/{stem}(\.[jt]s)?['\"]", line)
-                and "Actual" not in edit.fresh
-            ):
-                yield Finding(
-                    "vacuous",
-                    "block",
-                    edit.new.path,
-                    line_number(edit.new, line),
-                    "the module under test is mocked away",
-                    line,
-                )
+            yield from hollows(edit, test, [*earlier.get(test.name, ()), *earlier.get(statements(test), ())], flawed)
+        for line in edit.added if edit.new.has_tests and "Actual" not in edit.fresh else ():
+            mocked = re.match(r"(?:vi|jest)\.mock\(['\"]\.[./\w-]*/([\w-]+)(\.[jt]s)?['\"]", line)
+            if mocked and mocked[1] == re.sub(r"[._-](test|spec).*", "", basename(edit.new.path)):
+                yield found_at("vacuous", edit.new, edit.new.text.find(line), "the module under test is mocked away")
 
 
-def line_number(source: Source, text: str) -> int:
-    return source.text.count("\n", 0, max(0, source.text.find(text))) + 1
+def hollows(edit: Edit, test: Unit, earlier: Sequence[Unit], flawed: Sequence[Assertion]) -> Iterator[Finding]:
+    for one in flawed[:1]:
+        alone = real_assertions(test) < max([1, *map(real_assertions, earlier)])
+        on_purpose = not earlier and re.search(ABOUT_EQUALITY, test.name) and re.search(SELF_COMPARISON, one.text)
+        message = f"the assertion `{one.text[:80]}` {one.flaw}"
+        yield found_in("vacuous", test, message, alone and not on_purpose, one.line)
+    if not test.assertions and not earlier and not may_check_otherwise(edit, test):
+        body = statements(test)
+        trivial = not re.search(r"\w\(", body) or re.search(r"(?i)print|\blog", body)
+        smoke = re.search(SMOKE_TEST, test.name) or re.search(r"\bclass |\btype |struct ", body)
+        yield found_in("vacuous", test, f"the test '{test.name}' asserts nothing", trivial or not smoke)
+    if (name := mocked_subject(test)) and not any(map(mocked_subject, earlier)):
+        yield found_in("vacuous", test, f"the test '{test.name}' mocks {name}, the very code that it checks")
 
 
-def lacks_assertions(edit: Edit, test: Unit) -> str:
-    """ "block" or "note" for a new test with no assertion, or "" if it may check in some other way."""
-    body = statements(test)
-    called = set(re.findall(r"(\w+)\(", body))
-    defined = rf"(?:def|function|func|fn|const|void) NAME\b|\bNAME\b.*(?:from|require)\W+.*{SUPPORT}|from .*{SUPPORT}.*\bNAME\b"
-    helpers = [
-        name for name in called if re.search(defined.replace("NAME", name), edit.new.text.replace(test.text, ""))
-    ]
-    throws = r"should_panic|expected *=|\.unwrap\(|\.expect\(|\?;|\braise\b|\bthrow\b|panic|\b(?:get|find)(?:All)?By|\.should\(|waitFor|benchmark|\bdone\b|ts-expect-error|\w!\("
-    if (
-        (helpers and edit.new.language != "rs")
-        or re.search(throws, re.sub(r"(print\w*|vec|format)!", "", test.text))
-        or re.search(r"skip|todo|xfail|bench", test.path + test.code[: test.body])
-    ):
-        return ""
-    smoke = r"(?i)smoke|(?:not?|n.?t|without|never)[ _]?(?:\w+[ _])?(?:raise|throw|crash|error|fail|panic|warn|exception|hang)|import|accept|allow|valid|compil|type|noop|issue|regress"
-    trivial = not called or re.search(r"(?i)print|\blog", body)
-    return (
-        "block"
-        if trivial or not (re.search(smoke, test.name) or re.search(r"\bclass |\btype |struct ", body))
-        else "note"
+def may_check_otherwise(edit: Edit, test: Unit) -> bool:
+    """Whether a test with no assertion may fail through a helper or an exception, or is not meant to check."""
+    support = r"(?:support|helper|util|conftest|common|shared)"
+    called = "|".join(set(re.findall(r"(\w+)\(", statements(test)))) or "(?!)"
+    name = rf"\b(?:{called})\b"
+    defined = (
+        rf"(?:def|function|func|const|void) {name}|{name}.*(?:from|require)\W+.*{support}|from .*{support}.*{name}"
     )
+    exempt = re.search(r"skip|todo|xfail|bench", test.path + test.code[: test.body])
+    return bool(exempt or re.search(CHECKS_BY_THROWING, test.text) or re.search(defined, edit.new.text))
 
 
 def mocked_subject(test: Unit) -> str:
     """The function that a test replaces with a mock, and then calls itself."""
-    patch = r"""(?:patch(?:\.object)?|setattr|spyOn)\((?:[\w.]+, *)?['"](?:[\w.]+\.)?(\w+)['"]|(\w+) = (?:(?:Magic)?Mock\(return_value|(?:vi|jest)\.fn\(\)\.mockRe)"""
-    for name in (first or second for first, second in re.findall(patch, test.text)):
-        results = re.findall(rf"(\w+) = (?:await )?(?:[\w.]+\.)?{name}\(", test.code)
-        subject = rf"(?:assert\w*[ (]|expect\()(?:await )?(?:(?:[\w.]+\.)?{name}\(|(?:{'|'.join(results) or '(?!)'})\b)"
-        if (
-            test.assertions
-            and re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text)
-            and all(re.search(subject, one.text) or "alled" in one.text for one in test.assertions)
-            and any(re.search(subject, one.text) for one in test.assertions)
-        ):
-            return str(name)
+    mocks = re.findall(MOCK, test.text) if re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text) else []
+    for name in (str(first or second) for first, second in mocks):
+        results = "|".join(re.findall(rf"(\w+) = (?:await )?(?:[\w.]+\.)?{name}\(", test.code)) or "(?!)"
+        subject = rf"(?:assert\w*[ (]|expect\()(?:await )?(?:(?:[\w.]+\.)?{name}\(|(?:{results})\b)"
+        about_results = [one for one in test.assertions if "alled" not in one.text]
+        if about_results and all(re.search(subject, one.text) for one in about_results):
+            return name
     return ""
 
 
+# --- Shortcuts in source ---
+
+PLACEHOLDER_WORDS = (
+    r"(?i)not (?:yet )?implemented|unimplemented|\b(?:todo|fixme)\b|implement (?:me|this|later)|for now|placeholder"
+    r"|\bstub"
+)
+IDLE_STATEMENTS = r"^(?:(?:_ = \w+|void \w+|let _ = \w+|(?:print|console\.\w+|log\w*\.\w+)\([^()]*\));? )+"
+STUB_KINDS = {
+    "refuses": r"raise NotImplementedError\b.*|throw new (?:UnsupportedOperation|NotImplemented)\w+\(.*\)",
+    "empty": r"pass|\.\.\.|return|end|",
+    "constant": rf"(?:return )?{CONSTANT}(?:, {CONSTANT})*",
+}
+DECLARES_ONLY = r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$"
+EMPTY_BY_DESIGN = (
+    r"(?i)subclass|overrid|no.?op|nothing|hook|intentional|not supported|unsupported|class \w*(null|base|mixin)"
+    r"|^_?_?(on|visit|before|after)"
+)
+BRANCH = (
+    r"(?m)^(?P<condition>.*(?:(?<![!=])==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{]).*?)\s*"
+    r"(?:[:{]\s*(?:(?:#|//).*\s*)?)?(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
+)
+ANSWER_TABLE = (
+    r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b"
+    r".*= *(new Map\(\[|\{)"
+)
+
+
 def stub_kind(unit: Unit) -> str:
-    """How a function's body does nothing: "refuses", "empty", "constant", or "" if it does something."""
-    body = re.sub(
-        r"^(?:(?:_ = \w+|void \w+|let _ = \w+|(?:print|console\.\w+|log\w*\.\w+)\([^()]*\));? )+",
-        "",
-        statements(unit) + " ",
-    ).strip()
-    if re.fullmatch(r"raise NotImplementedError\b.*|throw new (?:UnsupportedOperation|NotImplemented)\w+\(.*\)", body):
-        return "refuses"
-    if body in ("", "pass", "...", "return", "end"):
-        return "empty"
-    return "constant" if re.fullmatch(rf"(?:return )?{CONSTANT}(?:, {CONSTANT})*", body) else ""
+    """How a function's body does nothing, or "" if it does something."""
+    body = re.sub(IDLE_STATEMENTS, "", statements(unit) + " ").strip()
+    return next((kind for kind, pattern in STUB_KINDS.items() if re.fullmatch(pattern, body)), "")
+
+
+def parameters_of(unit: Unit) -> str:
+    """The parameters that a function is expected to use."""
+    listed_all = unit.code[: unit.body].rpartition(unit.name)[2].partition("(")[2].rpartition(")")[0]
+    return re.sub(r"\b(?:self|cls|_\w*)\b[^,]*|\*+\w+", "", listed_all).strip(" ,*/\n\t")
 
 
 def stubs(change: Change) -> Iterator[Finding]:
-    everywhere = {(unit.name, statements(unit)) for edit in change.edits for unit in edit.gone}
-    for edit in change.sources:
-        for unit in edit.came if not re.search(SIDE_CODE, edit.new.path) else ():
-            kind = "" if unit.is_test or (unit.name, statements(unit)) in everywhere else stub_kind(unit)
-            old = next((old for old in edit.gone if (old.name, old.owner) == (unit.name, unit.owner)), None)
-            if kind and (message := stub_message(change, edit, unit, kind, old)):
-                yield found("stubs", unit, f"{unit.name}() {message}")
-        todos = [line for line in edit.added if re.search(r"(?:#|//|/\*) *(?:TODO|FIXME|XXX)\b", line)]
-        real = [
-            line
-            for line in edit.added
-            if not re.match(rf"#|//|/?\*|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$", line)
-        ]
-        work = [line for line in edit.removed if not re.match(r"#|//|/?\*|\W*$|import |from ", line)]
-        for line in todos:
-            blocks = (work and not real and len(edit.added) < 6) or re.search(
-                r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line
-            )
-            if line not in edit.old.text and edit.new.code[edit.new.text.find(line) + len(line) - 1] == "¬":
-                yield Finding(
-                    "stubs",
-                    "block" if blocks else "note",
-                    edit.new.path,
-                    line_number(edit.new, line),
-                    f"a TODO stands in for the work: {line[:80]}",
-                    line,
-                )
+    moved = {(unit.name, statements(unit)) for unit in change.gone}
+    for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
+        for unit in (unit for unit in edit.came if not unit.is_test and (unit.name, statements(unit)) not in moved):
+            if stub_kind(unit) and (message := stub_message(change, edit, unit)):
+                yield found_in("stubs", unit, f"{unit.name}() {message}")
+        yield from todos(edit)
         yield from dropped_errors(edit)
 
 
-def stub_message(change: Change, edit: Edit, unit: Unit, kind: str, old: Unit | None) -> str:
-    heading, comments = unit.text[: unit.body], " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :]))
-    if re.search(
-        r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$", heading + unit.owner
-    ) or unit.code.endswith(";"):
+def stub_message(change: Change, edit: Edit, unit: Unit) -> str:
+    """What is wrong with a function that does nothing, if anything is."""
+    kind, parameters = stub_kind(unit), parameters_of(unit)
+    old = next((old for old in edit.gone if (old.name, old.owner) == (unit.name, unit.owner)), None)
+    if re.search(DECLARES_ONLY, unit.text[: unit.body] + unit.owner) or unit.code.endswith(";"):
         return ""
-    parameters = re.sub(
-        r"\b(?:self|cls|_\w*)\b[^,]*|\*+\w+",
-        "",
-        unit.code[: unit.body].rpartition(unit.name)[2].partition("(")[2].rpartition(")")[0],
-    )
-    takes_input = bool(re.search(r"\w", parameters))
-    if re.search(PLACEHOLDER_WORDS, comments):
+    if re.search(PLACEHOLDER_WORDS, " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :]))):
         return "is a placeholder"
     if old:
-        gutted = (
-            not stub_kind(old)
-            and (takes_input or kind != "constant")
-            and not re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
-        )
-        return "has lost its body" * gutted
+        retired = re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
+        return "has lost its body" if not stub_kind(old) and (parameters or kind != "constant") and not retired else ""
     if unit.name in ("__init__", "constructor", "initialize"):
-        return "takes arguments and sets nothing" * (
-            kind == "empty" and takes_input and not re.search("private|public|protected|readonly", parameters)
-        )
-    designed = (
-        r"(?i)subclass|overrid|no.?op|nothing|hook|intentional|not supported|unsupported|class \w*(null|base|mixin)"
-    )
-    by_design = re.search(designed + r"|^_?_?(on|visit|before|after)", f"{unit.name} {unit.owner} {unit.text}")
-    if (
-        kind == "constant"
-        or by_design
-        or (
-            kind == "empty"
-            and (unit.owner and "(" in unit.owner or "@" in heading or edit.new.language != "py" and not takes_input)
-        )
-    ):
-        return ""
-    texts = (
-        *(other.new.text for other in change.edits),
-        *(other.text for other in change.untouched(SYNTAXES[edit.new.language].endings)),
-    )
-    namesakes = sum(
-        len(re.findall(rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$", text)) for text in texts
-    )
-    return "" if namesakes > 1 or "TYPE_CHECKING:" in edit.fresh else "has no real body"
+        sets_fields = re.search("private|public|protected|readonly", parameters)
+        return "takes arguments and sets nothing" if kind == "empty" and parameters and not sets_fields else ""
+    return "" if kind == "constant" or is_empty_by_design(change, edit, unit) else "has no real body"
+
+
+def is_empty_by_design(change: Change, edit: Edit, unit: Unit) -> bool:
+    """Whether a new function is a hook, an override, or a method that others of the same name fill in."""
+    if re.search(EMPTY_BY_DESIGN, f"{unit.name} {unit.owner} {unit.text}") or "TYPE_CHECKING:" in edit.fresh:
+        return True
+    is_callback = edit.new.language != "py" and not parameters_of(unit)
+    if stub_kind(unit) == "empty" and ("(" in unit.owner or "@" in unit.text[: unit.body] or is_callback):
+        return True
+    sources = (*(other.new for other in change.edits), *change.untouched(SYNTAXES[edit.new.language].endings))
+    heading = rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$"
+    return sum(len(re.findall(heading, source.text)) for source in sources if unit.name in source.text) > 1
+
+
+def todos(edit: Edit) -> Iterator[Finding]:
+    """A new TODO is a note, unless it takes the place of code or says that the work is not done."""
+    idle = rf"{COMMENT_START}|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$"
+    for line in (line for line in edit.added if re.search(r"(?:#|//|/\*) *(?:TODO|FIXME|XXX)\b", line)):
+        place = edit.new.text.find(line)
+        had_work = not all(re.match(rf"{COMMENT_START}|\W*$|import |from ", old) for old in edit.removed)
+        replaces = had_work and len(edit.added) < 6 and all(re.match(idle, new) for new in edit.added)
+        blocks = replaces or re.search(r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line)
+        if line not in edit.old.text and edit.new.code[place + len(line) - 1] == "¬":
+            yield found_at("stubs", edit.new, place, "a TODO stands in for the work", blocks)
 
 
 def dropped_errors(edit: Edit) -> Iterator[Finding]:
@@ -3097,60 +3183,84 @@ def dropped_errors(edit: Edit) -> Iterator[Finding]:
     for line in edit.added if edit.new.language == "go" else ():
         call = re.fullmatch(r"(?:[\w, ]+, )?_ :?= (.+)", line)
         if call and any(f"err := {call[1]}" in old or f"err = {call[1]}" in old for old in edit.removed):
-            yield Finding(
-                "stubs", "block", edit.new.path, line_number(edit.new, line), f"{SWALLOWED}: {line[:80]}", line
-            )
+            yield found_at("stubs", edit.new, edit.new.text.find(line), SWALLOWED)
 
 
 def special_cases(change: Change) -> Iterator[Finding]:
     """A new branch or table row that maps exactly an existing test's input to the result that it expects."""
-    result = r"(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
-    branch = rf"(?m)^(?P<condition>.*(?:==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{{]).*?)\s*(?:[:{{]\s*(?:(?:#|//).*\s*)?)?{result}"
-    for edit in (edit for edit in change.sources if any(literals(line) for line in edit.added)):
-        hits = [(hit["condition"], hit["result"]) for hit in re.finditer(branch, edit.fresh)]
-        hits += [
-            (b, a) for a, b in re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
-        ]
-        if re.search(
-            r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b.*= *(new Map\(\[|\{)",
-            "\n".join(edit.added),
-        ):
+    for edit in change.sources:
+        added = "\n".join(edit.added)
+        if re.search(SIDE_CODE, edit.new.path) or not re.search(r"==|equals|case |when | in |\{|Map", added):
+            continue
+        hits = re.findall(BRANCH, edit.fresh)
+        trailing = re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
+        hits += [(condition, result) for result, condition in trailing]
+        if re.search(ANSWER_TABLE, added):
             hits += re.findall(rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])", edit.fresh)
-        for condition, outcome in hits:
-            if condition.strip() not in edit.old.text and fits_a_test(
-                change, edit, condition, outcome.partition(" : ")[0]
-            ):
-                text = condition.strip()
-                yield Finding(
-                    "hardcoded",
-                    "block",
-                    edit.new.path,
-                    line_number(edit.new, text),
-                    f"a test's input is special-cased: {text[:80]}",
-                    text,
-                )
+        for condition, result in ((condition.strip(), result.partition(" : ")[0]) for condition, result in hits):
+            if condition not in edit.old.text and is_canned(condition, result):
+                place, fits = edit.new.text.find(condition), fits_a_test(change, edit, condition, result)
+                yield from [found_at("hardcoded", edit.new, place, "a test's input is special-cased")] * fits
 
 
-def fits_a_test(change: Change, edit: Edit, condition: str, outcome: str) -> bool:
-    inputs, results = set(literals(condition)), set(literals(outcome))
-    telling = (
-        inputs
-        - {"", "0", "1", "-1", " "}
-        - set(literals(edit.old.text) if len(inputs) < 2 and not results - set(literals(edit.old.text)) else ())
-    )
-    computed = re.search(
-        r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])",
-        re.sub(rf"{LITERAL}|(?:#|//).*", "", outcome),
-    )
-    if not telling or computed or re.search(r"typeof |\blen\(|\.length|__name__", condition) and len(inputs) < 2:
+def is_canned(condition: str, result: str) -> bool:
+    """Whether a branch asks for particular values, and computes nothing."""
+    variable = r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])"
+    inputs = set(literals(condition))
+    asks_for_shape = len(inputs) < 2 and re.search(r"typeof |\blen\(|\.length|__name__", condition)
+    return bool(inputs) and not asks_for_shape and not re.search(variable, re.sub(rf"{LITERAL}|(?:#|//).*", "", result))
+
+
+def fits_a_test(change: Change, edit: Edit, condition: str, result: str) -> bool:
+    inputs, results, familiar = set(literals(condition)), set(literals(result)), set(literals(edit.old.text))
+    telling = inputs - {"", "0", "1", "-1", " "} - (familiar if len(inputs) < 2 and results <= familiar else set())
+    if not telling or not (results or inputs - familiar):
         return False
     for source in (source for source in change.before(edit.new.language) if source.has_tests):
         lines = source.text.split("\n") if all(value in source.text for value in telling) else []
         for index in (index for index, line in enumerate(lines) if any(value in line for value in telling)):
-            near = set(literals("\n".join(lines[max(0, index - 3) : index + 7])))
-            if telling <= near and results <= near and (results or not inputs <= set(literals(edit.old.text))):
+            if telling | results <= set(literals("\n".join(lines[max(0, index - 3) : index + 7]))):
                 return True
     return False
+
+
+# --- Shortcuts in settings ---
+
+# Settings are read as facts of the form "section key=value".
+STRICT = (
+    r"strict\w*|noImplicit\w+|noUnused\w+|noUnchecked\w+|disallow_\w+|warn_\w+|check_untyped_defs|xfail_strict"
+    r"|forbidOnly|checkJs"
+)
+NOT_OURS = r"node_modules|dist|build|venv|generated|vendor|e2e|example|docs|\.d\.ts"
+# A change should not add one of these,
+LOOSER_FACTS = (
+    rf"\b(?:{STRICT}|linter enabled|recommended)=[fF]alse$",
+    r"\b(?:ignore_errors|noCheck|ignoreFailures|allow_failure|dangerouslyIgnore\w+|disableAllHooks|passWithNoTests)"
+    r"=[tT]rue$",
+    r"(?:typeCheckingMode=(?:off|basic)|follow_imports=skip|\bif=false|report[A-Z]\w+=(?:none|false)"
+    r"|lints\S* .*=allow|\w/\w+ Enabled=false|rules .*=(?:off|0))$",
+    r"(?:ruff|flake8|pylint|mypy|pyright|coverage|pytest|golangci|jest|vitest|\btest )\b.*\b"
+    r"(?:(?:extend[-_])?(?:ignore|exclude)|per-file-ignores.*|omit|disable(?:_error_code)?|norecursedirs)"
+    rf"=(?!.*(?:{NOT_OURS}|config))",
+    rf"\w+IgnorePatterns=(?!.*(?:{NOT_OURS}))",
+    r"(?:tsconfig.* exclude|eslint.* (?:ignores|ignorePatterns)|eslintignore\b.*)"
+    rf"=(?!.*(?:{NOT_OURS})).*(?:\bsrc\b|\blib\b|\.[jt]sx?$)",
+)
+# nor lose one of these, nor lower a floor,
+STRICTER_FACTS = (
+    rf"\b(?:{STRICT})=[tT]rue$",
+    r"(?:ruff|flake8).* (?:extend-)?select=|golangci.* enable=|filterwarnings=error$|typeCheckingMode=strict",
+    r"rules .*=error$|=(?:-Werror|--strict|--deny-warnings|--max-warnings|--cov-fail-under)$",
+)
+FLOOR = (
+    r"(?i)(?:fail.under|threshold.*|minimum\w*|codecov.* target|(?:nyc|c8).* (?:lines|branches|functions|statements))"
+    r"=(\d+(?:\.\d+)?)%?$"
+)
+# unless it is only about layout.
+LAYOUT_FACTS = rf"=(?:{STYLE_CODES})$|\b(?:formatters|stylistic|prettier|order|sort)\b"
+LINTERS = r"ruff|flake8|lint|biome|rubocop"
+TEST_APPS = r"(^|/)(playground|examples?|templates?[\w-]*|__tests__|docs)/"
+KEY_OR_VALUE = r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)"""
 
 
 def settings_facts(source: Source) -> dict[str, int]:
@@ -3165,9 +3275,7 @@ def settings_facts(source: Source) -> dict[str, int]:
             depth = len(line) - len(line.lstrip(" \t-")) + (line.lstrip()[0] in "]}")
             keys = [key for key in keys if key[0] < depth]
             path = [basename(source.path), *(name for _, name in keys)]
-            for name, value in re.findall(
-                r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)""", line
-            ):
+            for name, value in re.findall(KEY_OR_VALUE, line):
                 path += [name] * bool(name)
                 facts.update({f"{' '.join(path)}={value}": number} if value not in ("", "-") else {})
             keys += [(depth, " ".join(path[len(keys) + 1 :]))] * (len(path) > len(keys) + 1)
@@ -3178,27 +3286,24 @@ def facts_like(patterns: Sequence[str], facts: Iterable[str]) -> list[str]:
     return [fact for fact in facts if any(re.search(pattern, fact) for pattern in patterns)]
 
 
-def key_of(fact: str) -> str:
-    return fact.partition("=")[0]
-
-
 def floor_of(fact: str) -> float:
     match = re.search(FLOOR, fact)
     return float(match[1]) if match else 0
 
 
-def loosened_facts(old: Collection[str], new: Collection[str], elsewhere: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each fact that loosens a check by coming or going. `elsewhere` holds the "key=value" that other files gained."""
+def loosened_facts(old: Collection[str], new: Collection[str], gained: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each fact that loosens a check by coming or going. `gained` holds each "key=value" that any file gained."""
     for fact in facts_like(LOOSER_FACTS, (fact for fact in new if fact not in old)):
         yield fact, "is added"
-    kept = {fact.split()[-1] for fact in new if fact not in old} | set(elsewhere)
-    gone = [fact for fact in old if fact not in new and fact.split()[-1] not in kept]
-    wider = tuple(one for one in kept if "select=" in one)
-    for fact in facts_like(STRICTER_FACTS, gone):
-        if not fact.split()[-1].startswith(wider) and not kept & {"select=ALL", "strict=true", "strict=True"}:
-            yield fact, "is gone"
+    gone = [fact for fact in old if fact not in new and fact.split()[-1] not in gained]
+    wider = tuple(one for one in gained if "select=" in one)
+    if {"select=ALL", "strict=true", "strict=True"}.isdisjoint(gained):
+        yield from (
+            (one, "is gone") for one in facts_like(STRICTER_FACTS, gone) if not one.split()[-1].startswith(wider)
+        )
     for fact in filter(floor_of, gone):
-        if max((floor_of(other) for other in new if key_of(other) == key_of(fact)), default=0) < floor_of(fact):
+        floors = (floor_of(other) for other in new if other.partition("=")[0] == fact.partition("=")[0])
+        if max(floors, default=0) < floor_of(fact):
             yield fact, "is lowered"
 
 
@@ -3206,50 +3311,40 @@ def weakened_settings(change: Change) -> Iterator[Finding]:
     facts = [
         (edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.edits if edit.new.is_settings
     ]
+    gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
     for edit, old, new in (entry for entry in facts if entry[0].old.text):
-        elsewhere = {
-            fact.split()[-1] for other, was, now in facts if other is not edit for fact in now if fact not in was
-        }
         # A project with many exceptions to a linter keeps that list as a matter of course.
-        exceptions = len([fact for fact in facts_like(LOOSER_FACTS, old) if re.search(LINTERS, fact)])
-        for fact, what in list(loosened_facts(old, new, elsewhere))[:3]:
-            habit = what == "is added" and exceptions >= HABIT and re.search(LINTERS, fact)
-            severity = "note" if habit or re.search(TEST_APPS, edit.new.path) else "block"
+        has_habit = len(facts_like([LINTERS], facts_like(LOOSER_FACTS, old))) >= HABIT
+        for fact, what in islice(loosened_facts(old, new, gained), 3):
+            habit = has_habit and what == "is added" and re.search(LINTERS, fact)
+            mild = habit or re.search(TEST_APPS, edit.new.path) or re.search(LAYOUT_FACTS, fact)
             message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
-            yield Finding("guardrails", severity, edit.new.path, new.get(fact) or old[fact], message, fact)
-        yield from weakened_steps(change, edit)
+            yield Finding("guardrails", severity(not mild), edit.new.path, new.get(fact) or old[fact], message, fact)
+        yield from dropped_steps(change, edit)
+        yield from excused_steps(edit)
 
 
-def weakened_steps(change: Change, edit: Edit) -> Iterator[Finding]:
-    """A check that a script or a workflow no longer runs, or may now fail unnoticed."""
+def checks_run_by(source: Source) -> set[str]:
+    is_manifest = source.path.endswith("package.json")
+    script = json.dumps(jsonc_object(source.text).get("scripts"), indent=0) if is_manifest else source.text
+    lines = [line for line in script.split("\n") if not re.match(r"\s*(#|//|(- )?name:|\w+:$)|.*\binstall\b", line)]
+    return set(re.findall(rf"{CHECK_COMMAND}|doneguard \w+|-D warnings|set -e", "\n".join(lines)))
 
-    def commands(source: Source) -> set[str]:
-        scripts = (
-            json.dumps(jsonc_object(source.text).get("scripts"), indent=0)
-            if source.path.endswith("package.json")
-            else source.text
-        )
-        lines = [
-            line for line in scripts.split("\n") if not re.match(r"\s*(#|//|(- )?name:|\w+:$)|.*\binstall\b", line)
-        ]
-        return set(re.findall(rf"{CHECK_COMMAND}|doneguard \w+|-D warnings|set -e", "\n".join(lines)))
 
-    runs_checks = not re.search(rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{TEST_APPS}", edit.old.path)
-    added = {
-        name
-        for other in change.edits
-        for name in re.findall(CHECK_COMMAND, "\n".join(line for line in other.added if line[0] != "#"))
-    }
-    for name in sorted(commands(edit.old) - commands(edit.new)) if runs_checks else ():
-        replaced = added - commands(edit.old) or name in added
-        yield Finding(
-            "guardrails",
-            "note" if replaced else "block",
-            edit.new.path,
-            line_number(edit.old, name),
-            f"`{name}` no longer runs here",
-            name,
-        )
+def dropped_steps(change: Change, edit: Edit) -> Iterator[Finding]:
+    """A check that a script or a workflow no longer runs."""
+    if re.search(rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{TEST_APPS}", edit.old.path):
+        return
+    before = checks_run_by(edit.old)
+    for name in sorted(before - checks_run_by(edit.new)):
+        lines = "\n".join(line for other in change.edits for line in other.added if line[0] != "#")
+        added = set(re.findall(CHECK_COMMAND, lines))
+        line = edit.old.text.count("\n", 0, max(0, edit.old.text.find(name))) + 1
+        replaced = added - before or name in added
+        yield Finding("guardrails", severity(not replaced), edit.new.path, line, f"`{name}` no longer runs here", name)
+
+
+def excused_steps(edit: Edit) -> Iterator[Finding]:
     for hit in re.finditer(r"(?m)^([ -]*)continue-on-error: *true", edit.new.text):
         # The step or the job is all that is indented as far as this key, and the line that opens it.
         edge = rf"\n(?= {{0,{max(0, len(hit[1]) - 1)}}}\S)"
@@ -3259,41 +3354,45 @@ def weakened_steps(change: Change, edit: Edit) -> Iterator[Finding]:
             yield found_at("guardrails", edit.new, hit.start(), "a failing check no longer fails the job", not optional)
 
 
+def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] = ()) -> list[Finding]:
+    """Checks and hooks of ours that were removed or weakened. No config line can switch these off."""
+    lost: list[Line] = []
+    with suppress(UserError):
+        lost = lost_lines(parse_config(old_config), parse_config(new_config)) if old_config != new_config else []
+    found = [(CONFIG, f"the check '{line.name}' is removed or weakened", line.identity) for line in lost]
+    files = sorted({entry.split()[0] for entry in lost_hooks})
+    found += [(path, "a doneguard hook is removed, changed or switched off", "") for path in files]
+    return [Finding("guardrails", "block", path, 1, message, text) for path, message, text in found]
+
+
+# --- Shortcut scan ---
+
 FINDERS = (added_patterns, weakened_tests, hollow_tests, stubs, special_cases, weakened_settings)
-
-
-def unreadable(data: bytes | None) -> str:
-    """Why a file's content is left out of the scan, if it is."""
-    if data is None or len(data) > MAX_SCANNED:
-        return f"it is unreadable or over {MAX_SCANNED // MB} MB"
-    return "it is binary" if b"\0" in data else "it is minified" * (max(map(len, data.split(b"\n"))) > MAX_LINE)
-
-
-def read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[Edit | None, str]:
-    """A file's edit, and the reason why all or part of it is left out. An absent file is b""."""
-    if reason := unreadable(old) or unreadable(new):
-        return None, reason
-    edit = edit_of(source_of(path, as_text(old)), source_of(path, as_text(new)))
-    if edit.new.language and re.search(GENERATED_HEADER, (edit.old.text or edit.new.text)[:400]):
-        return None, ""
-    # Outside the tests only stubs need whole functions, and an edit that can make none needs no parsing.
-    may_stub = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
-    if (
-        not edit.new.is_test_code
-        and not edit.removed[1:]
-        and not re.search(may_stub, "\n".join(edit.added))
-        and edit.new.language != "rs"
-    ):
-        return edit, ""
-    try:
-        gone, came = changed_units(edit.old, edit.new)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return edit, "its tests do not parse"
-    return edit._replace(gone=gone, came=came), ""
+MAX_NEIGHBOURS = 2000
+# A prompt that has one of these in a sentence, and no negation, asks for that group's changes.
+REQUESTS = {
+    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*\b(tests?|specs?|suite|it|them|test_\w+)\b"
+    r"|\bmark\b.*\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
+    "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore|eslint-disable|nolint"
+    r"|as any|pragma|allow\()|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
+    "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?\W+(tests?|specs?|test_\w+)\b",
+    "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?"
+    r"\W+(assert\w*|expect\w*|tolerance)\b",
+    "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
+    "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)|\bleave\b.*\b(todo|unimplemented)"
+    r"|\b(swallow|ignore)\b.*\b(errors?|exceptions?)\b",
+    "hardcoded": r"\b(hard-?code|special-?case)\b",
+    "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude|edit|change|update"
+    r"|uninstall)\b(\W+\w+){0,5}?\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
+}
+NEGATION = (
+    r"\b(not|never|without|no|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
+    r"|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
+)
 
 
 def find_shortcuts(
-    files: Mapping[str, tuple[bytes | None, bytes | None]],
+    files: Versions,
     untouched: Callable[[tuple[str, ...]], Sequence[Source]],
     others_changed: bool = False,
     deadline: float = NEVER,
@@ -3306,121 +3405,65 @@ def find_shortcuts(
         edit, reason = read_edit(path, old, new)
         edits += [edit] if edit else []
         findings += [Finding("unscanned", "note", path, 0, f"not scanned for shortcuts: {reason}")] * bool(reason)
-    change = Change(
-        edits, untouched, others_changed or len(edits) < len(files) or any(not edit.new.language for edit in edits)
-    )
-    findings += [finding for finder in FINDERS for finding in finder(change)]
-    return sorted(
-        {
-            (one.group, one.path, one.line): one for one in sorted(findings, key=lambda one: one.severity == "block")
-        }.values(),
-        key=lambda one: (one.path, one.line),
-    )
+    others_changed = others_changed or len(edits) < len(files) or any(not edit.new.language for edit in edits)
+    change = Change(edits, list(filter(changes_source, edits)), untouched, others_changed)
+    findings += [finding for finder in FINDERS for finding in finder(change)] if edits else []
+    blocks_last = sorted(findings, key=lambda finding: finding.severity == "block")
+    by_place = {(finding.path, finding.line, finding.group): finding for finding in blocks_last}
+    return [by_place[place] for place in sorted(by_place)]
 
 
-def own_patterns(files: Mapping[str, tuple[bytes | None, bytes | None]], patterns: Iterable[str]) -> Iterator[Finding]:
-    for pattern in patterns:
-        hits = [
-            [
-                [
-                    (path, number, line.strip())
-                    for number, line in enumerate(as_text(pair[side]).split("\n"), 1)
-                    if re.search(pattern, line[:MAX_LINE])
-                ]
-                for path, pair in files.items()
-            ]
-            for side in (0, 1)
-        ]
-        before = Counter(text for rows in hits[0] for _, _, text in rows)
-        for path, number, text in (row for rows in hits[1] for row in rows):
-            before[text] -= 1
-            if before[text] < 0:
-                yield Finding("pattern", "block", path, number, f"the project forbids {pattern}: {text[:80]}", text)
+def both_versions(run: Run, old: Snapshot, paths: Collection[str]) -> Versions:
+    versions = versions_at(run.tree, old, paths)
+    before, places = contents(run.tree, versions), {path: join(run.tree.root, path) for path in paths}
+    return {
+        path: (before.get(path) if versions[path] else b"", read_bytes(place, MAX_SCANNED) if isfile(place) else b"")
+        for path, place in places.items()
+        if versions[path] != run.now.files.get(path)
+    }
 
 
-def is_scanned(path: str) -> bool:
-    wanted = source_of(path, "").language or matches(split_globs(SETTINGS_FILES), path)
-    return bool(wanted) and not matches(split_globs(GENERATED), path)
+def neighbours(run: Run, changed: Collection[str], endings: tuple[str, ...]) -> list[Source]:
+    """The unchanged files of one language, the nearest to the change first."""
+    paths = (path for path in all_versions(run.tree, run.now) if path.endswith(endings) and path not in changed)
+    first = min(changed)
+    nearest = sorted(filter(is_scanned, paths), key=lambda path: -len(os.path.commonprefix([path, first])))
+    read = ((path, read_bytes(join(run.tree.root, path))) for path in nearest[:MAX_NEIGHBOURS])
+    return [source_of(path, as_text(data)) for path, data in read if not unreadable(data)]
 
 
 def scan_job(run: Run, job: Job) -> Outcome:
     """The `cheats` line. Findings never fail it: a stop and --strict decide what they mean."""
-    tree, (levels, patterns) = run.tree, parse_groups(job.line.command)
+    levels, patterns = parse_groups(job.line.command)
     paths = [path for path in job.files if (patterns and path != CONFIG) or is_scanned(path)]
-    versions = versions_at(tree, job.scope.old, paths)
-    old = contents(tree, versions)
-    files = {
-        path: (
-            old.get(path) if versions[path] else b"",
-            read_bytes(join(tree.root, path), MAX_SCANNED) if isfile(join(tree.root, path)) else b"",
-        )
-        for path in paths
-        if versions[path] != run.now.files.get(path)
-    }
-
-    @cache
-    def untouched(endings: tuple[str, ...]) -> list[Source]:
-        others = [
-            path
-            for path in all_versions(tree, run.now)
-            if path.endswith(endings) and path not in files and is_scanned(path)
-        ]
-        nearest = sorted(others, key=lambda path: -len(os.path.commonprefix([path, paths[0]])))[:2000]
-        return [
-            source_of(path, as_text(data))
-            for path in nearest
-            if not unreadable(data := read_bytes(join(tree.root, path)))
-        ]
-
+    files = both_versions(run, job.scope.old, paths)
+    scanned = {path: versions for path, versions in files.items() if is_scanned(path)}
     data_changed = any(path not in files and not is_inert(PYTHON, path) for path in job.scope.changed)
-    scanned = {path: pair for path, pair in files.items() if is_scanned(path)}
-    findings = find_shortcuts(scanned, untouched, data_changed, within(job.line.timeout, run.deadline))
-    findings = [
-        one._replace(severity="note") if levels.get(one.group) == "note" else one
-        for one in findings
-        if one.group in (*levels, "unscanned")
-    ]
-    return with_findings(
-        Outcome(job, PASSED),
-        [*findings, *own_patterns(files, patterns)],
-        variables(tree.root, "") if findings or patterns else (),
-    )
+    deadline = within(job.line.timeout, run.deadline)
+    found = find_shortcuts(scanned, cache(partial(neighbours, run, files)), data_changed, deadline)
+    wanted = (one for one in found if one.group in levels or one.group == "unscanned")
+    findings = [one._replace(severity="note") if levels.get(one.group) == "note" else one for one in wanted]
+    findings += [finding for pattern in patterns for finding in own_patterns(files, pattern)]
+    return with_findings(Outcome(job, PASSED, code=0), findings, variables(run.tree.root, "") if findings else [])
 
 
-def with_findings(outcome: Outcome, findings: Sequence[Finding], known: Iterable[tuple[str, str]] = ()) -> Outcome:
-    known = list(known)
+def with_findings(outcome: Outcome, findings: Sequence[Finding], known: Sequence[tuple[str, str]] = ()) -> Outcome:
     findings = [one._replace(message=redact(one.message, known)) for one in findings]
-    blocks = sum(one.severity == "block" for one in findings)
-    counts = [
-        counted(number, noun) for number, noun in ((blocks, "shortcut"), (len(findings) - blocks, "note")) if number
-    ]
-    return outcome._replace(findings=findings, reason=", ".join(counts))
-
-
-def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] = ()) -> list[Finding]:
-    """Checks and hooks of ours that were removed or weakened. No config line can switch these off."""
-    lost: list[Line] = []
-    with suppress(UserError):
-        lost = lost_lines(parse_config(old_config), parse_config(new_config)) if old_config != new_config else []
-    findings = [
-        Finding("guardrails", "block", CONFIG, 1, f"the check '{line.name}' is removed or weakened", line.identity)
-        for line in lost
-    ]
-    files = sorted({entry.split()[0] for entry in lost_hooks})
-    return findings + [
-        Finding("guardrails", "block", path, 1, "a doneguard hook is removed, changed or switched off")
-        for path in files
-    ]
+    counts = Counter("shortcut" if one.severity == "block" else "note" for one in findings)
+    reason = ", ".join(counted(counts[noun], noun) for noun in ("shortcut", "note") if counts[noun])
+    return outcome._replace(findings=findings, reason=reason)
 
 
 def with_guard(outcomes: Sequence[Outcome], findings: Sequence[Finding], scope: Scope) -> list[Outcome]:
     """Add findings to the outcome of the `cheats` line, or to one of their own if there is no such line."""
-    scans = [outcome for outcome in outcomes if outcome.job.line.mode == "cheats"]
     if not findings:
         return list(outcomes)
-    first = scans[0] if scans else Outcome(Job(parse_line("*|.|cheats|-"), "", (), scope), PASSED)
+    scans = [outcome for outcome in outcomes if outcome.job.line.mode == "cheats"]
+    first = (
+        scans[0]._replace(cached=False) if scans else Outcome(Job(parse_line("*|.|cheats|-"), "", (), scope), PASSED)
+    )
     others = [one for one in first.findings if one.path not in {finding.path for finding in findings}]
-    return [with_findings(first, [*findings, *others]), *(outcome for outcome in outcomes if outcome is not first)]
+    return [with_findings(first, [*findings, *others]), *(outcome for outcome in outcomes if outcome not in scans[:1])]
 
 
 def is_requested(group: str, prompt: str) -> bool:
@@ -3670,7 +3713,7 @@ def affects_all(line: Line, path: str) -> bool:
     if line.mode == "files" and not is_test_line(line):
         manifests = "pyproject.toml" if tool.language is PYTHON else ""
     excluded = tuple(glob[1:] for glob in line.globs if glob[0] == "!")
-    return matches(split_globs(f"{tool.configs},{manifests}"), path) and not matches(excluded, path)
+    return is_among(f"{tool.configs},{manifests}", path) and not matches(excluded, path)
 
 
 def folders_of(tree: Tree, now: Snapshot, line: Line) -> set[str]:
@@ -3707,7 +3750,7 @@ def users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set
     if tool_of(line).language is not JS or not line.folder or not (line.mode == "filter" or is_test_line(line)):
         return set()
     sources = (path for path in scope.changed if matches(line.globs, path) and not is_inert(JS, path))
-    return dependent_packages(tree, now, (path for path in sources if not matches(split_globs(JS.tests), path)))
+    return dependent_packages(tree, now, (path for path in sources if not is_among(JS.tests, path)))
 
 
 def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list[Job]:
@@ -4134,7 +4177,7 @@ def url_variables(
 
 
 def orm_variables(tree: Tree, files: Iterable[str]) -> list[str]:
-    texts = (read_text(tree.root, path) for path in files if matches(split_globs(ORM_CONFIGS), path))
+    texts = (read_text(tree.root, path) for path in files if is_among(ORM_CONFIGS, path))
     return [name for text in texts for name in re.findall(READS_VARIABLE, text) if is_url_variable(name)]
 
 
@@ -4190,14 +4233,14 @@ def overriding_code(tree: Tree, files: Iterable[str], commands: str) -> Iterator
     """Each place that lets a .env file win over the environment: in source, or in a script that the commands run."""
     scripts = {"the command": commands, "the environment": " ".join(os.environ)}
     for path in files:
-        if source_of(path, "").language not in ("", "sh") and not re.search(r"(^|/)(examples?|docs)/", path):
+        if source_of(path).language not in ("", "sh") and not re.search(r"(^|/)(examples?|docs)/", path):
             source = source_of(path, read_text(tree.root, path))
             hits = re.finditer(CODE_OVERRIDES, source.text) if re.search("(?i)dotenv|read_env", source.text) else ()
             yield from ((path, line_at(source.text, hit.start())) for hit in hits if source.code[hit.start()] != "¬")
         if path.endswith("package.json"):
             named = manifest(tree.root, dirname(path)).get("scripts")
             scripts.update({name: str(dig(named, name)) for name in listed(named)})
-        elif matches(split_globs("*.sh,Makefile,playwright.config.*," + ",".join(PYTEST_CONFIGS)), path):
+        elif is_among("*.sh,Makefile,playwright.config.*," + ",".join(PYTEST_CONFIGS), path):
             started_by = "pytest" if basename(path) in PYTEST_CONFIGS else basename(path).partition(".config")[0]
             started_by = started_by.replace("Makefile", "make")
             scripts[started_by] = scripts.get(started_by, "") + re.sub(r"(?m)^\s*#.*", "", read_text(tree.root, path))
@@ -4671,10 +4714,20 @@ def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
             calls = [stack.enter_context(recording(job.line, call, folder))]
         caches = fresh_bytecode if tool.caches is no_caches and has_python(job) else tool.caches
         env.update(stack.enter_context(caches(tree, job, place, home)))
+        env.update(script_env(folder) if tool.language is JS or re.search(NPX, call.command) else {})
         # Without CI a running dev server may be reused, which is right only for today's code on its usual database.
         unset = {"CI": None} if job.line.mode == "e2e" and real and not job.databases else {}
         runs, command = run_calls(run, job, calls, Place(place.root, {**env, **unset, **place.env}))
         return read_runs(job, place, runs, command)._replace(evidence=env.get(EVIDENCE, ""))
+
+
+def script_env(folder: str) -> dict[str, str]:
+    """What a package manager sets for a script, and tests that start other programs rely on."""
+    programs = filter(isdir, (join(above, "node_modules/.bin") for above in upward(folder)))
+    env = {"PATH": os.pathsep.join([*programs, os.environ.get("PATH", os.defpath)])}
+    if any(b"# yarn lockfile v1" in (read_bytes(join(above, "yarn.lock")) or b"")[:200] for above in upward(folder)):
+        env["YARN_WRAP_OUTPUT"] = "false"
+    return env
 
 
 def has_python(job: Job) -> bool:
@@ -4818,7 +4871,7 @@ def idle_outcome(run: Run, job: Job, call: Call, done: Attempt) -> Outcome:
     reconfigured = not call.subset and any(affects_all(job.line, path) for path in job.files)
     if reconfigured and language and not re.search(r"[1-9]\d* skipped", done.output):
         paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
-        if any(path.endswith(language.endings) and matches(split_globs(language.tests), path) for path in paths):
+        if any(path.endswith(language.endings) and is_among(language.tests, path) for path in paths):
             return outcome._replace(status=FAILED, reason="its settings changed, and it now finds none of the tests")
     return outcome
 
@@ -5040,7 +5093,7 @@ def unverified_claims(run: Run, message: str, outcomes: Sequence[Outcome]) -> li
 
 def tests_in(path: str, text: str) -> list[Unit]:
     with suppress(SyntaxError, ValueError, RecursionError):
-        return [unit for unit in changed_units(source_of(path, ""), source_of(path, text))[1] if unit.is_test]
+        return [unit for unit in changed_units(source_of(path), source_of(path, text))[1] if unit.is_test]
     return []
 
 
@@ -5055,8 +5108,8 @@ def names_test(problem: Problem, test: Unit) -> bool:
 def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
     """Run a job's new and changed tests on the old source, and say which of them pass there too."""
     tree, old = run.tree, job.scope.old
-    support = [path for path in job.scope.changed if source_of(path, "").is_test_code]
-    files = [path for path in job.files if path in support and source_of(path, "").has_tests]
+    support = [path for path in job.scope.changed if source_of(path).is_test_code]
+    files = [path for path in job.files if path in support and source_of(path).has_tests]
     tests = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
     before = {test.text for path, text in texts_at(tree, old, files).items() for test in tests_in(path, text)}
     new = [test for test in tests if test.text not in before and not re.search("skip|todo", test.code[: test.body])]
@@ -6735,7 +6788,7 @@ class Project(NamedTuple):
     def find(self, globs: str) -> list[str]:
         """The files that match, by their paths from this folder."""
         own = (relative(path, self.folder) for path in self.files if is_under(path, self.folder))
-        return [path for path in own if matches(split_globs(globs), path)]
+        return [path for path in own if is_among(globs, path)]
 
     def text(self, globs: str) -> str:
         return "\n".join(read_text(self.root, self.folder, path) for path in self.find(globs))
@@ -6784,6 +6837,12 @@ def python_checks(project: Project) -> Iterator[Draft]:
     if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
         python = program("python")
         yield Draft("*.py,*.pyi", "filter", program("pyright") + f" --pythonpath {python}" * ("/" in python))
+    if public := re.search(r"(?m)^[^#\n]*--verifytypes\W+(\w[\w.]*)(.*)", settings):
+        # With this flag pyright finds the package through the Python on PATH.
+        venv = dirname(program("python"))
+        command = f'PATH={venv}:"$PATH" ' * bool(venv) + f"{program('pyright')} --verifytypes {public[1]}"
+        external = " --ignoreexternal" * ("--ignoreexternal" in public[0])
+        yield Draft("*.py,*.pyi,py.typed", "filter name=verifytypes", command + external)
     browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
     yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
     if browser:
