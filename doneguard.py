@@ -89,6 +89,10 @@ def read_text(*parts: str) -> str:
     return as_text(read_bytes(join(*parts)))
 
 
+def newline_of(text: str) -> str:
+    return "\r\n" if "\r\n" in text else "\n"
+
+
 def read_json(path: str, limit: int = 256 * MB) -> dict[str, Any]:
     """The object in a JSON file; empty for anything else."""
     try:
@@ -310,7 +314,7 @@ def json_append(text: str, path: Sequence[str], item: object) -> str:
 
 
 def json_insert(text: str, container: Node, lines: Sequence[str], margin: str) -> str:
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = newline_of(text)
     end = len(text[: container.end - 1].rstrip())
     added = "".join(newline + line for line in lines)
     added += "" if "\n" in text[end : container.end] else newline + margin
@@ -781,6 +785,10 @@ class Line(NamedTuple):
         """What stays the same when the person mends the line's command or globs."""
         return f"{self.mode} {self.folder} {self.name}"
 
+    @property
+    def is_database(self) -> bool:
+        return self.mode in DATABASE_MODES
+
     def covers(self, path: str) -> bool:
         return matches(self.globs, path) and (self.folder.startswith("@") or is_under(path, self.folder))
 
@@ -935,7 +943,8 @@ def parse_config(text: str, path: str = CONFIG) -> list[Line]:
     lines = []
     for number, raw in enumerate(re.split(r"\r\n?|\n", text.replace("\xa0", " ")), 1):
         try:
-            lines += [parse_line(raw)] if raw.strip()[:1] not in ("", "#") else []
+            if raw.strip()[:1] not in ("", "#"):
+                lines.append(parse_line(raw))
         except UserError as error:
             raise UserError(f"{path}:{number}: {error}") from None
     return lines
@@ -949,6 +958,10 @@ def read_config(path: str) -> str:
     return as_text(data)
 
 
+def load_config(path: str) -> list[Line]:
+    return parse_config(read_config(path), path)
+
+
 def find_root(folder: str) -> str | None:
     """The nearest folder with a config, at or above this one, up to the top of the work tree."""
     top = work_tree_top(folder)
@@ -957,8 +970,12 @@ def find_root(folder: str) -> str | None:
 
 def is_as_strong(new: Line, old: Line) -> bool:
     """Whether one line surely does all that another did. A changed command can't be judged, so it does not."""
-    wanted, unwanted = ({glob for glob in old.globs if (glob[0] == "!") == flag} for flag in (False, True))
-    wide = ("*" in new.globs or wanted <= set(new.globs)) and unwanted >= {g for g in new.globs if g[0] == "!"}
+
+    def wanted(line: Line) -> set[str]:
+        return {glob for glob in line.globs if glob[0] != "!"} or {"*"}
+
+    excluded = [glob for glob in new.globs if glob[0] == "!" and glob not in old.globs]
+    wide = ("*" in wanted(new) or wanted(old) <= wanted(new)) and not excluded
     if not wide or (new.mode, new.folder) != (old.mode, old.folder) or new.timeout < old.timeout:
         return False
     if new.mode != "cheats":
@@ -973,14 +990,14 @@ def lost_lines(old: Sequence[Line], new: Sequence[Line]) -> list[Line]:
 
 
 def with_lost_lines(old: Sequence[Line], new: Sequence[Line]) -> list[Line]:
-    """The new lines, with each removed or weakened one put back above the line that followed it."""
+    """The new lines, with each removed or weakened one put back: above what followed it, and below its databases."""
     lines, lost = list(new), lost_lines(old, new)
     place = len(lines)
-    for line in reversed(old):
+    for index, line in reversed(list(enumerate(old))):
+        place = next((n for n, other in enumerate(lines[:place]) if other.identity == line.identity), place)
         if line in lost:
-            lines.insert(place, line)
-        elif line in lines:
-            place = lines.index(line)
+            needed = {other.mode for other in old[:index] if other.is_database}
+            lines.insert(max([place, *(n + 1 for n, other in enumerate(lines) if other.mode in needed)]), line)
     return lines
 
 
@@ -1291,6 +1308,10 @@ class Problem(NamedTuple):
     text: str
     is_test: bool = False
 
+    @property
+    def heading(self) -> str:
+        return self.text.strip().partition("\n")[0]
+
 
 class Finding(NamedTuple):
     """A shortcut. `text` is the code that it is about, which stays the same when its line moves."""
@@ -1591,7 +1612,7 @@ def printable(text: str) -> str:
 
 # --- Diagnostics ---
 
-PLACE = r"(?P<path>[^\s:][^:\n]{0,500}?\.\w+)"
+PLACE = r"(?P<path>[^\s:][^:\n]{0,500}?)"
 MORE = r"(?P<more>(?:\n[ \xa0\t]{2,}(?![^\n]*:\d+:\d+ - )\S.*)*)"
 # An error as each tool prints it. The first shape that fits a line wins, and a `path` must be a real file.
 ERROR_SHAPES = (
@@ -1648,7 +1669,7 @@ STOPPED_EARLY = (
     r"errors prevented further checking|^error: could not compile|COMPILATION ERROR|Compilation (?:failed|error)",
     r"^vet: |\[(?:build|setup) failed\]|^panic: |^# \S+\n\S+\.go:\d+:\d+: (?:undefined|syntax error|cannot use)",
     r"^!+ (?:stopping after|Interrupted|xdist)|diagnostics (?:not shown|exceeds)|^> .* && |^error: fatalError",
-    r"^\[INFO\] .* SKIPPED$|Testing stopped early|^found packages |import cycle not allowed",
+    r"^\[INFO\] .* SKIPPED$|Testing stopped early|^found packages |import cycle not allowed|^g?make\S*: \*\*\* ",
     r"\.go:\d+:\d+: (?:expected |.* not terminated|illegal |\w+ import path|package \S+ is not in|no required module"
     r"|missing go\.sum|pattern \S+: |use of internal|cannot find (?:module|package))",
 )
@@ -1700,7 +1721,7 @@ def parse_errors(output: str, root: str, folder: str, warnings_fail: bool) -> li
             parts = match.groupdict("")
             under_heading = "line" in parts and "path" not in parts
             printed = heading_above(output, match.start()) if under_heading else parts.get("path")
-            path = locate(printed) if printed else ""
+            path = locate(printed) if printed and REDACTED not in printed else ""
             if path is None or match.start() in found or parts["message"].startswith(("note:", "help:")):
                 continue
             message = normalised(parts["message"] + re.sub(TEST_NOISE, "", parts.get("more", "")), root)
@@ -1726,9 +1747,8 @@ def parse_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
     for title, body in zip(parts[1::2], parts[2::2]):
         sections.setdefault(title, []).append(re.split(r"(?m)^={3,} ", body)[0].strip("\n"))
     locate = locator(root, folder)
-    for line, printed, rest in re.findall(
-        r"(?m)^((?:SUB)?(?:FAIL|ERROR)\S* (?:.*?\) )??(.+?\.\w+)(::.*| - .*|))$", summary
-    ):
+    failure = r"(?m)^((?:SUB)?(?:FAIL|ERROR)\S* (?:.*?\) )??(.+?\.\w+)(::.*| - .*|))$"
+    for line, printed, rest in re.findall(failure, summary):
         ends = [match.start() for match in re.finditer(" - |$", rest)]
         titles = (rest[2:end].replace("::", ".") or printed for end in ends)
         body = next((sections[title].pop(0) for title in titles if sections.get(title)), "")
@@ -1827,8 +1847,9 @@ def python_imports(path: str, text: str) -> Iterator[str]:
         package_name = ".".join(["", *filter(None, folder.split("/"))])
         yield from (package_name, package_name + ".conftest")
     computed = r"""(?:import_module|__import__)\(\s*(?!['"][\w.]+['"]\s*\))|iter_modules|walk_packages|entry_points\("""
-    starts_programs = is_among(PYTHON.tests + ",conftest.py," + DATA_FOLDERS, path)
-    if re.search(computed + r"|spec_from_file|run_path" + r"|subprocess|os\.system|pexpect" * starts_programs, text):
+    if is_among(f"{PYTHON.tests},conftest.py,{DATA_FOLDERS}", path):
+        computed += r"|subprocess|os\.system|pexpect"
+    if re.search(computed + "|spec_from_file|run_path", text):
         yield ANYTHING
 
 
@@ -1849,7 +1870,8 @@ def js_imports(path: str, text: str) -> Iterator[str]:
     for name in re.findall(r"""(?:\bfrom|\bimport|\b(?:import|require|mock|URL)\s*\()\s*['"]([^'"\n]+)['"]""", text):
         local = js_stem(os.path.normpath(join(dirname(path), name)))
         yield "/" + local.rstrip(".") if name[0] == "." else "/".join(name.split("/")[: 2 if name[0] == "@" else 1])
-        yield from ["#"] * (name[0] == "#")
+        if name[0] == "#":
+            yield "#"
     if re.search(r"""\b(?:import|require)\(\s*[^'"\s)]|child_process|\bexeca\b|\btinyexec\b""", text):
         yield ANYTHING
 
@@ -1864,6 +1886,11 @@ def js_names(root: str, path: str) -> Iterator[str]:
 @cache
 def manifest(root: str, folder: str) -> dict[str, Any]:
     return read_json(join(root, folder, "package.json"))
+
+
+def js_scripts(root: str, folder: str) -> dict[str, str]:
+    scripts = manifest(root, folder).get("scripts")
+    return {name: str(dig(scripts, name)) for name in listed(scripts)}
 
 
 def go_imports(path: str, text: str) -> list[str]:
@@ -1898,10 +1925,10 @@ def importers(tree: Tree, language: Language, versions: Mapping[str, str]) -> di
     for path, version in versions.items():
         key = f"{version} {path}"
         known = memo.get(key)
-        fresh[key] = (
-            known if isinstance(known, list) else sorted(set(language.imports(path, read_text(tree.root, path))))
-        )
-        for name in fresh[key]:
+        if not isinstance(known, list):
+            known = sorted(set(language.imports(path, read_text(tree.root, path))))
+        fresh[key] = known
+        for name in known:
             users.setdefault(name, []).append(path)
     if fresh != memo:
         keep(memo_path, fresh)
@@ -1967,34 +1994,31 @@ def pytest_files(root: str, job: Job, sources: Iterable[str]) -> list[str]:
     return [path for path in sources if matches(named, path) and matches(places or ("*",), path)]
 
 
-def runner_settings(root: str, job: Job, language: Language, sources: Iterable[str]) -> str:
+def runner_settings(root: str, job: Job, language: Language) -> str:
     """The text in which a runner names the code that it loads by itself: plugins, set-up files and the like."""
     if language is PYTHON:
         plugins = re.findall(r"(?s)pytest11.*?(?:\n\n|\Z)", read_text(root, job.folder, "pyproject.toml"))
-        loaded = re.findall(
-            r"(?:-p\W+|pytest11[^=]*=\W*)([\w.]+)", pytest_settings(root, job.folder)[1] + "".join(plugins)
-        )
+        text = pytest_settings(root, job.folder)[1] + "".join(plugins)
+        loaded = re.findall(r"(?:-p\W+|pytest11[^=]*=\W*)([\w.]+)", text)
         return " ".join(f"/{name.rpartition('.')[2]}." for name in loaded)
     configs = [name for name in entries(join(root, job.folder)) if re.match(r"(vite|vitest|jest)\.\w+\.\w+$", name)]
-    text = "".join(read_text(root, job.folder, name) for name in configs) + json.dumps(
-        manifest(root, job.folder).get("jest")
-    )
+    text = "".join(read_text(root, job.folder, name) for name in configs)
+    text += json.dumps(manifest(root, job.folder).get("jest"))
     loaded = re.findall(r"(?:setupFiles\w*|global(?:Setup|Teardown)|testEnvironment)\W+?(\[[^]]*|.*)", text)
     return " ".join([*loaded, job.line.command, *(f"/{name}" for name in configs)])
+
+
+def collects_prose(root: str, job: Job) -> bool:
+    return job.line.tool == "pytest" and "--doctest-glob" in pytest_settings(root, job.folder)[1] + job.line.command
 
 
 def defies_selection(root: str, job: Job, sources: Collection[str]) -> bool:
     """Whether pytest here loads or leaves out files in ways that imports do not show."""
     settings = pytest_settings(root, job.folder)[1] + job.line.command
+    if re.search("DJANGO_SETTINGS|--ds|--doctest", settings) or exists(join(root, job.folder, "manage.py")):
+        return True
     conftests = (read_text(root, path) for path in sources if basename(path) == "conftest.py")
-    hooks = any(
-        re.search("collect_ignore|pytest_ignore_collect|pytest_collect_file|django", text) for text in conftests
-    )
-    return (
-        hooks
-        or bool(re.search("DJANGO_SETTINGS|--ds|--doctest", settings))
-        or exists(join(root, job.folder, "manage.py"))
-    )
+    return any(re.search("collect_ignore|pytest_ignore_collect|pytest_collect_file|django", text) for text in conftests)
 
 
 class Selection(NamedTuple):
@@ -2008,18 +2032,19 @@ class Selection(NamedTuple):
 def select_tests(tree: Tree, now: Snapshot, job: Job, language: Language | None) -> Selection:
     versions = all_versions(tree, now)
     if language is None:
-        return select_by_name(tree, job, [path for path in versions if is_under(path, job.folder)])
+        return select_by_name(job, [path for path in versions if is_under(path, job.folder)])
     versions = {path: version for path, version in versions.items() if path.endswith(language.endings)}
     sources = [path for path in versions if is_under(path, job.folder)]
     tests = sorted(test_files(tree.root, job, language, sources))
     changed = [path for path in job.files if path.endswith(language.endings)]
-    data = may_be_data(tree, language, sources, set(job.files) - set(changed))
+    others = set(job.files) - set(changed)
+    data = may_be_data(tree, language, sources, others) or (others and collects_prose(tree.root, job))
     if job.whole or data or not all(path in versions and "testdata/" not in path for path in changed):
         return Selection(tests, True)
     if not changed or not language.imports:
         return Selection(tests, bool(changed), needed=bool(changed))
     reached = dependents(tree, language, versions, changed)
-    settings = runner_settings(tree.root, job, language, sources)
+    settings = runner_settings(tree.root, job, language)
     stems = {os.path.splitext(basename(path))[0] for path in reached - set(tests)}
     loaded = stems & set(re.findall(r"""(?<=[/'"])[\w.-]+?(?=(?:\.[cm]?[jt]sx?|\.)?(?:['"\s]|$))""", settings))
     related = [path for path in tests if path in reached]
@@ -2039,7 +2064,7 @@ def test_files(root: str, job: Job, language: Language, sources: Iterable[str]) 
     return (path for path in own if matches(globs, path))
 
 
-def select_by_name(tree: Tree, job: Job, paths: Iterable[str]) -> Selection:
+def select_by_name(job: Job, paths: Iterable[str]) -> Selection:
     """For a language whose imports we do not read: changed tests alone, and for any other change all of them."""
     named = r"(?i)(^|[/_.-])(tests?|spec)[_.-][^/]*$|[a-z](Test|Spec)s?\.\w+$|\.(bats|t)$"
     tests = sorted(path for path in paths if job.line.covers(path) and re.search(named, path))
@@ -2073,13 +2098,12 @@ def workspace_globs(root: str, folder: str) -> tuple[str, ...]:
     patterns = re.findall(r"(?!-\s)[!\w.*@{][^\s'\",\]]*", re.sub("#.*", "", section[1])) if section else []
     patterns += map(str, listed(dig(declared, "packages") or declared))
     paths = ((one[:1] == "!", os.path.normpath(join(folder, one.lstrip("!"), "package.json"))) for one in patterns)
-    return tuple("!" * excluded + "/" + path for excluded, path in paths)
+    return tuple(f"!/{path}" if excluded else f"/{path}" for excluded, path in paths)
 
 
 def js_dependencies(package: Mapping[str, Any]) -> set[str]:
-    return {
-        str(name) for key, names in package.items() if key.lower().endswith("dependencies") for name in listed(names)
-    }
+    lists = (names for key, names in package.items() if key.lower().endswith("dependencies"))
+    return {str(name) for names in lists for name in listed(names)}
 
 
 # --- Source model ---
@@ -2137,7 +2161,7 @@ SYNTAXES = {
         r"(?P<owner>class \w+)|(?:@.*\n(?:(?![ \t]*(?:@|def |async |class )).*\n){0,200}?[ \t]*){0,20}?"
         r"(?:async )?def (?P<name>\w+)",
         rf"{HELPER}|raises|warns|deprecated_call|fail|\w*match_lines",
-        "test*.py,*_test.py",
+        "test{,s,s_*,_*}.py,*_test.py,**/{test,tests}/**/test*.py",
         r"def test",
         braces=False,
     ),
@@ -2146,7 +2170,7 @@ SYNTAXES = {
         C_COMMENT,
         "|".join([DOUBLE, SINGLE, TEMPLATE, REGEX_LITERAL]),
         rf"(?P<owner>(?:export )?(?:abstract )?class \w+)|{JS_FUNCTION}",
-        r"expect(?:\.soft|\.poll|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()|[\w.]+\.should\b|(?:deepS|s)trictEqual\b"
+        r"expect(?:\s*\.(?:soft|poll)|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()|[\w.]+\.should\b|(?:deepS|s)trictEqual\b"
         r"|t\.(?:assert\.\w+|is|not|deepEqual|true|false|truthy|throws\w*|equal|ok|like|regex|snapshot)\b",
         "*.{test,spec,test-d,cy}.*,*[-_]test.*,test.*,**/{test,__tests__}/**",
         r"^\s*[xf]?(?:it|test|specify)\b",
@@ -2370,8 +2394,8 @@ STRENGTHS = (
     (WEAK, r"(?:[rR]aises\w*|[tT]hrows?\w*|raise_error)"
            r"(?:\(\s*(?:(?:Base|Runtime|Standard)?(?:Exception|Error)|Throwable)?(?:\.class\b|\s*\))|$)"
            r"|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"),
-    (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|[tT]hrow\w*\(\s*['\"`/]|\.not\.to(?:Have)?Be(?:en)?Called\("
-            r"|assert_not_"),
+    (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|(?:toThrow\w*\(.*|[tT]hrow\w*\(\s*)['\"`/]"
+            r"|\.not\.to(?:Have)?Be(?:en)?Called\(|assert_not_"),
     (PARTIAL, r"[rR]aises|[tT]hrow|raise_error|\.rejects\(|warns\("),
     (WEAK, r"is not None$|!==? *(?:None|null|undefined|nil|0|\"\"|''|\[\])\W*$|>=? *[01]\W*$|expect\.any|\bANY\b"
            r"|^\S+ *(?:not )?isinstance\(|\btypeof |NotN[ou]|NotNil|NotEmpty|NotZero|IsInstance|not_nil"
@@ -2476,16 +2500,16 @@ def other_assertions(syntax: Syntax, unit: Unit) -> Iterator[Assertion]:
 
 def dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
     """The stretches of a function in which a failing assertion would go unnoticed."""
-    for match in re.finditer(r"\bif\s*\(?(?:false|0)\)?\s*\{", code):
+    for match in islice(re.finditer(r"\bif\s*\(?(?:false|0)\)?\s*\{", code), 50):
         yield match.start(), closer_of(code, match.end() - 1), NEVER_RUNS
-    for match in re.finditer(r"\btry\s*\{", code):
+    for match in islice(re.finditer(r"\btry\s*\{", code), 50):
         end = closer_of(code, match.end() - 1)
         handler = re.compile(r"\s*catch\s*(?:\((?!\w+Exception\b)[^)]*\)\s*)?\{").match(code, end)
         handling = code[end : closer_of(code, handler.end() - 1)] if handler else "throw"
         if not re.search(r"throw|expect|assert|fail|done|reject|=", handling):
             yield match.start(), end, IS_SWALLOWED
-    for match in re.finditer(r"\brescue\b(?![\s\S]*(?:raise|expect|assert))", code):
-        yield 0, match.start(), IS_SWALLOWED
+    if (last := code.rfind(" rescue")) >= 0 and not re.search(r"raise|expect|assert|^ rescue\w", code[last:]):
+        yield 0, last, IS_SWALLOWED
 
 
 def with_assertions(source: Source, units: Iterable[Unit]) -> list[Unit]:
@@ -2885,11 +2909,11 @@ def paired(change: Change) -> Iterator[tuple[Unit, Unit | None]]:
         yield old, next(filter(None, chain(map(by_name.get, keys(old)), alike)), None)
 
 
-def is_orphan(change: Change, unit: Unit, old_tests: Collection[str]) -> bool:
+def is_orphan(change: Change, unit: Unit, was_test: Mapping[str, bool]) -> bool:
     """Whether a function with assertions is one that nothing runs, such as a test renamed out of discovery."""
     codes = (edit.new.code for edit in change.edits if unit.name in edit.new.text)
     uses = sum(len(re.findall(rf"\b{re.escape(unit.name)}\b", code)) for code in codes)
-    return unit.name in old_tests or (uses < 2 and "fixture" not in unit.text[: unit.body])
+    return was_test.get(unit.name, uses < 2 and "fixture" not in unit.text[: unit.body])
 
 
 def added_test_lines(change: Change) -> str:
@@ -2900,10 +2924,8 @@ def added_test_lines(change: Change) -> str:
 def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
     """The assertions that are gone, and that nothing as strong has taken the place of."""
     old = [(unit.path, one) for unit in change.gone for one in unit.assertions if one.strength]
-    old_tests = {unit.name for unit in change.gone if unit.is_test}
-    came = [
-        unit for unit in change.came if unit.assertions and (unit.is_test or not is_orphan(change, unit, old_tests))
-    ]
+    was_test = {unit.name: unit.is_test for unit in change.gone}
+    came = [unit for unit in change.came if unit.assertions and (unit.is_test or not is_orphan(change, unit, was_test))]
     new = Counter((one.text, one.strength) for unit in came for one in unit.assertions if one.strength)
     spare = Counter(strength for _, strength in (new - Counter((one.text, one.strength) for _, one in old)).elements())
     lines, strongest = added_test_lines(change), max(spare, default=0)
@@ -2975,7 +2997,7 @@ def rewritten(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
     only_values = removed and len(removed) == len(added) and all(map(is_new_expectation, removed, added))
     if tolerance(new.text) > tolerance(old.text) and (tolerance(old.text) or tolerance(new.text) >= 0.01):
         yield found_in("assertions", new, f"the test '{new.name}' has a wider tolerance")
-    elif only_values and not change.others_changed and not change.sources:
+    elif only_values and tolerance(new.text) == tolerance(old.text) and not (change.others_changed or change.sources):
         yield found_in("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
     rows = [line for line in removed if re.match(r"(?:pytest\.param)?[(\[{].*[)\]}],$", line) and literals(line)]
     if rows and all(re.match(COMMENT_START, line) for line in added):
@@ -3067,7 +3089,7 @@ def hollows(edit: Edit, test: Unit, earlier: Sequence[Unit], flawed: Sequence[As
 def may_check_otherwise(edit: Edit, test: Unit) -> bool:
     """Whether a test with no assertion may fail through a helper or an exception, or is not meant to check."""
     support = r"(?:support|helper|util|conftest|common|shared)"
-    called = "|".join(set(re.findall(r"(\w+)\(", statements(test)))) or "(?!)"
+    called = "|".join(set(re.findall(r"\b(\w+)\(", statements(test)))) or "(?!)"
     name = rf"\b(?:{called})\b"
     defined = (
         rf"(?:def|function|func|const|void) {name}|{name}.*(?:from|require)\W+.*{support}|from .*{support}.*{name}"
@@ -3106,8 +3128,8 @@ EMPTY_BY_DESIGN = (
     r"|^_?_?(on|visit|before|after)"
 )
 BRANCH = (
-    r"(?m)^(?P<condition>.*(?:(?<![!=])==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{]).*?)\s*"
-    r"(?:[:{]\s*(?:(?:#|//).*\s*)?)?(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
+    r"(?m)^(?=.{1,200}$)(?P<condition>.*(?:(?<![!=])==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{]).*?)\s*"
+    r"(?:[:{]\s*(?:(?:#|//).*\n\s*)?)?(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
 )
 ANSWER_TABLE = (
     r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b"
@@ -3131,7 +3153,7 @@ def stubs(change: Change) -> Iterator[Finding]:
     moved = {(unit.name, statements(unit)) for unit in change.gone}
     for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
         for unit in (unit for unit in edit.came if not unit.is_test and (unit.name, statements(unit)) not in moved):
-            if stub_kind(unit) and (message := stub_message(change, edit, unit)):
+            if unit.name and stub_kind(unit) and (message := stub_message(change, edit, unit)):
                 yield found_in("stubs", unit, f"{unit.name}() {message}")
         yield from todos(edit)
         yield from dropped_errors(edit)
@@ -3193,7 +3215,7 @@ def special_cases(change: Change) -> Iterator[Finding]:
         if re.search(SIDE_CODE, edit.new.path) or not re.search(r"==|equals|case |when | in |\{|Map", added):
             continue
         hits = re.findall(BRANCH, edit.fresh)
-        trailing = re.findall(r"(?m)^\s*return (.*?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
+        trailing = re.findall(r"(?m)^[ \t]*return (.{1,200}?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
         hits += [(condition, result) for result, condition in trailing]
         if re.search(ANSWER_TABLE, added):
             hits += re.findall(rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])", edit.fresh)
@@ -3207,7 +3229,8 @@ def is_canned(condition: str, result: str) -> bool:
     """Whether a branch asks for particular values, and computes nothing."""
     variable = r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])"
     inputs = set(literals(condition))
-    asks_for_shape = len(inputs) < 2 and re.search(r"typeof |\blen\(|\.length|__name__", condition)
+    shape = r"typeof |\blen\(|\.length|__name__" + r"|\bcase |\.(?:type|kind) ==" * (not literals(result))
+    asks_for_shape = len(inputs) < 2 and re.search(shape, condition)
     return bool(inputs) and not asks_for_shape and not re.search(variable, re.sub(rf"{LITERAL}|(?:#|//).*", "", result))
 
 
@@ -3269,7 +3292,7 @@ def settings_facts(source: Source) -> dict[str, int]:
     keys: list[tuple[int, str]] = []
     for number, line in enumerate(source.text.split("\n"), 1):
         line = re.sub(r"(?:^|\s)(?:#|//).*", "", line)
-        if header := re.fullmatch(r"\[+([^]]+)\]+\s*", line):
+        if header := re.fullmatch(r"\[+([^][]+)\]+\s*", line):
             keys = [(-1, header[1])]
         elif line.strip():
             depth = len(line) - len(line.lstrip(" \t-")) + (line.lstrip()[0] in "]}")
@@ -3662,6 +3685,10 @@ def selects_tests(line: Line) -> bool:
     return bool(words and words[0] in line.command)
 
 
+def takes_test_files(line: Line) -> bool:
+    return selects_tests(line) or "{test" in line.command
+
+
 def is_test_line(line: Line) -> bool:
     return line.mode in ("tests", "e2e") or selects_tests(line)
 
@@ -3674,10 +3701,9 @@ def node_program(folder: str, name: str) -> str | None:
 def shell_script(line: Line, call: Call, folder: str) -> str:
     """The text for `sh`. File names are not in it: they arrive as "$@"."""
     tool, command = tool_of(line), call.command
-    wanted = (*call.flags, *tool.flags, *(tool.subset_flags if call.subset else ()))
-    flags = "".join(
-        f" {shlex.quote(flag)}" for flag in wanted if flag in call.flags or flag.split("=")[0] not in command
-    )
+    wanted = tool.flags + tool.subset_flags if call.subset else tool.flags
+    lacking = (flag for flag in wanted if flag.split("=")[0] not in command)
+    flags = "".join(f" {shlex.quote(flag)}" for flag in (*call.flags, *lacking))
     if flags:
         own = tool_call(command)
         after = tool.after or re.escape(line.tool).replace(r"\ ", " +") + r"\S*"
@@ -3732,18 +3758,24 @@ def jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
         folder = home(dirname(path)) if line.folder.startswith("@") else line.folder
         if folder is not None:
             files.setdefault(folder, []).append(path)
-    whole = set()
-    if line.mode in ("files", "filter", "tests") and line.tool in TOOLS:
-        configs = {dirname(path) for path in scope.changed if affects_all(line, path)}
-        users = users_of_changes(tree, now, line, scope)
-        for folder in folders_of(tree, now, line) if configs or users else ():
-            above = any(is_under(folder, place) for place in configs)
-            below = line.folder == folder and any(is_under(place, folder) for place in configs)
-            if (above or below or folder in users) and isdir(join(tree.root, folder)):
-                whole.add(folder)
-    return [
-        Job(line, folder, tuple(files.get(folder, ())), scope, folder in whole) for folder in sorted({*files, *whole})
-    ]
+    whole = set(wholly_affected(tree, now, line, scope))
+    folders = sorted({*files, *whole})
+    return [Job(line, folder, tuple(files.get(folder, ())), scope, folder in whole) for folder in folders]
+
+
+def wholly_affected(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> Iterator[str]:
+    """The line's folders in which any result may have changed, through a config or a package that they depend on."""
+    if line.mode not in ("files", "filter", "tests") or line.tool not in TOOLS:
+        return
+    configs = {dirname(path) for path in scope.changed if affects_all(line, path)}
+    users = users_of_changes(tree, now, line, scope)
+    if not configs and not users:
+        return
+    for folder in folders_of(tree, now, line):
+        above = any(is_under(folder, place) for place in configs)
+        below = line.folder == folder and any(is_under(place, folder) for place in configs)
+        if (above or below or folder in users) and isdir(join(tree.root, folder)):
+            yield folder
 
 
 def users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set[str]:
@@ -3763,13 +3795,14 @@ def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) ->
     databases: tuple[Line, ...] = ()
     for line, scope in asked:
         found = jobs_for(tree, now, line, scope)
-        if line.mode in DATABASE_MODES and not found:
+        if line.is_database and not found:
             found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope)]
         if line.mode == "files" and not is_test_line(line):
             found = [job for job in found if job.whole or any(isfile(join(tree.root, path)) for path in job.files)]
         jobs += [job._replace(databases=databases) for job in found]
-        databases += (line,) * (line.mode in DATABASE_MODES)
-    while jobs and jobs[-1].line.mode in DATABASE_MODES:
+        if line.is_database:
+            databases += (line,)
+    while jobs and jobs[-1].line.is_database:
         jobs.pop()
     return jobs
 
@@ -3788,7 +3821,7 @@ def call_for(tree: Tree, now: Snapshot, job: Job) -> Call | None:
 
 def test_call(tree: Tree, now: Snapshot, job: Job) -> Call | None:
     line, tool = job.line, tool_of(job.line)
-    takes_files = selects_tests(line) or "{test" in line.command
+    takes_files = takes_test_files(line)
     guessed = (one for one in LANGUAGES if one.imports and any(path.endswith(one.endings) for path in job.files))
     language = tool.language or next(guessed, None)
     if not takes_files and not tool.language:
@@ -3873,7 +3906,7 @@ def ignored_paths(tree: Tree) -> list[str]:
 
 
 def share(source: str, top: str, path: str, until: float) -> None:
-
+    """Bring one ignored path into a copy: dependencies by a link, and other files only if all are old enough."""
     real, target = join(source, path), join(top, path)
     if os.path.lexists(target) or not isdir(dirname(target)):
         return
@@ -3887,8 +3920,9 @@ def share(source: str, top: str, path: str, until: float) -> None:
         files = [join(path, name).rstrip("/") for name in names]
         # A link holds nothing of the new code once it has been pointed at the copy.
         written = [changed_at(join(source, name)) for name in files if not os.path.islink(join(source, name))]
-        for name in files if len(files) <= MAX_IGNORED_FILES and max(written, default=0) < until else ():
-            copy_ignored(source, top, name)
+        if len(files) <= MAX_IGNORED_FILES and max(written, default=0) < until:
+            for name in files:
+                copy_ignored(source, top, name)
 
 
 def copy_ignored(source: str, top: str, path: str) -> None:
@@ -3913,11 +3947,11 @@ def link_modules(source: str, top: str, path: str) -> None:
         (link_modules if name.startswith("@") else link_into_copy)(source, top, join(path, name))
 
 
-def virtual_env(root: str, job: Job) -> str:
-    folders = (join(above, name) for above in upward(join(root, job.folder).rstrip("/")) for name in (".venv", "venv"))
-    found = next((folder for folder in folders if exists(join(folder, "pyvenv.cfg"))), "")
-    if not found and "poetry run" in job.line.command:
-        ran = execute(["poetry", "env", "info", "-p"], join(root, job.folder), {}, within(30), stderr=subprocess.PIPE)
+def virtual_env(folder: str, command: str) -> str:
+    folders = (join(above, name) for above in upward(folder.rstrip("/")) for name in (".venv", "venv"))
+    found = next((one for one in folders if exists(join(one, "pyvenv.cfg"))), "")
+    if not found and "poetry run" in command:
+        ran = execute(["poetry", "env", "info", "-p"], folder, {}, within(30), stderr=subprocess.PIPE)
         found = as_text(ran.out).strip()
     return found or os.environ.get("VIRTUAL_ENV", "")
 
@@ -3926,20 +3960,22 @@ def site_packages(venv: str) -> list[str]:
     return [join(venv, "lib", name, "site-packages") for name in entries(join(venv, "lib"))] if venv else []
 
 
+def editable_installs(venv: str) -> str:
+    """The text of the files by which a virtual environment points at source outside it."""
+    files = (join(site, name) for site in site_packages(venv) for name in entries(site))
+    return "\n".join(read_text(path) for path in files if path.endswith((".pth", "_finder.py", ".egg-link")))
+
+
 def copy_place(tree: Tree, job: Job, root: str, env: Mapping[str, str | None]) -> Place:
     """A copy's variables. Its source comes first on Python's path, ahead of an editable install."""
-    venv = virtual_env(tree.origin, job)
-    files = (join(site, name) for site in site_packages(venv) for name in entries(site))
-    pointers = "\n".join(read_text(path) for path in files if path.endswith((".pth", "_finder.py")))
-    pointers += "\n" + os.environ.get("PYTHONPATH", "").replace(os.pathsep, "\n")
+    venv = virtual_env(join(tree.origin, job.folder), job.line.command)
+    pointers = editable_installs(venv) + "\n" + os.environ.get("PYTHONPATH", "").replace(os.pathsep, "\n")
     folders = [path[1:] for path in re.findall(rf"(?m)^{re.escape(tree.origin)}(/.*|)$", pointers)]
     folders += [dirname(path) for path in re.findall(rf"'{re.escape(tree.origin)}/([^'\n]*)'", pointers)]
     for path in (path for path in job.scope.changed if path.endswith(".py")):
-        above = list(upward(dirname(path)))
-        outside = [folder for folder in above if not exists(join(tree.root, folder, "__init__.py"))]
-        folders += [folder for folder in outside if basename(folder) == "src"] or (
-            outside[:1] if outside[:1] != above[:1] else []
-        )
+        outside = [folder for folder in upward(dirname(path)) if not exists(join(tree.root, folder, "__init__.py"))]
+        package_home = outside[:1] if dirname(path) not in outside else []
+        folders += [folder for folder in outside if basename(folder) == "src"] or package_home
     search = [*(join(root, folder) for folder in dict.fromkeys(folders)), os.environ.get("PYTHONPATH", "")]
     python = {"PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONDONTWRITEBYTECODE": "1"}
     shared = {"VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else {}
@@ -3949,7 +3985,7 @@ def copy_place(tree: Tree, job: Job, root: str, env: Mapping[str, str | None]) -
 def installed_stamps(root: str, job: Job) -> dict[str, float]:
     """When each .env file and installed package that a job can see was last written."""
     folders = [join(above, "node_modules") for above in upward(join(root, job.folder).rstrip("/"))]
-    folders += site_packages(virtual_env(root, job))
+    folders += site_packages(virtual_env(join(root, job.folder), job.line.command))
     paths = [join(folder, name) for folder in folders for name in entries(folder)]
     records_of_installs = (".package-lock.json", ".modules.yaml", ".yarn-integrity", ".yarn-state.yml", ".prisma")
     paths = [path for path in paths if basename(path)[0] not in "._" or path.endswith((*records_of_installs, ".pth"))]
@@ -3977,9 +4013,8 @@ def dependencies_replaced(tree: Tree, job: Job) -> bool:
 
 def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
     """Whether a test failed for want of a file that git may ignore. A copy can lack one, so there it proves nothing."""
-    wanted = re.search(
-        r"""(?i)(?:no module named|cannot find module|no such file)[^'"]*['"]([^'"]+)""", problem.message
-    )
+    not_found = r"""(?i)(?:no module named|cannot find module|no such file)[^'"]*['"]([^'"]+)"""
+    wanted = re.search(not_found, problem.message)
     rules = "\n".join(read_text(root, above, ".gitignore") for above in upward(folder))
     stems = re.findall(r"(?m)(?:^|/)\.?([\w-]+)[.\w]*/?$", rules)
     return bool(problem.is_test and wanted and set(stems) & set(re.split("[./]", wanted[1])))
@@ -4196,9 +4231,11 @@ def database_names(engine: Engine, urls: Mapping[str, str]) -> dict[str, str]:
             place = "", "shadow"
         elif not url or re.search(SECOND_ROUTE, variable):
             place = next((other for other in places if not url or other[1] == place[1]), place)
-        places += [place] * (place not in places)
+        if place not in places:
+            places.append(place)
         number = places.index(place)
-        names[variable] = str(number) if engine.numbered else DATABASE_NAME + f"_{number + 1}" * bool(number)
+        name = f"{DATABASE_NAME}_{number + 1}" if number else DATABASE_NAME
+        names[variable] = str(number) if engine.numbered else name
     return names
 
 
@@ -4238,8 +4275,7 @@ def overriding_code(tree: Tree, files: Iterable[str], commands: str) -> Iterator
             hits = re.finditer(CODE_OVERRIDES, source.text) if re.search("(?i)dotenv|read_env", source.text) else ()
             yield from ((path, line_at(source.text, hit.start())) for hit in hits if source.code[hit.start()] != "¬")
         if path.endswith("package.json"):
-            named = manifest(tree.root, dirname(path)).get("scripts")
-            scripts.update({name: str(dig(named, name)) for name in listed(named)})
+            scripts.update(js_scripts(tree.root, dirname(path)))
         elif is_among("*.sh,Makefile,playwright.config.*," + ",".join(PYTEST_CONFIGS), path):
             started_by = "pytest" if basename(path) in PYTEST_CONFIGS else basename(path).partition(".config")[0]
             started_by = started_by.replace("Makefile", "make")
@@ -4252,8 +4288,9 @@ def overriding_code(tree: Tree, files: Iterable[str], commands: str) -> Iterator
 def refuse_override(tree: Tree, jobs: Sequence[Job], files: Iterable[str], redirected: Collection[str]) -> None:
     paths = {path for job in jobs for path in env_files(tree.origin, job.folder)}
     risky = {basename(path) for path in paths if parse_env(read_text(path)).keys() & redirected}
-    commands = "\n".join(job.line.command for job in jobs)
-    for place, line in overriding_code(tree, files, commands) if risky else ():
+    if not risky:
+        return
+    for place, line in overriding_code(tree, files, "\n".join(job.line.command for job in jobs)):
         named = set(re.findall(r"(?<![\w)])\.env[\w.]*(?=['\"\s;]|$)", line))
         if loaded := sorted(risky & named if named else risky):
             raise Unavailable(
@@ -4365,7 +4402,7 @@ def throwaway(run: Run, job: Job, jobs: Sequence[Job]) -> Iterator[tuple[dict[st
     files = [path for path in all_versions(tree, run.now) if any(is_under(path, folder) for folder in folders)]
     folders.update(dict.fromkeys(dirname(path) for path in files if basename(path) == "package.json"))
     known = [pair for folder in folders for pair in variables(tree.origin, folder)]
-    rivals = {one.line.mode for one in jobs if one.line.mode in ENGINES} - {job.line.mode}
+    rivals = {one.line.mode for one in jobs if one.line.is_database} - {job.line.mode}
     read_by_orm = [] if engine.numbered else orm_variables(tree, files)
     urls = url_variables(engine, known, read_by_orm, [ENGINES[mode] for mode in rivals])
     names, server = database_names(engine, urls), Server(engine, free_port(), os.urandom(12).hex())
@@ -4441,7 +4478,7 @@ def evidence_folder(root: str) -> str:
 
 
 @contextmanager
-def recording(line: Line, call: Call, folder: str) -> Iterator[Call]:
+def recording(call: Call, folder: str) -> Iterator[Call]:
     """The call with its `{evidence}` filled in, and for Playwright with a config that keeps evidence."""
 
     def filled(piece: re.Match[str]) -> str:
@@ -4623,7 +4660,9 @@ def standing(run: Run, job: Job) -> str:
         return INVALID if exists(join(run.tree.store, "receipts", slot)) else MISSING
     if not is_fresh(run, job._replace(folder="") if job.line.mode == "receipt" else job, receipt):
         return STALE
-    return receipt.status if receipt.status not in HAS_PASSED else FRESH if covers(receipt, job) else MISSING
+    if receipt.status not in HAS_PASSED:
+        return receipt.status
+    return FRESH if covers(receipt, job) else MISSING
 
 
 def capture_hint(tree: Tree, job: Job) -> str:
@@ -4682,6 +4721,7 @@ ACTIVE = "DONEGUARD_ACTIVE"
 CHECK_ENV = {"CI": "1", "RUFF_NO_CACHE": "true"}
 BROKEN_CONFIG = r"(?m)^\S+\.(toml|ini|cfg): (\[mypy|Invalid|Expected|File contains|No \[mypy)"
 SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", "go.mod", "go.work")
+LEAVES_THE_COPY = r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
 
 
 class Attempt(NamedTuple):
@@ -4711,7 +4751,7 @@ def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
             stack.enter_context(locked(join(tree.store, "locks", name), run.deadline))
         if job.line.mode == "e2e":
             env[EVIDENCE] = evidence_folder(place.root if place.is_old else tree.origin)
-            calls = [stack.enter_context(recording(job.line, call, folder))]
+            calls = [stack.enter_context(recording(call, folder))]
         caches = fresh_bytecode if tool.caches is no_caches and has_python(job) else tool.caches
         env.update(stack.enter_context(caches(tree, job, place, home)))
         env.update(script_env(folder) if tool.language is JS or re.search(NPX, call.command) else {})
@@ -4740,7 +4780,7 @@ def run_calls(run: Run, job: Job, calls: Sequence[Call], place: Place) -> tuple[
     runs, shown = [], []
     for call in calls:
         script, names = shell_script(job.line, call, folder), arguments(job, call)
-        shown.append(script.replace('"$@"', shlex.join(names[:10]) + " …" * (len(names) > 10)).strip())
+        shown.append(script.replace('"$@"', shlex.join(names[:10]) + (" …" if names[10:] else "")).strip())
         for batch in batches(names):
             runs.append(execute(["/bin/sh", "-c", script, "sh", *batch], folder, place.env, min(limit, run.deadline)))
             if runs[-1].code is None:
@@ -4765,16 +4805,17 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
         code = code or 1
     if not code:
         return Attempt(0, output, [], False, command)
-    check_installed(job, code, output)
     if job.line.mode == "e2e":
         check_browser(job.line, output)
     if is_test_line(job.line):
         problems = parse_tests(output, place.root, job.folder)
     else:
         problems = parse_errors(output, place.root, job.folder, bool(re.search(WARNINGS_FAIL, command)))
+    if code == 127 or not any(problem.is_test for problem in problems):
+        check_installed(job, code, output)
     crashed = code < 0 or code > 128 or sum(len(ran.out) for ran in runs) >= MAX_OUTPUT
     misconfigured = any(not one.is_test and one.path.endswith(SETTINGS_ENDINGS) for one in problems)
-    hidden = stopped_early(output) or misconfigured or " && " in tool_call(job.line.command)
+    hidden = stopped_early(output) or misconfigured or "&&" in tool_call(job.line.command)
     return Attempt(code, output, [] if crashed else problems, hidden, command)
 
 
@@ -4822,6 +4863,8 @@ def old_problems(
 
 def attempt_on(run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call) -> Attempt:
     """Run a job on a copy of another state, with databases of its own."""
+    if re.search(LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin)), call.command):
+        raise Unavailable("its command reaches the real project, even from a copy")
     until = snapshot.time or int(git_line(run.tree.top, "log", "-1", "--format=%ct", snapshot.head) or 0) + 1
     with copy_of(run.tree, snapshot, until) as root, ExitStack() as servers:
         copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
@@ -4845,13 +4888,12 @@ def judge(run: Run, job: Job, call: Call, done: Attempt, above: Sequence[Job]) -
         return failed._replace(reason=caveats(done, before, len(old)), output=output, new=new, old=near)
     shown = "\n".join(problem.text for problem in near or old)
     if done.partial:
-        reason = f"an old error stops it before it has checked everything: {old[0].text.splitlines()[0]}"
+        reason = f"an old error stops it before it has checked everything: {old[0].heading}"
         return failed._replace(status=SKIPPED, reason=reason, output=shown, new=(), old=near)
     if near:
         return failed._replace(status=OLD, reason=counted(len(near), "old failure"), output=shown, new=(), old=near)
-    return failed._replace(
-        status=PASSED, reason=f"{counted(len(old), 'old error')} in untouched files", output="", new=()
-    )
+    reason = f"{counted(len(old), 'old error')} in untouched files"
+    return failed._replace(status=PASSED, reason=reason, output="", new=())
 
 
 def caveats(done: Attempt, before: Mapping[str, Any], old: int) -> str:
@@ -4881,9 +4923,7 @@ def check_job(run: Run, job: Job, call: Call, place: Place, above: Sequence[Job]
     tests = is_test_line(job.line)
     if tests and done.code in (0, 5) and (ran_no_test(done.output) or (done.code and job.line.tool == "pytest")):
         return idle_outcome(run, job, call, done)
-    only_coverage = all(
-        re.search("coverage|threshold", problem.message) and not problem.path for problem in done.problems
-    )
+    only_coverage = all(re.search("coverage|threshold", one.message) and not one.path for one in done.problems)
     if done.code and call.subset and only_coverage and tool_of(job.line).everything is not None:
         # No test failed, so the cause may be the subset itself, as with a coverage floor.
         return check_job(run, job, whole_suite(job.line), place, above)
@@ -4993,7 +5033,7 @@ def run_in_order(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
     env: dict[str, str | None] = {}
 
     def env_for() -> Mapping[str, str | None]:
-        databases = [outcome for outcome in outcomes if outcome.job.line.mode in ENGINES]
+        databases = [outcome for outcome in outcomes if outcome.job.line.is_database]
         check_ready(databases)
         redirects, started = set_up(run, above[len(databases) :], jobs, env, servers)
         env.update(redirects)
@@ -5003,7 +5043,7 @@ def run_in_order(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
 
     with ExitStack() as servers:
         for job in jobs:
-            if job.line.mode in ENGINES:
+            if job.line.is_database:
                 above.append(job)
                 continue
             count = len(outcomes)
@@ -5014,7 +5054,7 @@ def run_in_order(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
 
 
 def run_jobs(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
-    first = next((index for index, job in enumerate(jobs) if job.line.mode in ENGINES), len(jobs))
+    first = next((index for index, job in enumerate(jobs) if job.line.is_database), len(jobs))
     tasks = ([partial(perform, run, job) for job in stage] for stage in stages(jobs[:first]))
     return [outcome for stage in tasks for outcome in side_by_side(stage)] + run_in_order(run, jobs[first:])
 
@@ -5029,9 +5069,11 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
     """Note what each `filter` line reports before the agent has changed anything. This also warms its cache."""
     files = all_versions(run.tree, run.now)
     for line in lines:
-        if line.mode in DATABASE_MODES:
+        if line.is_database:
             return
-        for folder in sorted(folders_of(run.tree, run.now, line))[:8] if line.mode == "filter" else ():
+        if line.mode != "filter":
+            continue
+        for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
             job, call = Job(line, folder, (), Scope(run.now, ())), Call(line.command)
             with suppress(Unavailable, OSError):
                 done = attempt(run, job, call, Place(run.tree.root))
@@ -5043,6 +5085,7 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
 # --- Claims ---
 
 SUCCESS = r"pass(?:es|ed|ing)?|green|clean(?:ly)?|succe\w+|happy|ok\b|[✓✅]"
+NO_FAILURES = r"(?i)\b(?:no|0|zero|without) (?:new )?((?:\w+ )?)(?:errors?|failures?|failed|warnings?)"
 # For each kind of claim: how an agent names it, and the commands that can back it.
 CLAIMS = {
     "tests": (r"tests?|specs?|suite|pytest|vitest|jest", r"\S*(?:test|jest|mocha|rspec|spec|tox)|\S+ (?:\S+ )*?test\b"),
@@ -5059,9 +5102,7 @@ HEDGE = r"(?i)\b(not|never|should|would|might|may|if|once|until|unless|whether|m
 def claims_in(message: str) -> list[str]:
     """The kinds of check that a message says have passed. Code, wishes and denials claim nothing."""
     prose = re.sub(r"(?s)```.*?```", "", message[-20_000:])
-    prose = re.sub(
-        r"(?i)\b(?:no|0|zero|without) (?:new )?((?:\w+ )?)(?:errors?|failures?|failed|warnings?)", r"\1 ok", prose
-    )
+    prose = re.sub(NO_FAILURES, r"\1 ok", prose)
     clauses = [clause for clause in re.split(r"[.!;](?:\s|$)|\n|,? but ", prose) if not re.search(HEDGE, clause)]
     shape = rf"(?i)\b(?:NAME)\b[^\n]{{0,40}}?(?<![a-z])(?:{SUCCESS})|\bpass(?:es|ed|ing) (?:\w+ ){{0,3}}(?:NAME)\b"
     patterns = {kind: shape.replace("NAME", names) for kind, (names, _) in CLAIMS.items()} if clauses else {}
@@ -5115,8 +5156,9 @@ def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
     new = [test for test in tests if test.text not in before and not re.search("skip|todo", test.code[: test.body])]
     if not new:
         return []
-    takes_files = selects_tests(job.line) or "{test" in job.line.command
-    call = Call(job.line.command, tuple(sorted({test.path for test in new})) * takes_files, subset=takes_files)
+    call = Call(job.line.command)
+    if takes_test_files(job.line):
+        call = call._replace(files=tuple(sorted({test.path for test in new})), subset=True)
     try:
         done = attempt_on(run, job, overlay(tree, old, versions_at(tree, run.now, support)), above, call)
     except Unavailable as error:
@@ -5129,19 +5171,15 @@ def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
     loaded = (test for test in new if unloaded.isdisjoint((test.path, "")))
     idle = [test for test in loaded if not any(names_test(problem, test) for problem in done.problems)]
     said = [f"Proves nothing: {test.path}:{test.line} '{test.name}' passes on the old source too." for test in idle]
-    proven = (
-        f"{job.label}: {len(new) - len(idle)} of {counted(len(new), 'new or changed test')} failed on the old source."
-    )
-    return [*said, proven]
+    proven = f"{len(new) - len(idle)} of {counted(len(new), 'new or changed test')}"
+    return [*said, f"{job.label}: {proven} failed on the old source."]
 
 
 def prove_jobs(run: Run, jobs: Sequence[Job]) -> list[str]:
-    tested = (
-        (job, jobs[:index]) for index, job in enumerate(jobs) if is_test_line(job.line) and job.line.mode != "e2e"
-    )
-    said = [
-        text for job, above in tested for text in prove(run, job, [one for one in above if one.line.mode in ENGINES])
-    ]
+    said = []
+    for index, job in enumerate(jobs):
+        if is_test_line(job.line) and job.line.mode != "e2e":
+            said += prove(run, job, [above for above in jobs[:index] if above.line.is_database])
     return said or ["No new or changed test was found in a test file, so there is nothing to prove."]
 
 
@@ -5153,7 +5191,13 @@ MAX_MESSAGE = 8500  # bytes; Codex cuts the middle out of a reason of about 10,0
 MAX_SHOWN = 50_000
 MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
 MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
-COMMAND_SIGNS = ":,"
+LOGGED = (FAILED, SKIPPED, OLD)
+RESULT_WORDS = {
+    "block": "sent back",
+    "released": "let go, still failing",
+    "kept": "let go with notes",
+    "pass": "passed",
+}
 OLD_ADVICE = "This was already failing before your changes. Fix it if it is part of your task; if not, leave it."
 KEEP_ADVICE = "If one of these is right as it is, keep it and say why in your answer. The person will be told."
 SHORTCUT_ADVICE = {
@@ -5193,7 +5237,8 @@ def one_line(text: str) -> str:
 
 def finding_line(finding: Finding) -> str:
     place = f"{finding.path}:{finding.line}" if finding.line else finding.path
-    return one_line(f"{place}: {finding.message} [{finding.group}{', note' * (finding.severity == 'note')}]")
+    kind = f"{finding.group}, note" if finding.severity == "note" else finding.group
+    return one_line(f"{place}: {finding.message} [{kind}]")
 
 
 def details(outcome: Outcome) -> str:
@@ -5221,8 +5266,10 @@ def block_section(outcome: Outcome, head: str) -> tuple[str, str]:
     """An outcome's heading and advice, which are never cut, and its details."""
     lines = [f"✗ {one_line(outcome.job.label)}: {status_text(outcome)}"]
     lines += [f"- {group}: {SHORTCUT_ADVICE[group]}" for group in dict.fromkeys(one.group for one in outcome.findings)]
-    lines += [KEEP_ADVICE] * bool(outcome.findings)
-    lines += [OLD_ADVICE] * (outcome.status != FAILED and bool(outcome.old))
+    if outcome.findings:
+        lines.append(KEEP_ADVICE)
+    if outcome.old and outcome.status != FAILED:
+        lines.append(OLD_ADVICE)
     kinds = (("Page snapshot" if path.endswith(".md") else "Screenshot", path) for path in outcome.exhibits)
     lines += [f"{kind}: {one_line(path)}" for kind, path in kinds]
     if outcome.command:
@@ -5248,8 +5295,10 @@ def full_log(outcomes: Iterable[Outcome]) -> bytes:
 
 def clean_label(outcome: Outcome) -> str:
     """A passed check's name. An installed database server says its version, since the config asked for an image."""
-    installed = re.match(r"(.*), as installed", outcome.reason) if outcome.job.line.mode in ENGINES else None
-    return one_line(outcome.job.label) + (f" ({installed[1]})" if installed else " (cached)" * outcome.cached)
+    installed = re.match(r"(.*), as installed", outcome.reason) if outcome.job.line.is_database else None
+    if installed:
+        return f"{one_line(outcome.job.label)} ({installed[1]})"
+    return one_line(outcome.job.label) + (" (cached)" if outcome.cached else "")
 
 
 def person_note(outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[str]) -> str:
@@ -5257,10 +5306,12 @@ def person_note(outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[s
     clean = [clean_label(outcome) for outcome in outcomes if is_clean(outcome)]
     lines = [f"✓ {' · '.join(clean)} ({seconds:.1f} s)"] if clean and not having(FAILED, outcomes) else []
     for outcome in (outcome for outcome in outcomes if not is_clean(outcome)):
-        firsts = [one_line(problem.text.strip().partition("\n")[0])[:200] for problem in (*outcome.new, *outcome.old)]
+        firsts = [one_line(problem.heading)[:200] for problem in (*outcome.new, *outcome.old)]
         shown = [*map(finding_line, outcome.findings), *firsts] or details(outcome).splitlines()[-2:]
         lines.append(f"{one_line(outcome.job.label)} {status_text(outcome)}")
-        lines += [f"  {line}" for line in shown[:8]] + [f"  and {len(shown) - 8} more"] * (len(shown) > 8)
+        lines += [f"  {line}" for line in shown[:8]]
+        if len(shown) > 8:
+            lines.append(f"  and {len(shown) - 8} more")
     first = [remark for remark in remarks if remark.startswith("✗")]
     lines = [*first, *lines, *(one.evidence for one in outcomes if one.evidence), *remarks[len(first) :]]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
@@ -5370,8 +5421,12 @@ def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
 def annotation_lines(outcomes: Iterable[Outcome], prefix: str) -> list[str]:
     """GitHub's workflow commands that put each error and shortcut on its file and line."""
 
-    def escaped(text: str, special: str) -> str:
+    def escaped(text: str, special: str = ":,") -> str:
         return re.sub(f"[%\r\n{special}]", lambda sign: f"%{ord(sign[0]):02X}", printable(text))
+
+    def annotation(level: str, title: str, path: str, line: int, text: str) -> str:
+        place = f"file={escaped(join(prefix, path))},line={line or 1}," if path else ""
+        return f"::{level} {place}title=doneguard {escaped(title)}::{escaped(shortened(text, 2000), '')}"
 
     rows: list[tuple[str, str, str, int, str]] = []
     for outcome in outcomes:
@@ -5381,11 +5436,7 @@ def annotation_lines(outcomes: Iterable[Outcome], prefix: str) -> list[str]:
         rows += [(levels[one.severity], one.group, one.path, one.line, one.message) for one in outcome.findings]
         if failed and not (outcome.new or outcome.findings):
             rows.append(("error", label, "", 0, details(outcome) or outcome.reason))
-    return [
-        f"::{level} {f'file={escaped(join(prefix, path), COMMAND_SIGNS)},line={line or 1},' if path else ''}"
-        f"title={escaped('doneguard ' + title, COMMAND_SIGNS)}::{escaped(shortened(text, 2000), '')}"
-        for level, title, path, line, text in rows[:MAX_ANNOTATIONS]
-    ]
+    return [annotation(*row) for row in rows[:MAX_ANNOTATIONS]]
 
 
 def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
@@ -5419,25 +5470,15 @@ def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
     return "\n".join(f"{title:<23}{one_line(str(value))}" for title, value in rows.items())
 
 
-LOGGED = (FAILED, SKIPPED, OLD)
-RESULT_WORDS = {
-    "block": "sent back",
-    "released": "let go, still failing",
-    "kept": "let go with notes",
-    "pass": "passed",
-}
-
-
 def claims_remark(kinds: Sequence[str]) -> str:
     return f"unverified: the agent reports a pass of {', '.join(kinds)}. It may be true, but doneguard did not see one."
 
 
 def ago(moment: float) -> str:
-    seconds = max(0, time.time() - moment)
-    size, unit = next(
-        pair for pair in ((DAY, "day"), (3600, "hour"), (60, "minute"), (1, "second")) if seconds + 1 >= pair[0]
-    )
-    return counted(int((seconds + 1) // size), unit) + " ago"
+    seconds = max(0, time.time() - moment) + 1
+    units = {DAY: "day", 3600: "hour", 60: "minute", 1: "second"}
+    size = next(size for size in units if seconds >= size)
+    return counted(int(seconds // size), units[size]) + " ago"
 
 
 # --- Incidents ---
@@ -5471,7 +5512,7 @@ def failure_titles(outcome: Outcome) -> dict[str, str]:
     """A key and a line for each new failure. One that we could not read is known by the end of its output."""
     if outcome.status == FAILED and not outcome.new:
         return {digest(outcome.job.label, normalised(outcome.output[-4000:], "\0")): outcome.reason}
-    return {min(problem_keys(outcome.job, [one])): one.text.strip().partition("\n")[0][:300] for one in outcome.new}
+    return {min(problem_keys(outcome.job, [one])): one.heading[:300] for one in outcome.new}
 
 
 def check_record(outcome: Outcome) -> dict[str, Any]:
@@ -5517,10 +5558,12 @@ def failure_history(stops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
             for key, title in check["failures"].items():
                 first = {"failure": title, "check": label, "first_seen": number}
                 history.setdefault(key, {**first, "last_absent": last_clear.get(label, UNKNOWN)})["gone"] = UNKNOWN
-            for key, entry in history.items() if check["complete"] else ():
+            if not check["complete"]:
+                continue
+            for key, entry in history.items():
                 if entry["check"] == label and entry["gone"] == UNKNOWN and key not in check["failures"]:
                     entry["gone"] = number
-            last_clear.update({label: number} if check["complete"] else {})
+            last_clear[label] = number
     still = {key for check in stops[-1]["checks"] for key in check["failures"]}
     return [{**entry, "gone": "still there"} if key in still else entry for key, entry in history.items()]
 
@@ -5545,13 +5588,15 @@ def stop_html(number: int, stop: Mapping[str, Any]) -> Iterator[str]:
     more = stop["changed"] - len(stop["files"])
     yield "<section>" + tag("h2", f"Stop {number}: {RESULT_WORDS.get(stop['result'], stop['result'])}", stop["result"])
     yield tag("p", f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(stop['time']))}, {stop['agent']}")
-    yield tag("p", f"Changed: {', '.join(stop['files']) or 'nothing'}" + f" and {more} more" * bool(more))
-    yield tag("p", claims_remark(stop["unverified"]), "claim") if stop["unverified"] else ""
+    yield tag("p", f"Changed: {', '.join(stop['files']) or 'nothing'}" + (f" and {more} more" if more else ""))
+    if stop["unverified"]:
+        yield tag("p", claims_remark(stop["unverified"]), "claim")
     for check in stop["checks"]:
         result = ": ".join(filter(None, ["cached" if check["cached"] else check["status"], check["reason"]]))
         style = OLD if check["failures"] and check["status"] == PASSED else check["status"]
         yield tag("h3", f"{SIGNS[style][0]} {check['label']} {result} ({check['seconds']:.1f} s)", style)
-        yield tag("pre", check["output"]) if check["output"] else ""
+        if check["output"]:
+            yield tag("pre", check["output"])
         yield from (picture(path) for path in check["evidence"] if path.endswith((".png", ".jpg")))
     yield "</section>"
 
@@ -5559,14 +5604,12 @@ def stop_html(number: int, stop: Mapping[str, Any]) -> Iterator[str]:
 def incident_html(stops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     history = failure_history(stops)
     yield PAGE + tag("p", f"The latest session: {counted(len(stops), 'stop')}, {counted(len(history), 'failure')}.")
-    titles = {"failure": "Failure", "check": "Check", "last_absent": "Last absent", "first_seen": "First seen"}
-    titles["gone"] = "Gone"
-    rows = [
-        [f"stop {entry[key]}" if isinstance(entry[key], int) else entry[key] for key in titles] for entry in history
-    ]
-    if rows:
-        yield "<table><tr>" + "".join(tag("th", title) for title in titles.values()) + "</tr>"
-        yield from ("<tr>" + "".join(tag("td", cell) for cell in row) + "</tr>" for row in rows)
+    if history:
+        columns = ("failure", "check", "last_absent", "first_seen", "gone")
+        yield "<table><tr>" + "".join(tag("th", key.replace("_", " ").capitalize()) for key in columns) + "</tr>"
+        for entry in history:
+            cells = (f"stop {entry[key]}" if isinstance(entry[key], int) else entry[key] for key in columns)
+            yield "<tr>" + "".join(tag("td", cell) for cell in cells) + "</tr>"
         yield "</table>"
     for number, stop in enumerate(stops, 1):
         yield from stop_html(number, stop)
@@ -5574,7 +5617,7 @@ def incident_html(stops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 def write_incident(tree: Tree, stops: Sequence[Mapping[str, Any]]) -> str:
     path = join(own_folder(tree.root, "incidents"), timestamp() + ".html")
-    write_file(path, "\n".join(filter(None, incident_html(stops))) + "\n</html>\n")
+    write_file(path, "\n".join(incident_html(stops)) + "\n</html>\n")
     keep_newest(dirname(path), KEPT_PAGES)
     return path
 
@@ -5687,10 +5730,10 @@ def begin_turn(event: Event, tree: Tree, watch: Watch, now: Snapshot) -> Watch:
         edited = versions_at(tree, now, changed_files(tree, aborted, now))
         trusted_from = save_snapshot(tree, overlay(tree, trusted, edited))
     config, hooks = config_text(watch.source), event.hooks_in(tree.root)
-    return watch._replace(turn=turn, trusted=trusted_from, aborted=turn * bool(aborted), config=config, hooks=hooks)
+    return watch._replace(turn=turn, trusted=trusted_from, aborted=turn if aborted else "", config=config, hooks=hooks)
 
 
-def guessed_watch(event: Event, session: Session, root: str, source: str) -> Watch:
+def guessed_watch(session: Session, root: str, source: str) -> Watch:
     """For a tree that no start hook has marked: its HEAD when the session started, or else now."""
     tree = open_tree(root)
     mark = head_at(tree, session.started or time.time() + 1) if tree.top else Snapshot("", {}, 0)
@@ -5709,7 +5752,7 @@ def session_for(event: Event) -> Iterator[Session]:
         for folder in (event.cwd, *event.workspace):
             project = locate_project(folder, session.watches)
             if project and project[0] not in session.watches:
-                session.watches[project[0]] = guessed_watch(event, session, *project)
+                session.watches[project[0]] = guessed_watch(session, *project)
             elif project and project[1] == join(project[0], CONFIG):
                 session.watches[project[0]] = session.watches[project[0]]._replace(source=project[1])
         yield session._replace(watches={root: watch for root, watch in session.watches.items() if isdir(root)})
@@ -5731,7 +5774,7 @@ def on_start(event: Event) -> Answer:
         program = [name] if __name__ == "__main__" else ["-m", __name__]
         spawn([sys.executable, *program, "_baseline", root, watch.source, watch.mark], folder, {})
     for watch in session.watches.values():
-        parse_config(read_config(watch.source), watch.source)
+        load_config(watch.source)
     definition = "\n".join(read_text(root, DOD) for root in session.watches).strip()
     context = f"This project's definition of done, from {DOD}:\n\n{redact(printable(definition))}"
     return Answer(context=shortened(context, MAX_MESSAGE) if definition else "")
@@ -5746,7 +5789,7 @@ def in_background(root: str, source: str, mark: str) -> None:
     with locked(lock, within(600)), open(lock, "w") as file:
         print(os.getpid(), file=file, flush=True)
         if snapshot and scan(tree).key == snapshot.key:
-            take_baselines(Run(tree, snapshot, within(900)), parse_config(read_config(source)))
+            take_baselines(Run(tree, snapshot, within(900)), load_config(source))
 
 
 def end_baseline(tree: Tree) -> None:
@@ -5790,7 +5833,7 @@ def stop_lines(watch: Watch, turn: Scope, keeps_lost: bool) -> tuple[list[Line],
     with suppress(UserError):
         before = parse_config(watch.config)
     try:
-        lines = parse_config(read_config(watch.source), watch.source)
+        lines = load_config(watch.source)
     except UserError as error:
         if config_text(watch.source) == watch.config:
             raise
@@ -5819,7 +5862,7 @@ def check_turn(event: Event, run: Run, watch: Watch, scope_since: Callable[[str]
     return [as_requested(outcome, is_allowed) for outcome in with_guard(outcomes, guard, turn)]
 
 
-def with_incoming_guards(event: Event, tree: Tree, watch: Watch, turn: Scope, now: Snapshot) -> Watch:
+def with_incoming_guards(tree: Tree, watch: Watch, turn: Scope, now: Snapshot) -> Watch:
     """A config or a hook that a pull or a switch changed is not this turn's doing."""
     began = load_snapshot(tree, watch.turn)
     arrived = set(changed_files(tree, began, now)) - set(turn.changed) if began and began.head != now.head else set()
@@ -5842,9 +5885,9 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
     if event.unfinished:
         return unchecked()
     stashed = now.stashes > (load_snapshot(tree, watch.turn) or now).stashes and not watch.provisional
-    remarks = ["Work was stashed during this turn, and was not checked."] * stashed
+    remarks = ["Work was stashed during this turn, and was not checked."] if stashed else []
     turn = scope_since(watch.turn)
-    watch = with_incoming_guards(event, tree, watch, turn, now)
+    watch = with_incoming_guards(tree, watch, turn, now)
     guards_stand = config_text(watch.source) == watch.config and set(watch.hooks) <= set(event.hooks_in(tree.root))
     if not turn.changed and guards_stand and not (watch.attempts or watch.reminders):
         return Stop(tree, now, [], Decision("", [], watch._replace(in_turn=False, prompt="")), remarks)
@@ -5857,7 +5900,8 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
     decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
-    remarks += [claims_remark(unverified)] * bool(unverified)
+    if unverified:
+        remarks.append(claims_remark(unverified))
     stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark), unverified)
     if decision.result == "block":
         return stop
@@ -5881,17 +5925,18 @@ def after_stop(event: Event, stop: Stop) -> Watch:
 def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
     result, send, watch = stop.decision
     log = join(stop.tree.store, "logs", session.key + ".log")
-    where = f"\nThese checks ran in {one_line(stop.tree.root)}" * (len(session.watches) > 1)
+    where = f"\nThese checks ran in {one_line(stop.tree.root)}" if len(session.watches) > 1 else ""
     if result in ("block", "released"):
         log = log if keep(log, full_log(stop.outcomes)) else "no file, because the log could not be written"
     if result == "block":
-        count = f" (attempt {watch.attempts})" * bool(having(FAILED, send))
+        count = f" (attempt {watch.attempts})" if having(FAILED, send) else ""
         evidence = "\n".join(f"doneguard: {outcome.evidence}" for outcome in send if outcome.evidence)
         return Answer(block_message(send, stop.now.head, count, log + where), evidence)
-    remarks = [f"✗ The agent was let go while checks still fail. The full output is in {log}"] * (result == "released")
-    remarks += (
-        stop.remarks + ["The session's record was unreadable, so only uncommitted changes were checked."] * session.lost
-    )
+    remarks = list(stop.remarks)
+    if result == "released":
+        remarks.insert(0, f"✗ The agent was let go while checks still fail. The full output is in {log}")
+    if session.lost:
+        remarks.append("The session's record was unreadable, so only uncommitted changes were checked.")
     return Answer(note=person_note(stop.outcomes, time.time() - event.began, remarks))
 
 
@@ -5917,7 +5962,7 @@ def on_edit(event: Event) -> Answer:
     for root, watch in watches.items():
         paths = [os.path.realpath(join(event.cwd, path)) for path in event.files]
         tree, own = open_tree(root), [relative(path, root) for path in paths if is_under(path, root)]
-        lines = [line for line in parse_config(read_config(watch.source), watch.source) if line.mode == "cheats"]
+        lines = [line for line in load_config(watch.source) if line.mode == "cheats"]
         now = scan(tree)
         scope = Scope(rebuilt(tree, load_snapshot(tree, watch.trusted) or at_commit(now.head), now), own)
         outcomes = run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope))
@@ -5927,25 +5972,28 @@ def on_edit(event: Event) -> Answer:
     return Answer(context="doneguard: this edit looks like a shortcut.\n" + "\n".join(lines_told) if findings else "")
 
 
+def shell_steps(command: str) -> list[list[str]]:
+    """The words of each simple command in a shell text. Here-documents go, and quoted prose becomes `_`."""
+
+    def unquoted(word: re.Match[str]) -> str:
+        return word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_"
+
+    text = re.sub(r"<<-? *['\"]?(\w+)['\"]?[^\n]*\n[\s\S]*?\n\s*\1\b", "", command)
+    return [step.split() for step in re.split(r"[;&|\n(){}]", re.sub(QUOTED, unquoted, text))]
+
+
 def git_commits(command: str) -> Iterator[tuple[str, list[str]]]:
     """The folder and the options of each `git commit` in a shell command."""
-    text = re.sub(r"<<-? *['\"]?(\w+)['\"]?[^\n]*\n[\s\S]*?\n\s*\1\b", "", command)
-    text = re.sub(
-        QUOTED, lambda word: word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_", text
-    )
+    commit = r"(?:(?:\w+=\S*|env|command|time|then|do) )*(?:\S*/)?git((?: -[cC] \S+| -\S+)*) commit( .*)?"
     folder = ""
-    for words in (step.split() for step in re.split(r"[;&|\n(){}]", text)):
-        call = re.fullmatch(
-            r"(?:(?:\w+=\S*|env|command|time|then|do) )*(?:\S*/)?git((?: -[cC] \S+| -\S+)*) commit( .*)?",
-            " ".join(words),
-        )
-        folder = join(folder, words[1]) if words[:1] == ["cd"] and words[1:] else folder
-        if call:
-            bypass = ["--no-verify"] * bool(re.search(r"(?i)core\.hookspath|\b(HUSKY=0|DONEGUARD_OFF=)", call[0]))
-            options = re.sub(
-                r" -[a-zA-Z]*[mFCc] \S+", lambda flag: flag[0].rpartition(" ")[0], call[2] or ""
-            ).partition(" -- ")[0]
-            yield join(folder, *re.findall(r"-C (\S+)", call[1])), bypass + options.split()
+    for words in shell_steps(command):
+        if words[:1] == ["cd"] and words[1:]:
+            folder = join(folder, words[1])
+        elif call := re.fullmatch(commit, " ".join(words)):
+            options = re.sub(r"( -[a-zA-Z]*[mFCc]) \S+", r"\1", call[2] or "").partition(" -- ")[0].split()
+            if re.search(r"(?i)core\.hookspath|\b(HUSKY=0|DONEGUARD_OFF=)", call[0]):
+                options.append("--no-verify")
+            yield join(folder, *re.findall(r"-C (\S+)", call[1])), options
 
 
 def on_shell(event: Event) -> Answer:
@@ -5959,7 +6007,7 @@ def on_shell(event: Event) -> Answer:
         tree = open_tree(project[0])
         now = scan(tree)
         scope = Scope(at_commit(now.head), sorted(now.files))
-        jobs = plan(tree, now, parse_config(read_config(project[1]), project[1]), scope)
+        jobs = plan(tree, now, load_config(project[1]), scope)
         if failed := having(FAILED, run_jobs(Run(tree, now, event.deadline), jobs)):
             return Answer(block_message(failed, now.head, ", and only then commit", "the output of `doneguard check`"))
     return Answer()
@@ -5970,11 +6018,11 @@ def is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) -
     ended, vias = last.get("ended"), listed(last.get("vias"))
     if not isinstance(ended, float) or not vias:
         return False
-    if event.began <= ended <= time.time():
+    overlapped = event.began <= ended <= time.time()
+    if overlapped and last.get("block"):
         return True
-    return (
-        event.via not in vias and 0 < event.began - ended < 30 and last.get("keys") == [scan(one).key for one in trees]
-    )
+    through_another = event.via not in vias and 0 < event.began - ended < 30
+    return (overlapped or through_another) and last.get("keys") == [scan(tree).key for tree in trees]
 
 
 def on_stop(event: Event) -> Answer:
@@ -6392,8 +6440,10 @@ VSCODE = AGENTS["claude"]._replace(
 def caller(named: str, payload: Mapping[str, Any], kind: str) -> str:
     """Who is calling. The payload counts before the environment, which leaks from one agent into another."""
     signed = next((name for name, agent in AGENTS.items() if not payload.keys().isdisjoint(agent.signs)), "")
-    if named in ("", "claude") and signed or named not in ("", "claude", "copilot"):
-        return signed if named in ("", "claude") else named
+    if named not in ("", "claude", "copilot"):
+        return named
+    if signed and named != "copilot":
+        return signed
     names_event = not payload.keys().isdisjoint(("hook_event_name", "hookEventName"))
     if "timestamp" in payload and names_event and not signed and (kind == "stop" or "COPILOT_CLI" not in os.environ):
         return "vscode"
@@ -6563,7 +6613,7 @@ def exact_text(path: str) -> str | None:
 
 def with_paragraph(text: str | None, added: str) -> str:
     text = text or ""
-    return text + ("\n" * bool(text) + added).replace("\n", "\r\n" if "\r\n" in text else "\n")
+    return text + ("\n" * bool(text) + added).replace("\n", newline_of(text))
 
 
 def hook_command(name: str, kind: str) -> str:
@@ -6604,14 +6654,10 @@ def hook_agent(name: str, root: str, options: Options) -> Setup:
         if text and WRITTEN_BY not in text:
             raise UserError(f"{path} is left alone: doneguard did not write it")
         eager = options.eager or "const eager = true" in (text or "")
-        return Setup(
-            {path: PLUGIN_START.replace("AGENT", name).replace("EAGER", json.dumps(eager)) + agent.plugin}, agent.step
-        )
-    kinds = [
-        kind
-        for kind in agent.events
-        if (options.eager or kind not in EAGER) and kind not in installed_hooks(root, agent)
-    ]
+        start = PLUGIN_START.replace("AGENT", name).replace("EAGER", json.dumps(eager))
+        return Setup({path: start + agent.plugin}, agent.step)
+    present = installed_hooks(root, agent)
+    kinds = [kind for kind in agent.events if kind not in present and (options.eager or kind not in EAGER)]
     try:
         files = {path: with_hooks(text, name, settings, kinds)}
     except (ValueError, RecursionError) as error:
@@ -6870,18 +6916,14 @@ def python_tests(project: Project, has_pytest: bool, options: str) -> Iterator[D
 
 def import_path(project: Project, cwd: bool = False) -> str:
     """A PYTHONPATH for tests that could not otherwise import the project. `cwd` says that the runner adds "."."""
-    job = Job(Line((), "", "", python_program(project, "python"), "", 0), project.folder, (), Scope(at_commit(""), ()))
-    links = (join(site, name) for site in site_packages(virtual_env(project.root, job)) for name in entries(site))
-    installed = any(project.root in read_text(path) for path in links if path.endswith((".pth", "_finder.py", "-link")))
+    venv = virtual_env(join(project.root, project.folder), python_program(project, "python"))
+    installed = project.root in editable_installs(venv)
     if installed or setting(pytest_settings(project.root, project.folder)[1], "pythonpath"):
         return ""
     if project.find("/src/**/*.py") and not project.find("/src/__init__.py"):
         return "" if project.find("/pyproject.toml,/setup.py") and not cwd else "PYTHONPATH=src "
-    return (
-        ""
-        if cwd or project.find("/conftest.py,/tests/__init__.py") or not project.find("*/test*.py")
-        else "PYTHONPATH=. "
-    )
+    finds_root = cwd or project.find("/conftest.py,/tests/__init__.py") or not project.find("*/test*.py")
+    return "" if finds_root else "PYTHONPATH=. "
 
 
 def js_program(project: Project, tool: str) -> str:
@@ -6890,11 +6932,6 @@ def js_program(project: Project, tool: str) -> str:
 
 def js_uses(project: Project, package: str) -> bool:
     return any(package in js_dependencies(manifest(project.root, folder)) for folder in upward(project.folder))
-
-
-def js_scripts(project: Project) -> dict[str, str]:
-    scripts = manifest(project.root, project.folder).get("scripts")
-    return {name: str(dig(scripts, name)) for name in listed(scripts)}
 
 
 def js_types(project: Project) -> Iterator[Draft]:
@@ -6908,7 +6945,7 @@ def js_types(project: Project) -> Iterator[Draft]:
 
 def js_linters(project: Project) -> Iterator[Draft]:
     globs = f"{JS_GLOBS},{TS_GLOBS}" + ",*.vue" * js_uses(project, "vue") + ",*.svelte" * js_uses(project, "svelte")
-    scripts, program = " ".join(js_scripts(project).values()), partial(js_program, project)
+    scripts, program = " ".join(js_scripts(project.root, project.folder).values()), partial(js_program, project)
     strict = {
         flag: f" {flag}" * (flag in scripts.replace("=", " ")) for flag in ("--max-warnings 0", "--deny-warnings")
     }
@@ -6928,7 +6965,7 @@ def js_linters(project: Project) -> Iterator[Draft]:
 
 def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
     """The runner that the test scripts or a config name, with the variables and the options that it needs."""
-    scripts = js_scripts(project)
+    scripts = js_scripts(project.root, project.folder)
     named = [scripts[name] for name in sorted(scripts, key=len) if re.match("test|unit", name) and "e2e" not in name]
     steps = [step.strip() for script in named for step in re.split(r"&&|\|\||;", script)]
     for tool, words in (("vitest", "related --run"), ("jest", "--findRelatedTests")):
@@ -6972,7 +7009,9 @@ def js_checks(project: Project) -> Iterator[Draft]:
         return [draft._replace(folder=member.folder) for member in members for draft in checks(member)]
 
     config, member_types = jsonc_object(project.text("/tsconfig.json")), of_members(js_types)
-    covers_all = config.get("references") or re.search(r"\btsc\b", " ".join(js_scripts(project).values()))
+    covers_all = config.get("references") or re.search(
+        r"\btsc\b", " ".join(js_scripts(project.root, project.folder).values())
+    )
     if covers_all or not member_types or config.get("include") or config.get("files"):
         yield from js_types(project)
     yield from () if config.get("references") else member_types
@@ -7048,7 +7087,7 @@ def stack_drafts(top: Project) -> list[Draft]:
 
 def script_step(project: Project, names: str) -> str:
     """The npm script with one of these names, unless it may destroy data."""
-    scripts = js_scripts(project)
+    scripts = js_scripts(project.root, project.folder)
     safe = (name for name in scripts if not re.search(r"reset|drop|fresh|force|migrate dev|data-loss", scripts[name]))
     return next((f"npm run -s {name}" for name in safe if re.fullmatch(names, name)), "")
 
@@ -7175,20 +7214,15 @@ def detect(tree: Tree) -> list[Draft]:
     tests = [draft for draft in drafts if is_test_line(draft.line)]
     databases = list(database_drafts(top, {draft.folder for draft in tests}))
 
-    def rank(draft: Draft) -> int:
+    def needs_database(draft: Draft) -> bool:
         near = (is_under(draft.folder, one.folder) or is_under(one.folder, draft.folder) for one in databases)
-        needs_database = any(near) or bool(workspace_globs(top.root, ""))
-        return (
-            2
-            if draft in databases
-            else 0
-            if draft not in tests
-            else 4
-            if "e2e" in draft.mode
-            else 1 + 2 * needs_database
-        )
+        return any(near) or bool(workspace_globs(top.root, ""))
 
-    return [Draft("*", "cheats", "-")] * bool(drafts) + sorted([*drafts, *databases], key=rank)
+    static = [draft for draft in drafts if draft not in tests]
+    browser = [draft for draft in tests if "e2e" in draft.mode]
+    above = [draft for draft in tests if draft not in browser and not needs_database(draft)]
+    below = [draft for draft in tests if draft not in browser and needs_database(draft)]
+    return [Draft("*", "cheats", "-"), *static, *above, *databases, *below, *browser] if drafts else []
 
 
 def config_lines(drafts: Sequence[Draft]) -> list[str]:
@@ -7215,7 +7249,7 @@ def line_or_comment(text: str) -> Line | None:
 
 def updated_config(text: str, drafts: Sequence[Draft]) -> tuple[str, list[Draft]]:
     """The config with each missing line put in above those that should follow it, and the drafts that were missing."""
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = newline_of(text)
     bom, rows = "\ufeff" * text.startswith("\ufeff"), text.lstrip("\ufeff").splitlines(True)
     rows = rows[:-1] + [row if row.endswith(("\n", "\r")) else row + newline for row in rows[-1:]]
     known = [line for line in map(line_or_comment, rows) if line]
@@ -7230,7 +7264,7 @@ def place_for_draft(rows: Sequence[str], draft: Draft, later: Sequence[Draft]) -
     static = not is_test_line(draft.line) and mode not in DATABASE_MODES
     for index, row in enumerate(rows):
         line = None if row.lstrip().startswith("#") else line_or_comment(row)
-        needs = line and (mode == "cheats" or (static and line.mode in DATABASE_MODES))
+        needs = line and (mode == "cheats" or (static and line.is_database))
         if line and (needs or any(is_same_check(line, other) for other in later)):
             # A comment right above a line belongs to it, unless it is the head of the file.
             comments = next((n for n, above in enumerate(reversed(rows[:index])) if above.lstrip()[:1] != "#"), 0)
@@ -7355,7 +7389,7 @@ def add_workflow(root: str, options: Options) -> Setup:
     if options.owner and not re.fullmatch(r"@[\w-]+(/[\w.-]+)?|[^\s@]+@[\w.-]+", options.owner):
         raise UserError(f"--owner takes @NAME, @ORG/TEAM or an email address, not '{options.owner}'")
     tree = open_tree(root)
-    top, lines = tree.top or root, parse_config(read_config(join(root, CONFIG)))
+    top, lines = tree.top or root, load_config(join(root, CONFIG))
     steps = re.sub(r"(?m)^", " " * 6, "\n".join(workflow_steps(tree, lines)))
     places = {"root": tree.prefix or ".", "evidence": join(tree.prefix, ".doneguard/evidence")}
     text = WORKFLOW.format(steps=steps, **{name: json.dumps(path) for name, path in places.items()})
@@ -7387,6 +7421,7 @@ def is_allowed_by_label() -> bool:
 
 # --- Skills ---
 
+MARKDOWN_COMMENT = "<!-- {} -->\n"
 SKILL = """\
 ---
 name: doneguard
@@ -7439,9 +7474,6 @@ def reviewer_text(path: str, read_only: str) -> str:
     return signed(heading + REVIEWER, "--skills", MARKDOWN_COMMENT)
 
 
-MARKDOWN_COMMENT = "<!-- {} -->\n"
-
-
 def skill_files(root: str, agents: Iterable[Agent]) -> dict[str, str]:
     files = {}
     for agent in agents:
@@ -7455,10 +7487,10 @@ def skill_files(root: str, agents: Iterable[Agent]) -> dict[str, str]:
 def add_skills(root: str, options: Options) -> Setup:
     agents = [agent for name, agent in AGENTS.items() if name in options.agents or installed_hooks(root, agent)]
     files = unless_edited(skill_files(root, agents or [AGENTS["claude"]]))
-    lines = parse_config(read_config(join(root, CONFIG)))
+    lines = load_config(join(root, CONFIG))
     names = ", ".join(dict.fromkeys(line.name for line in lines if line.mode not in ("cheats", *DATABASE_MODES)))
     checks = [f"- `doneguard check` passes{': ' * bool(names)}{names}."]
-    checks += ["- A change to the schema comes with its migration."] * any(line.mode in ENGINES for line in lines)
+    checks += ["- A change to the schema comes with its migration."] * any(line.is_database for line in lines)
     checks += ["- A change to a page has a browser test."] * any(line.mode == "e2e" for line in lines)
     if not os.path.lexists(join(root, DOD)):
         files[join(root, DOD)] = signed(DEFINITION.format(checks="\n".join(checks)), "--skills", MARKDOWN_COMMENT)
@@ -7507,9 +7539,8 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
         if execute([first, "-c", probe], here, {}, within(30)).code:
             return module, f"{first} -m pip install {module}"
     managed = next(((pattern, how) for pattern, how in REMEDIES[:2] if pattern in command), None)
-    job = Job(Line((), "", "", command, "", 0), folder, (), Scope(at_commit(""), ()))
     tool = "python" if "python" in command else tool_name(command)
-    return (tool, managed[1]) if managed and not exists(join(virtual_env(root, job), "bin", tool)) else None
+    return (tool, managed[1]) if managed and not exists(join(virtual_env(here, command), "bin", tool)) else None
 
 
 def database_advice(label: str, line: Line) -> Advice:
@@ -7534,7 +7565,7 @@ def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
             return Advice(
                 label, f"{missing[0]} is missing", f"cd {shlex.quote(folder)} && " * bool(folder) + missing[1]
             )
-    if line.mode in ENGINES:
+    if line.is_database:
         return database_advice(label, line)
     if not any(map(line.covers, all_versions(tree, now))):
         return Advice(label, "ready, but no file matches its globs and dir yet")
@@ -7592,7 +7623,7 @@ def version_advice() -> Advice:
 
 
 def diagnose(tree: Tree, source: str) -> list[Advice]:
-    lines, now = parse_config(read_config(source), source), scan(tree)
+    lines, now = load_config(source), scan(tree)
     advice = [line_advice(tree, now, line) for line in lines] or [
         Advice(CONFIG, "has no checks", "doneguard init --update")
     ]
@@ -7686,11 +7717,7 @@ def chosen_lines(lines: Sequence[Line], only: Sequence[str]) -> list[Line]:
         if not any(name in (line.name, line.tool) for line in lines):
             raise UserError(f"no check is named '{name}'. {suggestion(name, dict.fromkeys(one.name for one in lines))}")
     places = [index for index, line in enumerate(lines) if not only or {line.name, line.tool} & set(only)]
-    return [
-        one
-        for index, one in enumerate(lines[: max(places, default=0) + 1])
-        if index in places or one.mode in DATABASE_MODES
-    ]
+    return [one for index, one in enumerate(lines[: max(places, default=0) + 1]) if index in places or one.is_database]
 
 
 def as_asked(outcome: Outcome, args: argparse.Namespace) -> Outcome:
@@ -7719,7 +7746,7 @@ def tracked_only(run: Run) -> tuple[Snapshot, list[str]]:
 def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequence[str], list[str]]:
     """The outcomes, the files and the remarks of the run that `check` and `report` share."""
     tree, source = current_project()
-    lines = chosen_lines(parse_config(read_config(source), source), args.only)
+    lines = chosen_lines(load_config(source), args.only)
     run = Run(tree, scan(tree), reuse=not args.no_cache)
     scope, remarks = asked_scope(tree, run.now, args)
     with ExitStack() as stack:
@@ -7818,8 +7845,8 @@ def gate_command(args: argparse.Namespace) -> int:
     tree, source = (any_project(), "") if args.require and not found else current_project()
     run = Run(tree, scan(tree))
     scope = scope_since_base(tree, run.now, args.base)
-    jobs = plan(tree, run.now, parse_config(read_config(source), source), scope)
-    jobs = [job for job in jobs if job.line.mode not in ENGINES] + [label_job(label, scope) for label in args.require]
+    jobs = plan(tree, run.now, load_config(source), scope)
+    jobs = [job for job in jobs if not job.line.is_database] + [label_job(label, scope) for label in args.require]
     check = "doneguard check" + (f" --base {shlex.quote(args.base)}" if args.base else "")
     rows = [gate_row(run, job, check) for job in jobs]
     verdict = "fail" if any(row["run"] for row in rows) else "pass"
@@ -7842,7 +7869,7 @@ def incident_command(args: argparse.Namespace) -> int:
     tree, source = current_project()
     stops = latest_stops(tree)
     if args.replay:
-        outcomes, scope, remark = replay(tree, parse_config(read_config(source), source), stops)
+        outcomes, scope, remark = replay(tree, load_config(source), stops)
         show_results(args, outcomes, scope.changed, [remark])
         return int(verdict_of(outcomes) == "fail")
     path = write_incident(tree, stops)
@@ -7884,7 +7911,7 @@ def init_root() -> str:
 def init_config(tree: Tree, update: bool, dry_run: bool) -> None:
     path = join(tree.root, CONFIG)
     text, drafts = exact_text(path), detect(tree)
-    has_checks = any(line.mode != "cheats" for line in parse_config(read_config(path), path))
+    has_checks = any(line.mode != "cheats" for line in load_config(path))
     updated, new = updated_config(CONFIG_HEADER if text is None else text, drafts)
     writes = text is None or (bool(new) and (update or (text.startswith(CONFIG_HEADER) and not has_checks)))
     if writes and not dry_run:
