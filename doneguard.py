@@ -106,15 +106,19 @@ def write_file(path: str, content: str | bytes, mode: int = 0o666) -> None:
     """Write by rename, so that no reader and no crash sees half a file. An existing file keeps its mode and links."""
     path = os.path.realpath(path)
     os.makedirs(dirname(path), exist_ok=True)
-    draft = join(dirname(path), f".doneguard.{os.getpid()}.{threading.get_ident()}.tmp")
+    # Private state has many writers at once. Elsewhere the name is fixed, so that a rerun takes a crash's draft away.
+    writer = f"{os.getpid()}.{threading.get_ident()}" if mode == 0o600 else "draft"
+    draft = join(dirname(path), f".doneguard.{writer}.tmp")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content)
         if exists(path):
             os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
         os.replace(draft, path)
-    except BaseException:
+    except BaseException as error:
         remove(draft)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, path) from None
         raise
 
 
@@ -144,11 +148,15 @@ def entries(folder: str) -> list[str]:
 
 
 def walk(root: str, left_out: Collection[str] = BUILD_FOLDERS) -> Iterator[str]:
-    """The files and links below a folder, as relative paths. Links are not followed."""
+    """The files, links and unreadable folders below a folder, as relative paths. Links are not followed."""
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in left_out]
-        links = [name for name in folders if os.path.islink(join(folder, name))]
-        yield from (join(folder, name)[len(root) + 1 :] for name in files + links)
+        closed = [name for name in folders if os.path.islink(path := join(folder, name)) or is_closed(path)]
+        yield from (join(folder, name)[len(root) + 1 :] for name in files + closed)
+
+
+def is_closed(path: str) -> bool:
+    return isdir(path) and not os.access(path, os.R_OK | os.X_OK)
 
 
 def lstat(path: str) -> os.stat_result | None:
@@ -526,7 +534,8 @@ def side_by_side(tasks: Sequence[Callable[[], T]]) -> list[T]:
 
 # Never write to .git, never fetch, and trust no setting that would hide an edit.
 GIT = ["git", "--no-optional-locks", "--literal-pathspecs", "-c", "core.trustctime=true"]
-GIT += ["-c", "core.checkStat=default", "-c", "core.splitIndex=false"]
+GIT += ["-c", "core.checkStat=default", "-c", "core.splitIndex=false", "-c", "status.showUntrackedFiles=normal"]
+LIST_UNTRACKED = ["ls-files", "-z", "-o", "--exclude-standard", *(f"--exclude={name}" for name in CACHE_FOLDERS)]
 GIT_ENV = {"GIT_NO_LAZY_FETCH": "1", "GIT_LFS_SKIP_SMUDGE": "1", "LC_ALL": "C"}
 LINK, EXECUTABLE, PLAIN, SUBMODULE = "120000", "100755", "100644", "160000"
 
@@ -551,15 +560,18 @@ class Move(NamedTuple):
     identity: str
 
 
-def git(top: str, *args: str, env: Mapping[str, str] | None = None, feed: bytes = b"", check: bool = True) -> bytes:
-    """Git's output. A failure is a UserError, or no output when `check` is off."""
-    with running(
-        [*GIT, *args], top, {**GIT_ENV, **(env or {})}, stdin=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as process:
+def run_git(top: str, args: Sequence[str], env: Mapping[str, str], feed: bytes = b"", check: bool = True) -> Ran:
+    with running([*GIT, *args], top, {**GIT_ENV, **env}, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         out, err = process.communicate(feed)
     if process.returncode and check:
         raise UserError(f"git {args[0]} failed in {top}: {as_text(err).strip()}")
-    return b"" if process.returncode else out
+    return Ran(process.returncode, out, err)
+
+
+def git(top: str, *args: str, env: Mapping[str, str] | None = None, feed: bytes = b"", check: bool = True) -> bytes:
+    """Git's output. A failure is a UserError, or no output when `check` is off."""
+    ran = run_git(top, args, env or {}, feed, check)
+    return b"" if ran.code else ran.out
 
 
 def git_line(top: str, *args: str) -> str:
@@ -575,7 +587,7 @@ def work_tree_top(folder: str) -> str:
 
 
 def git_folder(top: str) -> str:
-    pointer = read_text(top, ".git").partition("gitdir:")[2].strip()
+    pointer = os.fsdecode(read_bytes(join(top, ".git")) or b"").partition("gitdir:")[2].strip()
     return os.path.normpath(join(top, pointer or ".git"))
 
 
@@ -601,7 +613,10 @@ def git_status(top: str, folder: str = "") -> Status:
     """One scan of a work tree, through git's stat cache, untracked cache and file monitor."""
     options = ["--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--show-stash", "--no-renames", "-unormal"]
     headers, versions, untracked = {}, {}, []
-    for record in records(git(top, "status", *options, "--ignore-submodules=none", "--", *filter(None, [folder]))):
+    ran = run_git(top, ["status", *options, "--ignore-submodules=none", "--", *filter(None, [folder])], {})
+    if ran.err:
+        untracked += re.findall(r"(?m)^warning: could not open directory '(.*)/'", os.fsdecode(ran.err))
+    for record in records(ran.out):
         if record[0] == "#":
             headers[record.split()[1]] = record.split()[-1]
         elif record[0] == "?":
@@ -627,25 +642,39 @@ def tracked_entry(top: str, record: str) -> dict[str, str]:
     return inside(path, {**status.versions, **{name: pair[0] for name, pair in moved.items()}})
 
 
-def untracked_files(top: str, names: Iterable[str]) -> list[str]:
+def untracked_files(top: str, names: Iterable[str]) -> Iterator[str]:
     """Open up the folders that git names as a whole. A nested repository is part of the project; a work tree is not."""
-    names = [name for name in names if CACHE_FOLDERS.isdisjoint(name.split("/"))]
-    folders = [name for name in names if name.endswith("/")]
-    found = [name for name in names if not name.endswith("/")]
-    options = ["ls-files", "-z", "-o", "--exclude-standard", *(f"--exclude={name}" for name in CACHE_FOLDERS)]
-    for batch in batches(folders, 20_000) if folders else ():
-        for name in records(git(top, *options, "--", *batch)):
-            if not name.endswith("/"):
-                found.append(name)
-            elif not exists(join(git_folder(join(top, name)), "commondir")):
-                found += [name + path for path in records(git(join(top, name), *options, "-c", check=False))]
-    return found
+    folders = []
+    for name in (name for name in names if CACHE_FOLDERS.isdisjoint(name.split("/"))):
+        if not name.endswith("/"):
+            yield name
+        elif not exists(join(git_folder(join(top, name)), "HEAD")):
+            folders.append(name)
+        elif not exists(join(git_folder(join(top, name)), "commondir")):
+            nested = records(git(join(top, name), *LIST_UNTRACKED, "-c", check=False))
+            yield from (name + path for path in untracked_files(join(top, name), nested))
+    for batch in filter(None, batches(folders, 20_000)):
+        found = records(git(top, *LIST_UNTRACKED, "--", *batch))
+        yield from untracked_files(top, (name for name in found if name[-1] != "/" or name not in batch))
 
 
-def unwatched_files(top: str) -> list[str]:
-    """The files on disk that git has been told not to look at: assume-unchanged and skip-worktree."""
-    flagged = re.findall(rb"\0([a-zS]) ([^\0]+)", b"\0" + git(top, "ls-files", "-z", "-v"))
-    return [os.fsdecode(path) for flag, path in flagged if flag not in b"sS" or exists(join(top, os.fsdecode(path)))]
+def flagged_files(top: str) -> list[str]:
+    """The files that git has been told not to look at, each after its flag: assume-unchanged or skip-worktree."""
+    return re.findall(r"\0([a-zS] [^\0]+)", "\0" + os.fsdecode(git(top, "ls-files", "-z", "-v")))
+
+
+def unwatched_files(top: str, flagged: Iterable[str]) -> list[str]:
+    """A skip-worktree file that is absent was not deleted: a sparse checkout left it out."""
+    has_folder = cache(lambda folder: isdir(join(top, folder)))
+    return [
+        entry[2:]
+        for entry in flagged
+        if entry[:1] not in "sS" or (has_folder(dirname(entry[2:])) and exists(join(top, entry[2:])))
+    ]
+
+
+def has_commit(top: str, commit: str) -> bool:
+    return bool(top and git_line(top, "rev-parse", "--verify", "--quiet", commit + "^{commit}"))
 
 
 def commit_files(top: str, commit: str, paths: Collection[str] | None = None) -> dict[str, str]:
@@ -746,11 +775,138 @@ def staged_files(top: str) -> tuple[list[str], list[str]]:
     return [entry[3:] for entry in status if entry[0] != " "], [entry[3:] for entry in status if entry[1] != " "]
 
 
+# --- Database engines ---
+
+
+def sized(data: bytes, order: Literal["little", "big"] = "little", more: int = 4) -> bytes:
+    return (len(data) + more).to_bytes(4, order) + data
+
+
+def mongodb_greeting(password: str) -> bytes:
+    """A `createUser` command in BSON. An installed server has no other way to get a password; an image refuses it."""
+
+    def texts(fields: Mapping[str, str]) -> bytes:
+        return b"".join(f"\2{key}\0".encode() + sized(f"{text}\0".encode(), more=0) for key, text in fields.items())
+
+    roles = b"\4roles\0" + sized(texts({"0": "root"}) + b"\0")
+    command = sized(texts({"createUser": "root", "pwd": password, "$db": "admin"}) + roles + b"\0")
+    return sized(bytes(8) + (2013).to_bytes(4, "little") + bytes(5) + command)
+
+
+class Engine(NamedTuple):
+    """One kind of database server. Its scripts run under `sh`, with $PORT and $PASSWORD."""
+
+    image: str
+    images: str  # the images that an installed server can stand in for
+    port: int
+    user: str
+    schemes: str
+    variables: tuple[str, ...]  # always redirected
+    prefixes: str  # how the names of variables for a URL's parts begin
+    clients: str  # the libraries that show that a project uses it
+    programs: tuple[str, ...]
+    installed: str  # sets the installed server up in an empty folder, and runs it with "$@"
+    greeting: Callable[[str], bytes]
+    answer: bytes  # how its reply to the greeting looks once it is ready
+    extended: str = "(?!)"  # the images with extensions, for which an installed server can't stand in
+    flags: str = ""  # for its server, in an image or installed
+    image_env: tuple[str, ...] = ()
+    create: str = ""  # makes the databases named in "$@"
+    query: str = ""
+    numbered: bool = False  # its databases have numbers for names
+    refuses_root: bool = False
+
+
+ENGINES = {
+    "postgres": Engine(
+        image="postgres:17-alpine",
+        images="postgres",
+        extended=r"pgvector|postgis|timescale\w*|paradedb",
+        port=5432,
+        user="postgres",
+        schemes="postgresql|postgres|postgis",
+        variables=("DATABASE_URL",),
+        prefixes="DB|DATABASE|PG|POSTGRES|POSTGRESQL",
+        clients=r"pg|pg-promise|postgres|postgresql|psycopg2?(?:-binary)?|asyncpg|pg8000|pgx|lib/pq|tokio-postgres",
+        programs=("postgres",),
+        flags="-c fsync=off -c synchronous_commit=off -c full_page_writes=off",
+        image_env=("POSTGRES_PASSWORD=$PASSWORD", "POSTGRES_INITDB_ARGS=--no-sync"),
+        installed="""echo $PASSWORD >password
+            LC_ALL=C initdb -D data -U postgres --pwfile password -A scram-sha-256 -E UTF8 --no-sync
+            exec env LC_ALL=C "$SERVER" -D data -h 127.0.0.1 -p $PORT -k '' "$@"
+        """,
+        greeting=lambda password: sized(b"\0\3\0\0user\0postgres\0\0", "big"),
+        answer=rb"^R",
+        create='for name; do createdb -h 127.0.0.1 -p $PORT -U postgres "$name"; done',
+        refuses_root=True,
+    ),
+    "mysql": Engine(
+        image="mysql:8",
+        images="mysql|mariadb",
+        extended="percona",
+        port=3306,
+        user="root",
+        schemes="mysql2?|mariadb",
+        variables=("DATABASE_URL", "MYSQL_URL"),
+        prefixes="DB|DATABASE|MYSQL|MARIADB",
+        clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*",
+        programs=("mariadbd", "mysqld"),
+        flags="--innodb-flush-log-at-trx-commit=0 --skip-innodb-doublewrite --skip-log-bin",
+        image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD", "MYSQL_INITDB_SKIP_TZINFO=1"),
+        installed="""own="--no-defaults --user=$(id -un)" data="--datadir=$PWD/data"
+            if command -v mariadb-install-db
+            then mariadb-install-db $own "$data" --force --skip-test-db --auth-root-authentication-method=normal
+            else "$SERVER" $own "$data" --initialize-insecure; set -- "$@" --mysqlx=OFF; fi
+            echo "DROP USER IF EXISTS root@'127.0.0.1'; ALTER USER root@localhost IDENTIFIED BY '$PASSWORD';" >init
+            exec "$SERVER" $own "$data" --bind-address=127.0.0.1 --port=$PORT --socket=s --init-file="$PWD/init" "$@"
+        """,
+        greeting=lambda password: b"",
+        answer=rb"(?s)^...\0\n",
+        create="""for name; do echo "CREATE DATABASE $name;"; done |
+            "$(command -v mariadb || echo mysql)" --no-defaults -h 127.0.0.1 -P $PORT -u root -p$PASSWORD""",
+    ),
+    "redis": Engine(
+        image="redis:7-alpine",
+        images="redis|valkey",
+        extended=r"redis-stack[\w-]*",
+        port=6379,
+        user="",
+        schemes="rediss?|valkeys?",
+        variables=("REDIS_URL",),
+        prefixes="REDIS|VALKEY",
+        clients=r"redis|ioredis|bullmq|go-redis|aioredis|django-redis|valkey",
+        programs=("redis-server", "valkey-server"),
+        flags="--requirepass $PASSWORD --save '' --appendonly no",
+        installed='exec "$SERVER" --bind 127.0.0.1 --port $PORT "$@"',
+        greeting=lambda password: b"PING\r\n",
+        answer=rb"^-NOAUTH",
+        numbered=True,
+    ),
+    "mongodb": Engine(
+        image="mongo:8",
+        images="mongo",
+        extended="mongodb-atlas-local",
+        port=27017,
+        user="root",
+        schemes="mongodb",
+        variables=("MONGODB_URI", "MONGODB_URL", "MONGO_URI", "MONGO_URL"),
+        prefixes="MONGO|MONGODB",
+        clients=r"mongodb|mongoose|pymongo|motor|mongoengine|beanie|mongo-driver",
+        programs=("mongod",),
+        flags="--syncdelay 0",
+        image_env=("MONGO_INITDB_ROOT_USERNAME=root", "MONGO_INITDB_ROOT_PASSWORD=$PASSWORD"),
+        installed='exec "$SERVER" --dbpath . --bind_ip 127.0.0.1 --port $PORT --nounixsocket --auth "$@"',
+        greeting=mongodb_greeting,
+        answer=rb"\x01ok\0",
+        query="authSource=admin",
+    ),
+}
+
 # --- Config ---
 
 CONFIG = ".doneguard.conf"
 MAX_CONFIG = 1 * MB
-DATABASE_MODES = ("postgres", "mysql", "redis", "mongodb")
+DATABASE_MODES = tuple(ENGINES)
 MODES = ("files", "filter", "tests", "command", "e2e", *DATABASE_MODES, "cheats", "receipt")
 GROUPS = ("skips", "ignores", "deleted-tests", "assertions", "vacuous", "stubs", "hardcoded", "guardrails")
 PLACEHOLDERS = {"files": ("files",), "tests": ("tests", "test_dirs"), "e2e": ("evidence",)}
@@ -1043,13 +1199,13 @@ def scan(tree: Tree) -> Snapshot:
     memo = read_json(join(tree.store, "stamps.json"))
     status = git_status(tree.top, tree.prefix) if tree.top else Status("", dict.fromkeys(walk(tree.root), ""))
     index = stamp(lstat(join(git_folder(tree.top), "index"))) if tree.top else ""
-    unwatched = listed(memo.get("unwatched")) if memo.get("index", "") == index or not index else None
-    unwatched = unwatched_files(tree.top) if unwatched is None else unwatched
+    is_known = not index or memo.get("index") == index
+    flagged = list(map(str, listed(memo.get("flagged")))) if is_known else flagged_files(tree.top)
+    unwatched = unwatched_files(tree.top, flagged)
     committed = tree.local({**commit_files(tree.top, status.head, unwatched), **status.versions})
-    versions, stamps = identify(
-        tree, [path for path in committed if not is_ours(path)], memo.get("stamps"), status.head
-    )
-    if memo != (fresh := {"index": index, "unwatched": unwatched, "stamps": stamps}):
+    candidates = [path for path in committed if not is_ours(path)]
+    versions, stamps = identify(tree, candidates, memo.get("stamps"), status.head)
+    if memo != (fresh := {"index": index, "flagged": flagged, "stamps": stamps}):
         keep(join(tree.store, "stamps.json"), fresh)
     files = {path: version for path, version in versions.items() if version != committed[path]}
     return Snapshot(status.head, files, began, status.stashes)
@@ -1075,7 +1231,7 @@ def identify(tree: Tree, paths: Iterable[str], known: Any, head: str) -> tuple[d
 
 def store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -> str:
     """Keep a file's content and return its version. One that is huge, special or unreadable has only a stamp."""
-    if not info or stat.S_ISDIR(info.st_mode):
+    if not info or (stat.S_ISDIR(info.st_mode) and not is_closed(join(tree.root, path))):
         return ""
     if stat.S_ISLNK(info.st_mode):
         return store_blob(tree, LINK, os.fsencode(os.readlink(join(tree.root, path))), head)
@@ -1167,6 +1323,13 @@ def renames(tree: Tree, old: Snapshot, changed: Collection[str]) -> dict[str, st
 def written_since(tree: Tree, paths: Iterable[str], moment: float) -> dict[str, float]:
     """When each of these files was last written, for those written after a moment, even if put back as they were."""
     return {path: when for path in paths if (when := changed_at(join(tree.root, path))) >= moment}
+
+
+def altered_since(tree: Tree, snapshot: Snapshot, paths: Iterable[str]) -> list[str]:
+    """Which of these files no longer hold what they held in a snapshot that was just taken."""
+    written = written_since(tree, paths, snapshot.time)
+    on_disk = identify(tree, written, None, snapshot.head)[0]
+    return [path for path, version in versions_at(tree, snapshot, written).items() if version != on_disk[path]]
 
 
 # --- Incoming commits ---
@@ -1476,7 +1639,8 @@ def load_session(key: str) -> Session:
         typed = all(type(a) is type(b) for watch in watches.values() for a, b in zip(watch, Watch()))
         if record["version"] == FORMAT and typed:
             return Session(key, float(record["started"]), watches, dict(record["last_stop"]))
-    return Session(key, 0, {}, {}, lost=exists(session_path(key)))
+    places = (join(home, relative(session_path(key), state_home())) for home in state_homes())
+    return Session(key, 0, {}, {}, lost=any(map(exists, places)))
 
 
 def save_session(session: Session) -> bool:
@@ -1691,6 +1855,15 @@ SOME_TEST_RAN = (
 )
 
 
+def with_short_lines(output: str, root: str) -> str:
+    """Output in which a hash stands for the end of each very long line, so that no pattern takes long over one."""
+
+    def short(line: str) -> str:
+        return f"{line[:2000]} … {digest(line[2000:].replace(root, ''))}"
+
+    return "\n".join(short(line) if len(line) > 2100 else line for line in output.split("\n"))
+
+
 def normalised(text: str, root: str) -> str:
     """A message without what differs between two runs of the same fault, such as line numbers and addresses."""
     text = text[:4000].replace(root, "") + (digest(text[4000:].replace(root, "")) if text[4000:] else "")
@@ -1804,17 +1977,58 @@ def split_by_age(
     return new, old
 
 
-# --- Related tests ---
+# --- JavaScript packages ---
+
+
+@cache
+def manifest(root: str, folder: str) -> dict[str, Any]:
+    return read_json(join(root, folder, "package.json"))
+
+
+def js_scripts(root: str, folder: str) -> dict[str, str]:
+    scripts = manifest(root, folder).get("scripts")
+    return {name: str(dig(scripts, name)) for name in listed(scripts)}
+
+
+def js_dependencies(package: Mapping[str, Any]) -> set[str]:
+    lists = (names for key, names in package.items() if key.lower().endswith("dependencies"))
+    return {str(name) for names in lists for name in listed(names)}
+
+
+def workspace_globs(root: str, folder: str) -> tuple[str, ...]:
+    """Globs for the package.json of each member of the workspace in this folder."""
+    declared = manifest(root, folder).get("workspaces")
+    section = re.search(r"(?ms)^packages:(.*?)(?=^\w|\Z)", read_text(root, folder, "pnpm-workspace.yaml"))
+    patterns = re.findall(r"(?!-\s)[!\w.*@{][^\s'\",\]]*", re.sub("#.*", "", section[1])) if section else []
+    patterns += map(str, listed(dig(declared, "packages") or declared))
+    paths = ((one[:1] == "!", os.path.normpath(join(folder, one.lstrip("!"), "package.json"))) for one in patterns)
+    return tuple(f"!/{path}" if excluded else f"/{path}" for excluded, path in paths)
+
+
+def dependent_packages(tree: Tree, now: Snapshot, changed: Iterable[str]) -> set[str]:
+    """The packages of a JavaScript workspace that depend on a changed file. All may depend on the root's files."""
+    owners = {nearest_with(tree.root, folder, "package.json") for folder in set(map(dirname, changed))}
+    if not owners - {None}:
+        return set()
+    packages = {dirname(path) for path in all_versions(tree, now) if basename(path) == "package.json"}
+    if "" in owners and workspace_globs(tree.root, ""):
+        return packages
+    users: dict[str, list[str]] = {}
+    for folder in packages:
+        for name in js_dependencies(manifest(tree.root, folder)):
+            users.setdefault(name, []).append(folder)
+
+    def users_of(folder: str) -> list[str]:
+        return users.get(str(manifest(tree.root, folder).get("name")), [])
+
+    return reachable([user for owner in owners if owner is not None for user in users_of(owner)], users_of)
+
+
+# --- Imports ---
 
 JS_ENDINGS = (".ts", ".tsx", ".mts", ".cts", ".js", ".jsx", ".mjs", ".cjs", ".vue", ".svelte")
 JS_MANIFESTS = "package.json,package-lock.json,pnpm-lock.yaml,pnpm-workspace.yaml,yarn.lock,bun.lock*"
 PYTHON_MANIFESTS = "pyproject.toml,setup.cfg,setup.py,tox.ini,requirements*.txt,uv.lock,poetry.lock"
-PYTEST_CONFIGS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-# Files that no test reads unless some source names them, or they lie among the tests.
-INERT = (
-    "*.md,*.mdx,*.rst,*.adoc,*.png,*.jpg,*.gif,*.svg,*.ico,*.log,LICENSE*,CHANGE*,AUTHORS*,CODEOWNERS,Dockerfile,docs"
-    ",.*,*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
-)
 DATA_FOLDERS = "test,tests,__tests__,testdata,fixtures,__fixtures__,__snapshots__,templates,resources"
 ANYTHING = "*"
 
@@ -1883,16 +2097,6 @@ def js_names(root: str, path: str) -> Iterator[str]:
         yield from ("#", str(manifest(root, nearest_with(root, dirname(path), "package.json") or "").get("name")))
 
 
-@cache
-def manifest(root: str, folder: str) -> dict[str, Any]:
-    return read_json(join(root, folder, "package.json"))
-
-
-def js_scripts(root: str, folder: str) -> dict[str, str]:
-    scripts = manifest(root, folder).get("scripts")
-    return {name: str(dig(scripts, name)) for name in listed(scripts)}
-
-
 def go_imports(path: str, text: str) -> list[str]:
     blocks = re.findall(r"(?m)^import\s*(\([^)]*\)|.*)", text)
     return ["/" + dirname(path), *re.findall(r'"([^"\n]+)"', " ".join(blocks))]
@@ -1941,6 +2145,16 @@ def dependents(tree: Tree, language: Language, versions: Mapping[str, str], chan
     assert names
     start = {*changed, *users.pop(ANYTHING, ())}
     return reachable(start, lambda path: [user for name in names(tree.root, path) for user in users.pop(name, ())])
+
+
+# --- Related tests ---
+
+PYTEST_CONFIGS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+# Files that no test reads unless some source names them, or they lie among the tests.
+INERT = (
+    "*.md,*.mdx,*.rst,*.adoc,*.png,*.jpg,*.gif,*.svg,*.ico,*.log,LICENSE*,CHANGE*,AUTHORS*,CODEOWNERS,Dockerfile,docs"
+    ",.*,*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
+)
 
 
 def is_inert(language: Language, path: str) -> bool:
@@ -2070,40 +2284,6 @@ def select_by_name(job: Job, paths: Iterable[str]) -> Selection:
     tests = sorted(path for path in paths if job.line.covers(path) and re.search(named, path))
     only_tests = not job.whole and set(job.files) <= set(tests)
     return Selection(list(job.files), False) if only_tests else Selection(tests, True)
-
-
-def dependent_packages(tree: Tree, now: Snapshot, changed: Iterable[str]) -> set[str]:
-    """The packages of a JavaScript workspace that depend on a changed file. All may depend on the root's files."""
-    owners = {nearest_with(tree.root, folder, "package.json") for folder in set(map(dirname, changed))}
-    if not owners - {None}:
-        return set()
-    packages = {dirname(path) for path in all_versions(tree, now) if basename(path) == "package.json"}
-    if "" in owners and workspace_globs(tree.root, ""):
-        return packages
-    users: dict[str, list[str]] = {}
-    for folder in packages:
-        for name in js_dependencies(manifest(tree.root, folder)):
-            users.setdefault(name, []).append(folder)
-
-    def users_of(folder: str) -> list[str]:
-        return users.get(str(manifest(tree.root, folder).get("name")), [])
-
-    return reachable([user for owner in owners if owner is not None for user in users_of(owner)], users_of)
-
-
-def workspace_globs(root: str, folder: str) -> tuple[str, ...]:
-    """Globs for the package.json of each member of the workspace in this folder."""
-    declared = manifest(root, folder).get("workspaces")
-    section = re.search(r"(?ms)^packages:(.*?)(?=^\w|\Z)", read_text(root, folder, "pnpm-workspace.yaml"))
-    patterns = re.findall(r"(?!-\s)[!\w.*@{][^\s'\",\]]*", re.sub("#.*", "", section[1])) if section else []
-    patterns += map(str, listed(dig(declared, "packages") or declared))
-    paths = ((one[:1] == "!", os.path.normpath(join(folder, one.lstrip("!"), "package.json"))) for one in patterns)
-    return tuple(f"!/{path}" if excluded else f"/{path}" for excluded, path in paths)
-
-
-def js_dependencies(package: Mapping[str, Any]) -> set[str]:
-    lists = (names for key, names in package.items() if key.lower().endswith("dependencies"))
-    return {str(name) for names in lists for name in listed(names)}
 
 
 # --- Source model ---
@@ -4020,10 +4200,9 @@ def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
     return bool(problem.is_test and wanted and set(stems) & set(re.split("[./]", wanted[1])))
 
 
-# --- Databases ---
+# --- Database variables ---
 
 DATABASE_NAME = "doneguard_test"
-NO_DOCKER = "no Docker engine answers"
 DATABASE_URL = (
     r"(?P<jdbc>jdbc:)?(?:prisma\+)?(?P<scheme>SCHEMES)(?:\+srv|(?P<driver>\+\w+))?://"
     r"(?:.*@)?(?P<host>[^:/?]*)[^/?]*/?(?P<name>[^?]*)(?P<query>.*)"
@@ -4047,135 +4226,6 @@ SHELL_OVERRIDES = (
     r"(?:source|(?<![\w.])\.|include|\$\((?:cat|grep [^\n]*?)) +\S*\.env\b|env-cmd(?!.*no-override)"
     r"|dotenvx? (?:.* )?(?:-o|--override|--overload)\b|DOTENV_(?:CONFIG_)?OVERRIDE|env_override_existing_values"
 )
-# A container ends when its input does, and the kernel closes that however we die.
-CONTAINER_TETHER = 'exec 3<&0; "$@" </dev/null & server=$!; { read -r _ <&3; kill -9 $server; } & wait $server'
-REMOVE_CONTAINER = 'for _ in $(seq 50); do docker rm -fv "$0"; docker container inspect "$0" || break; sleep 0.1; done'
-
-
-def sized(data: bytes, order: Literal["little", "big"] = "little", more: int = 4) -> bytes:
-    return (len(data) + more).to_bytes(4, order) + data
-
-
-def mongodb_greeting(password: str) -> bytes:
-    """A `createUser` command in BSON. An installed server has no other way to get a password; an image refuses it."""
-
-    def texts(fields: Mapping[str, str]) -> bytes:
-        return b"".join(f"\2{key}\0".encode() + sized(f"{text}\0".encode(), more=0) for key, text in fields.items())
-
-    roles = b"\4roles\0" + sized(texts({"0": "root"}) + b"\0")
-    command = sized(texts({"createUser": "root", "pwd": password, "$db": "admin"}) + roles + b"\0")
-    return sized(bytes(8) + (2013).to_bytes(4, "little") + bytes(5) + command)
-
-
-class Engine(NamedTuple):
-    """One kind of database server. Its scripts run under `sh`, with $PORT and $PASSWORD."""
-
-    image: str
-    images: str  # the images that an installed server can stand in for
-    extended: str  # those with extensions, for which it can't
-    port: int
-    user: str
-    schemes: str
-    variables: tuple[str, ...]  # always redirected
-    prefixes: str  # how the names of variables for a URL's parts begin
-    clients: str  # the libraries that show that a project uses it
-    programs: tuple[str, ...]
-    flags: str  # for its server, in an image or installed
-    image_env: tuple[str, ...]
-    installed: str  # sets the installed server up in an empty folder, and runs it with "$@"
-    greeting: Callable[[str], bytes]
-    answer: bytes  # how its reply to the greeting looks once it is ready
-    create: str = ""  # makes the databases named in "$@"
-    query: str = ""
-    numbered: bool = False  # its databases have numbers for names
-    refuses_root: bool = False
-
-
-ENGINES = {
-    "postgres": Engine(
-        image="postgres:17-alpine",
-        images="postgres",
-        extended=r"pgvector|postgis|timescale\w*|paradedb",
-        port=5432,
-        user="postgres",
-        schemes="postgresql|postgres|postgis",
-        variables=("DATABASE_URL",),
-        prefixes="DB|DATABASE|PG|POSTGRES|POSTGRESQL",
-        clients=r"pg|pg-promise|postgres|postgresql|psycopg2?(?:-binary)?|asyncpg|pg8000|pgx|lib/pq|tokio-postgres",
-        programs=("postgres",),
-        flags="-c fsync=off -c synchronous_commit=off -c full_page_writes=off",
-        image_env=("POSTGRES_PASSWORD=$PASSWORD", "POSTGRES_INITDB_ARGS=--no-sync"),
-        installed="""echo $PASSWORD >password
-            LC_ALL=C initdb -D data -U postgres --pwfile password -A scram-sha-256 -E UTF8 --no-sync
-            exec env LC_ALL=C "$SERVER" -D data -h 127.0.0.1 -p $PORT -k '' "$@"
-        """,
-        greeting=lambda password: sized(b"\0\3\0\0user\0postgres\0\0", "big"),
-        answer=rb"^R",
-        create='for name; do createdb -h 127.0.0.1 -p $PORT -U postgres "$name"; done',
-        refuses_root=True,
-    ),
-    "mysql": Engine(
-        image="mysql:8",
-        images="mysql|mariadb",
-        extended="percona",
-        port=3306,
-        user="root",
-        schemes="mysql2?|mariadb",
-        variables=("DATABASE_URL", "MYSQL_URL"),
-        prefixes="DB|DATABASE|MYSQL|MARIADB",
-        clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*",
-        programs=("mariadbd", "mysqld"),
-        flags="--innodb-flush-log-at-trx-commit=0 --skip-innodb-doublewrite --skip-log-bin",
-        image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD", "MYSQL_INITDB_SKIP_TZINFO=1"),
-        installed="""own="--no-defaults --user=$(id -un)" data="--datadir=$PWD/data"
-            if command -v mariadb-install-db
-            then mariadb-install-db $own "$data" --force --skip-test-db --auth-root-authentication-method=normal
-            else "$SERVER" $own "$data" --initialize-insecure; set -- "$@" --mysqlx=OFF; fi
-            echo "DROP USER IF EXISTS root@'127.0.0.1'; ALTER USER root@localhost IDENTIFIED BY '$PASSWORD';" >init
-            exec "$SERVER" $own "$data" --bind-address=127.0.0.1 --port=$PORT --socket=s --init-file="$PWD/init" "$@"
-        """,
-        greeting=lambda password: b"",
-        answer=rb"(?s)^...\0\n",
-        create="""for name; do echo "CREATE DATABASE $name;"; done |
-            "$(command -v mariadb || echo mysql)" --no-defaults -h 127.0.0.1 -P $PORT -u root -p$PASSWORD""",
-    ),
-    "redis": Engine(
-        image="redis:7-alpine",
-        images="redis|valkey",
-        extended=r"redis-stack[\w-]*",
-        port=6379,
-        user="",
-        schemes="rediss?|valkeys?",
-        variables=("REDIS_URL",),
-        prefixes="REDIS|VALKEY",
-        clients=r"redis|ioredis|bullmq|go-redis|aioredis|django-redis|valkey",
-        programs=("redis-server", "valkey-server"),
-        flags="--requirepass $PASSWORD --save '' --appendonly no",
-        image_env=(),
-        installed='exec "$SERVER" --bind 127.0.0.1 --port $PORT "$@"',
-        greeting=lambda password: b"PING\r\n",
-        answer=rb"^-NOAUTH",
-        numbered=True,
-    ),
-    "mongodb": Engine(
-        image="mongo:8",
-        images="mongo",
-        extended="mongodb-atlas-local",
-        port=27017,
-        user="root",
-        schemes="mongodb",
-        variables=("MONGODB_URI", "MONGODB_URL", "MONGO_URI", "MONGO_URL"),
-        prefixes="MONGO|MONGODB",
-        clients=r"mongodb|mongoose|pymongo|motor|mongoengine|beanie|mongo-driver",
-        programs=("mongod",),
-        flags="--syncdelay 0",
-        image_env=("MONGO_INITDB_ROOT_USERNAME=root", "MONGO_INITDB_ROOT_PASSWORD=$PASSWORD"),
-        installed='exec "$SERVER" --dbpath . --bind_ip 127.0.0.1 --port $PORT --nounixsocket --auth "$@"',
-        greeting=mongodb_greeting,
-        answer=rb"\x01ok\0",
-        query="authSource=admin",
-    ),
-}
 
 
 class Server(NamedTuple):
@@ -4184,16 +4234,6 @@ class Server(NamedTuple):
     engine: Engine
     port: int
     password: str
-
-
-class Launch(NamedTuple):
-    """One way to start a server. `inside` is put before a command that must run beside it."""
-
-    origin: str
-    argv: list[str]
-    env: dict[str, str | None]
-    inside: Sequence[str] = ()
-    container: str = ""
 
 
 def parse_url(engine: Engine, value: str) -> re.Match[str] | None:
@@ -4297,6 +4337,24 @@ def refuse_override(tree: Tree, jobs: Sequence[Job], files: Iterable[str], redir
                 f"{place} loads {loaded[0]} with override, so the checks would reach the real database."
                 f" Let the environment win in `{redact(line[:100])}`"
             )
+
+
+# --- Database servers ---
+
+NO_DOCKER = "no Docker engine answers"
+# A container ends when its input does, and the kernel closes that however we die.
+CONTAINER_TETHER = 'exec 3<&0; "$@" </dev/null & server=$!; { read -r _ <&3; kill -9 $server; } & wait $server'
+REMOVE_CONTAINER = 'for _ in $(seq 50); do docker rm -fv "$0"; docker container inspect "$0" || break; sleep 0.1; done'
+
+
+class Launch(NamedTuple):
+    """One way to start a server. `inside` is put before a command that must run beside it."""
+
+    origin: str
+    argv: list[str]
+    env: dict[str, str | None]
+    inside: Sequence[str] = ()
+    container: str = ""
 
 
 def in_docker(server: Server, image: str, deadline: float) -> Launch:
@@ -4575,8 +4633,8 @@ def read_receipt(tree: Tree, slot: str) -> Receipt | None:
     for home in filter(is_private, state_homes()):
         fields = read_json(join(home, relative(tree.store, state_home()), "receipts", slot), MAX_RECEIPT)
         if fields and fields.pop("signature", "") == signature(home, fields) and fields["schema_version"] == FORMAT:
-            found += [Receipt(**fields)] * (fields["slot"] == slot)
-    return max(found, key=lambda receipt: receipt.time, default=None)
+            found.append(Receipt(**fields))
+    return max((one for one in found if one.slot == slot), key=lambda receipt: receipt.time, default=None)
 
 
 def is_undisturbed(run: Run, job: Job, since: float, began: float) -> bool:
@@ -4679,6 +4737,9 @@ def receipt_job(run: Run, job: Job) -> Outcome:
     return Outcome(job, FAILED, "its command failed" if state == FAILED else f"its receipt is {state}", advice)
 
 
+# --- Capture ---
+
+
 def redacted_stream(
     chunks: Iterable[tuple[int, bytes]], known: Sequence[tuple[str, str]]
 ) -> Iterator[tuple[int, bytes]]:
@@ -4715,13 +4776,12 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
     return code
 
 
-# --- Runner ---
+# --- Attempts ---
 
 ACTIVE = "DONEGUARD_ACTIVE"
 CHECK_ENV = {"CI": "1", "RUFF_NO_CACHE": "true"}
 BROKEN_CONFIG = r"(?m)^\S+\.(toml|ini|cfg): (\[mypy|Invalid|Expected|File contains|No \[mypy)"
 SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", "go.mod", "go.work")
-LEAVES_THE_COPY = r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
 
 
 class Attempt(NamedTuple):
@@ -4805,6 +4865,7 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
         code = code or 1
     if not code:
         return Attempt(0, output, [], False, command)
+    output = with_short_lines(output, place.root)
     if job.line.mode == "e2e":
         check_browser(job.line, output)
     if is_test_line(job.line):
@@ -4821,10 +4882,15 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
 
 def check_installed(job: Job, code: int, output: str) -> None:
     """A missing tool is a skip, unless the change itself removed the program or wrote the call."""
-    missing = re.search(r"(?im)^.*(not found|no such file).*\Z", output) if code == 127 else None
+    missing = re.match(r"(?i).*(not found|no such file).*", output.rpartition("\n")[2]) if code == 127 else None
     missing = missing or (re.search(MISSING_TOOL, output, re.M) if len(output) < 5000 else None)
     if missing and not {basename(path) for path in job.scope.changed} & set(re.split(r"[\s/:'\"]+", missing[0])):
         raise Unavailable(re.sub(r"^(/bin/)?sh: (line )?(\d+: )?", "", missing[0].strip()))
+
+
+# --- Runner ---
+
+LEAVES_THE_COPY = r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
 
 
 def baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
@@ -5132,6 +5198,13 @@ def unverified_claims(run: Run, message: str, outcomes: Sequence[Outcome]) -> li
     return [kind for kind in claims if not is_backed(kind)]
 
 
+def claims_remark(kinds: Sequence[str]) -> str:
+    return f"unverified: the agent reports a pass of {', '.join(kinds)}. It may be true, but doneguard did not see one."
+
+
+# --- Proof ---
+
+
 def tests_in(path: str, text: str) -> list[Unit]:
     with suppress(SyntaxError, ValueError, RecursionError):
         return [unit for unit in changed_units(source_of(path), source_of(path, text))[1] if unit.is_test]
@@ -5183,21 +5256,10 @@ def prove_jobs(run: Run, jobs: Sequence[Job]) -> list[str]:
     return said or ["No new or changed test was found in a test file, so there is nothing to prove."]
 
 
-# --- Rendering ---
+# --- Messages ---
 
-SIGNS = {PASSED: ("✓", 32), FAILED: ("✗", 31), SKIPPED: ("-", 33), OLD: ("!", 33), EMPTY: ("-", 2)}
 BLOCK_START = "doneguard: not done yet."
 MAX_MESSAGE = 8500  # bytes; Codex cuts the middle out of a reason of about 10,000
-MAX_SHOWN = 50_000
-MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
-MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
-LOGGED = (FAILED, SKIPPED, OLD)
-RESULT_WORDS = {
-    "block": "sent back",
-    "released": "let go, still failing",
-    "kept": "let go with notes",
-    "pass": "passed",
-}
 OLD_ADVICE = "This was already failing before your changes. Fix it if it is part of your task; if not, leave it."
 KEEP_ADVICE = "If one of these is right as it is, keep it and say why in your answer. The person will be told."
 SHORTCUT_ADVICE = {
@@ -5315,6 +5377,14 @@ def person_note(outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[s
     first = [remark for remark in remarks if remark.startswith("✗")]
     lines = [*first, *lines, *(one.evidence for one in outcomes if one.evidence), *remarks[len(first) :]]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
+
+
+# --- Reports ---
+
+SIGNS = {PASSED: ("✓", 32), FAILED: ("✗", 31), SKIPPED: ("-", 33), OLD: ("!", 33), EMPTY: ("-", 2)}
+MAX_SHOWN = 50_000
+MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
+MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
 
 
 def terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
@@ -5439,6 +5509,24 @@ def annotation_lines(outcomes: Iterable[Outcome], prefix: str) -> list[str]:
     return [annotation(*row) for row in rows[:MAX_ANNOTATIONS]]
 
 
+# --- Stats ---
+
+LOGGED = (FAILED, SKIPPED, OLD)
+RESULT_WORDS = {
+    "block": "sent back",
+    "released": "let go, still failing",
+    "kept": "let go with notes",
+    "pass": "passed",
+}
+
+
+def ago(moment: float) -> str:
+    seconds = max(0, time.time() - moment) + 1
+    units = {DAY: "day", 3600: "hour", 60: "minute", 1: "second"}
+    size = next(size for size in units if seconds >= size)
+    return counted(int(seconds // size), units[size]) + " ago"
+
+
 def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
     """A block counts as fixed when the blocks in a row that it belongs to end in a pass of the checks that failed."""
     sessions: dict[str, list[list[Any]]] = {}
@@ -5468,17 +5556,6 @@ def stats_text(log: Iterable[Mapping[str, Any]]) -> str:
         "Last stop": last,
     }
     return "\n".join(f"{title:<23}{one_line(str(value))}" for title, value in rows.items())
-
-
-def claims_remark(kinds: Sequence[str]) -> str:
-    return f"unverified: the agent reports a pass of {', '.join(kinds)}. It may be true, but doneguard did not see one."
-
-
-def ago(moment: float) -> str:
-    seconds = max(0, time.time() - moment) + 1
-    units = {DAY: "day", 3600: "hour", 60: "minute", 1: "second"}
-    size = next(size for size in units if seconds >= size)
-    return counted(int(seconds // size), units[size]) + " ago"
 
 
 # --- Incidents ---
@@ -5636,9 +5713,8 @@ def replay(tree: Tree, lines: Sequence[Line], stops: Sequence[Mapping[str, Any]]
         return run_jobs(run, jobs), scope, f"Replayed stop {number} with today's config, in a temporary copy."
 
 
-# --- Gate ---
+# --- Turns ---
 
-MAX_REMINDERS = 4
 DOD = "DOD.md"
 
 
@@ -5657,7 +5733,7 @@ class Event(NamedTuple):
     command: str = ""
     files: Sequence[str] = ()
     unfinished: bool = False  # aborted, ended in an error, or only planned
-    after_block: bool = False
+    first_try: bool = False  # the agent says that it has not been sent back yet
     workspace: Sequence[str] = ()  # the other folders that the agent has open
 
 
@@ -5667,39 +5743,6 @@ class Answer(NamedTuple):
     block: str = ""
     note: str = ""
     context: str = ""
-
-
-class Decision(NamedTuple):
-    """`result` is block, released, inconclusive, kept or pass. `send` is what the agent must hear."""
-
-    result: str
-    send: list[Outcome]
-    watch: Watch
-
-
-def unsent(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
-    """The part of an outcome that goes to the agent only once and has not yet, with its keys."""
-    findings = [one for one in outcome.findings if one.severity == "block" and one.key not in sent]
-    old = problem_keys(outcome.job, outcome.old if outcome.status != FAILED else ()) - set(sent)
-    return outcome._replace(findings=findings), old | {finding.key for finding in findings}
-
-
-def decide(watch: Watch, outcomes: Sequence[Outcome], attempts: int) -> Decision:
-    """Rules 3, 4 and 6 of a stop."""
-    failures = {key for outcome in having(FAILED, outcomes) for key in failure_titles(outcome)}
-    parts = [unsent(outcome, watch.sent) for outcome in outcomes]
-    send = [part for part, keys in parts if keys or part.status == FAILED]
-    blocked = watch._replace(in_turn=True, sent=sorted({*watch.sent, *(key for _, keys in parts for key in keys)}))
-    allowed = watch._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
-    if failures and watch.attempts < (min(1, attempts) if failures <= set(watch.released) else attempts):
-        return Decision("block", send, blocked._replace(attempts=watch.attempts + 1))
-    if failures:
-        return Decision("released", [], allowed._replace(released=sorted(failures | set(watch.released))))
-    if send and attempts and watch.reminders < MAX_REMINDERS:
-        return Decision("block", send, blocked._replace(reminders=watch.reminders + 1))
-    kept = having(OLD, outcomes) or any(one.severity == "block" for outcome in outcomes for one in outcome.findings)
-    result = "kept" if kept else "inconclusive" if having(SKIPPED, outcomes) else "pass"
-    return Decision(result, [], allowed._replace(released=[]))
 
 
 def locate_project(folder: str, known: Mapping[str, Watch]) -> tuple[str, str] | None:
@@ -5815,6 +5858,44 @@ def on_prompt(event: Event) -> Answer:
     return Answer()
 
 
+# --- Stops ---
+
+MAX_REMINDERS = 4
+
+
+class Decision(NamedTuple):
+    """`result` is block, released, inconclusive, kept or pass. `send` is what the agent must hear."""
+
+    result: str
+    send: list[Outcome]
+    watch: Watch
+
+
+def unsent(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
+    """The part of an outcome that goes to the agent only once and has not yet, with its keys."""
+    findings = [one for one in outcome.findings if one.severity == "block" and one.key not in sent]
+    old = problem_keys(outcome.job, outcome.old if outcome.status != FAILED else ()) - set(sent)
+    return outcome._replace(findings=findings), old | {finding.key for finding in findings}
+
+
+def decide(watch: Watch, outcomes: Sequence[Outcome], attempts: int) -> Decision:
+    """Rules 3, 4 and 6 of a stop."""
+    failures = {key for outcome in having(FAILED, outcomes) for key in failure_titles(outcome)}
+    parts = [unsent(outcome, watch.sent) for outcome in outcomes]
+    send = [part for part, keys in parts if keys or part.status == FAILED]
+    blocked = watch._replace(in_turn=True, sent=sorted({*watch.sent, *(key for _, keys in parts for key in keys)}))
+    allowed = watch._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
+    if failures and watch.attempts < (min(1, attempts) if failures <= set(watch.released) else attempts):
+        return Decision("block", send, blocked._replace(attempts=watch.attempts + 1))
+    if failures:
+        return Decision("released", [], allowed._replace(released=sorted(failures | set(watch.released))))
+    if send and attempts and watch.reminders < MAX_REMINDERS:
+        return Decision("block", send, blocked._replace(reminders=watch.reminders + 1))
+    kept = having(OLD, outcomes) or any(one.severity == "block" for outcome in outcomes for one in outcome.findings)
+    result = "kept" if kept else "inconclusive" if having(SKIPPED, outcomes) else "pass"
+    return Decision(result, [], allowed._replace(released=[]))
+
+
 class Stop(NamedTuple):
     """What a stop found in one work tree."""
 
@@ -5870,8 +5951,35 @@ def with_incoming_guards(tree: Tree, watch: Watch, turn: Scope, now: Snapshot) -
     return watch._replace(config=config_text(watch.source) if CONFIG in arrived else watch.config, hooks=hooks)
 
 
-def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
+def recovered(tree: Tree, watch: Watch, now: Snapshot) -> Watch:
+    """The watch with HEAD in place of each mark that is gone, or whose commit is."""
+
+    @cache
+    def is_lost(reference: str) -> bool:
+        mark = load_snapshot(tree, reference)
+        return not mark or not (mark.head in ("", now.head) or has_commit(tree.top, mark.head))
+
+    def or_head(reference: str) -> str:
+        return save_snapshot(tree, Snapshot(now.head, {}, now.time)) if is_lost(reference) else reference
+
+    behind = {identity: or_head(reference) for identity, reference in watch.behind.items()}
+    marks = watch._replace(mark=or_head(watch.mark), turn=or_head(watch.turn), trusted=or_head(watch.trusted))
+    return marks._replace(behind=behind, aborted="" if is_lost(watch.aborted) else watch.aborted)
+
+
+def blind_spots(tree: Tree, watch: Watch, now: Snapshot, changed: Iterable[str]) -> Iterator[str]:
+    """Work of this turn that no check can see."""
+    if now.stashes > (load_snapshot(tree, watch.turn) or now).stashes and not watch.provisional:
+        yield "Work was stashed during this turn, and was not checked."
+    for path in changed:
+        if now.files.get(path, "").startswith(STAMPED) and is_closed(join(tree.root, path)):
+            yield f"The folder {one_line(path)} can't be read, and was not checked."
+
+
+def stop_in(event: Event, tree: Tree, stored: Watch) -> Stop:
     now = scan(tree)
+    watch = recovered(tree, stored, now)
+    remarks = ["The session's mark was lost, so only uncommitted changes were checked."] * (watch.mark != stored.mark)
 
     @cache
     def scope_since(reference: str) -> Scope:
@@ -5883,10 +5991,9 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
         return Stop(tree, now, [], Decision("", [], resting), list(remarks))
 
     if event.unfinished:
-        return unchecked()
-    stashed = now.stashes > (load_snapshot(tree, watch.turn) or now).stashes and not watch.provisional
-    remarks = ["Work was stashed during this turn, and was not checked."] if stashed else []
+        return unchecked(*remarks)
     turn = scope_since(watch.turn)
+    remarks += blind_spots(tree, watch, now, turn.changed)
     watch = with_incoming_guards(tree, watch, turn, now)
     guards_stand = config_text(watch.source) == watch.config and set(watch.hooks) <= set(event.hooks_in(tree.root))
     if not turn.changed and guards_stand and not (watch.attempts or watch.reminders):
@@ -5896,30 +6003,30 @@ def stop_in(event: Event, tree: Tree, watch: Watch) -> Stop:
         outcomes = check_turn(event, run, watch, scope_since)
     except UserError as error:
         return unchecked(f"nothing was checked: {redact(str(error))}")
-    if not load_snapshot(tree, watch.mark):
-        remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
     decision = decide(watch, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
     if unverified:
         remarks.append(claims_remark(unverified))
     stop = Stop(tree, now, outcomes, decision, remarks, scope_since(watch.mark), unverified)
-    if decision.result == "block":
-        return stop
-    return stop._replace(decision=decision._replace(watch=after_stop(event, stop)))
+    return stop if decision.result == "block" else after_stop(event, stop, scope_since(watch.mark))
 
 
-def after_stop(event: Event, stop: Stop) -> Watch:
-    """Rules 5 and 6: the turn is over. The mark moves unless a check still fails, and never for a skipped line."""
-    watch = begin_turn(event, stop.tree, stop.decision.watch, stop.now)._replace(provisional=False)
-    if stop.decision.result == "released":
-        return watch
-    skipped = {one.job.line.identity for one in having(SKIPPED, stop.outcomes) if one.job.line.mode != "cheats"}
-    mark = load_snapshot(stop.tree, watch.mark) or stop.now
-    return watch._replace(
-        mark=watch.turn,
-        behind={identity: watch.behind.get(identity, watch.mark) for identity in skipped},
-        unchecked=left_behind(stop.tree, mark, stop.now, watch.unchecked),
-    )
+def after_stop(event: Event, stop: Stop, scope: Scope) -> Stop:
+    """Rules 5 and 6: the turn is over. The mark moves unless a check still fails, and never past unchecked work."""
+    tree, now, remarks = stop.tree, stop.now, list(stop.remarks)
+    watch = begin_turn(event, tree, stop.decision.watch, now)._replace(provisional=False)
+    if stop.decision.result != "released":
+        mark = watch.turn
+        if altered := altered_since(tree, now, scope.changed):
+            mark = save_snapshot(tree, overlay(tree, now, versions_at(tree, scope.old, altered)))
+            remarks.append(f"Changed while the checks ran, so still pending: {one_line(', '.join(altered[:20]))}")
+        skipped = {one.job.line.identity for one in having(SKIPPED, stop.outcomes) if one.job.line.mode != "cheats"}
+        watch = watch._replace(
+            mark=mark,
+            behind={identity: watch.behind.get(identity, watch.mark) for identity in skipped},
+            unchecked=left_behind(tree, load_snapshot(tree, watch.mark) or now, now, watch.unchecked),
+        )
+    return stop._replace(decision=stop.decision._replace(watch=watch), remarks=remarks)
 
 
 def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
@@ -5937,7 +6044,7 @@ def answer_for(event: Event, session: Session, stop: Stop) -> Answer:
         remarks.insert(0, f"✗ The agent was let go while checks still fail. The full output is in {log}")
     if session.lost:
         remarks.append("The session's record was unreadable, so only uncommitted changes were checked.")
-    return Answer(note=person_note(stop.outcomes, time.time() - event.began, remarks))
+    return Answer(note=person_note(stop.outcomes, max(0, time.time() - event.began), remarks))
 
 
 def log_stop(event: Event, session: Session, stops: Sequence[Stop]) -> None:
@@ -5952,6 +6059,44 @@ def log_stop(event: Event, session: Session, stops: Sequence[Stop]) -> None:
         names = {status: sorted({one.job.line.name for one in having(status, outcomes)}) for status in LOGGED}
         names[FAILED] += {one.job.line.name for stop in stops for one in stop.decision.send if one.findings}
         append_record(log_path(), {"agent": event.agent, "session": session.key[:12], "result": result, **names})
+
+
+def is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) -> bool:
+    """Whether this call overlapped the last one, or is the same stop arriving through another hook."""
+    ended, vias = last.get("ended"), listed(last.get("vias"))
+    if not isinstance(ended, float) or not vias:
+        return False
+    overlapped = event.began <= ended <= time.time()
+    if overlapped and last.get("block"):
+        return True
+    through_another = event.via not in vias and 0 < event.began - ended < 30
+    return (overlapped or through_another) and last.get("keys") == [scan(tree).key for tree in trees]
+
+
+def on_stop(event: Event) -> Answer:
+    with session_for(event) as session:
+        trees, last = [open_tree(root) for root in session.watches], session.last_stop
+        if not trees:
+            return Answer()
+        if is_same_stop(event, last, trees):
+            save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
+            return Answer(str(last.get("block")), str(last.get("note")))
+        stops = [stop_in(event, tree, session.watches[tree.root]) for tree in trees]
+        answers = [answer_for(event, session, stop) for stop in stops]
+        block = "\n\n".join(shares([one.block for one in answers if one.block], MAX_MESSAGE))
+        note = "\n".join(one.note for one in answers if one.note)
+        if any(stop.decision.result for stop in stops):
+            log_stop(event, session, stops)
+        last = {"ended": time.time(), "vias": [event.via], "keys": [stop.now.key for stop in stops]}
+        watches = {stop.tree.root: stop.decision.watch for stop in stops}
+        saved = save_session(session._replace(watches=watches, last_stop={**last, "block": block, "note": note}))
+    if block and not saved and not event.first_try:
+        # With nowhere to count attempts, the agent's own flag is the only way out.
+        return Answer(note="doneguard: ✗ Checks still fail. The agent was let go, because no state can be saved.")
+    return Answer(block, note)
+
+
+# --- Eager hooks ---
 
 
 def on_edit(event: Event) -> Answer:
@@ -6013,60 +6158,8 @@ def on_shell(event: Event) -> Answer:
     return Answer()
 
 
-def is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) -> bool:
-    """Whether this call overlapped the last one, or is the same stop arriving through another hook."""
-    ended, vias = last.get("ended"), listed(last.get("vias"))
-    if not isinstance(ended, float) or not vias:
-        return False
-    overlapped = event.began <= ended <= time.time()
-    if overlapped and last.get("block"):
-        return True
-    through_another = event.via not in vias and 0 < event.began - ended < 30
-    return (overlapped or through_another) and last.get("keys") == [scan(tree).key for tree in trees]
+# --- Plugins ---
 
-
-def on_stop(event: Event) -> Answer:
-    with session_for(event) as session:
-        trees, last = [open_tree(root) for root in session.watches], session.last_stop
-        if not trees:
-            return Answer()
-        if is_same_stop(event, last, trees):
-            save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
-            return Answer(str(last.get("block")), str(last.get("note")))
-        stops = [stop_in(event, tree, session.watches[tree.root]) for tree in trees]
-        answers = [answer_for(event, session, stop) for stop in stops]
-        block = "\n\n".join(shares([one.block for one in answers if one.block], MAX_MESSAGE))
-        note = "\n".join(one.note for one in answers if one.note)
-        if any(stop.decision.result for stop in stops):
-            log_stop(event, session, stops)
-        last = {"ended": time.time(), "vias": [event.via], "keys": [stop.now.key for stop in stops]}
-        watches = {stop.tree.root: stop.decision.watch for stop in stops}
-        saved = save_session(session._replace(watches=watches, last_stop={**last, "block": block, "note": note}))
-    if block and event.after_block and not saved:
-        # With nowhere to count attempts, the agent's own flag is the only way out.
-        return Answer(note="doneguard: ✗ Checks still fail. The agent was let go, because no state can be saved.")
-    return Answer(block, note)
-
-
-# --- Agents ---
-
-HOOK_COMMANDS = {
-    "start": "start",
-    "prompt": "hook prompt",
-    "stop": "verify",
-    "edit": "hook edit",
-    "shell": "hook shell",
-}
-OUR_HOOK = r"""(?<![\w-])doneguard(?:\.py)?\\?['"]? +(start|verify|hook +\w+)\b"""
-EAGER = ("edit", "shell")
-EVENTS = {
-    "start": "SessionStart",
-    "prompt": "UserPromptSubmit",
-    "stop": "Stop",
-    "edit": "PostToolUse",
-    "shell": "PreToolUse",
-}
-MAX_PAYLOAD = 32 * MB
 PLUGIN_START = """\
 // Written by `doneguard init`; `doneguard uninstall` removes it.
 import { execFile } from "node:child_process"
@@ -6158,18 +6251,16 @@ export default function (amp) {
   })
 }
 """
-# Where each fact is found in the agents' payloads. The first that is there counts.
-PAYLOAD_KEYS = {
-    "session": ("session_id", "sessionId", "conversation_id", "properties.sessionID", "input.sessionID", "thread.id"),
-    "cwd": ("cwd", "working_dir", "properties.info.directory"),
-    "prompt": ("prompt", "message", "text"),
-    "message": ("last_assistant_message", "prompt_response", "assistant_response"),
-    "command": ("tool_input.command", "toolArgs.command", "command"),
-    "file": ("tool_input.file_path", "tool_input.path", "tool_input.filePath", "toolArgs.path", "file_path"),
-    "status": ("status", "outcome", "stopReason", "stop_reason"),
-    "mode": ("permission_mode", "composer_mode"),
+
+# --- Agents ---
+
+EVENTS = {
+    "start": "SessionStart",
+    "prompt": "UserPromptSubmit",
+    "stop": "Stop",
+    "edit": "PostToolUse",
+    "shell": "PreToolUse",
 }
-PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
 
 
 class Settings(NamedTuple):
@@ -6437,75 +6528,9 @@ VSCODE = AGENTS["claude"]._replace(
 )
 
 
-def caller(named: str, payload: Mapping[str, Any], kind: str) -> str:
-    """Who is calling. The payload counts before the environment, which leaks from one agent into another."""
-    signed = next((name for name, agent in AGENTS.items() if not payload.keys().isdisjoint(agent.signs)), "")
-    if named not in ("", "claude", "copilot"):
-        return named
-    if signed and named != "copilot":
-        return signed
-    names_event = not payload.keys().isdisjoint(("hook_event_name", "hookEventName"))
-    if "timestamp" in payload and names_event and not signed and (kind == "stop" or "COPILOT_CLI" not in os.environ):
-        return "vscode"
-    if named == "copilot" or "timestamp" in payload:
-        return "copilot"
-    return "devin" if "DEVIN_PROJECT_DIR" in os.environ and "transcript_path" not in payload else "claude"
+# --- Installed hooks ---
 
-
-def read_payload() -> dict[str, Any]:
-    """The JSON object on stdin, without waiting for an end that may never come. Anything else is an empty one."""
-    data = bytearray()
-    with suppress(OSError, ValueError):
-        while not os.isatty(0) and len(data) < MAX_PAYLOAD and select.select([0], [], [], 1.5)[0]:
-            chunk = os.read(0, MB)
-            data += chunk
-            if not chunk or (data.rstrip().endswith(b"}") and not select.select([0], [], [], 0.02)[0]):
-                with suppress(ValueError, RecursionError):
-                    value = json.loads(data)
-                    return value if isinstance(value, dict) else {}
-                if not chunk:
-                    break
-    return {}
-
-
-def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
-    def fact(kind: str) -> str:
-        values = (dig(payload, *key.split(".")) for key in PAYLOAD_KEYS[kind])
-        return next((value for value in values if value and isinstance(value, str)), "")
-
-    folders = [fact("cwd"), *listed(payload.get("workspace_roots")), *map(os.environ.get, PROJECT_VARIABLES)]
-    found = [folder for folder in folders if isinstance(folder, str) and isdir(folder)]
-    cwd = next((folder for folder in found if find_root(os.path.realpath(folder))), found[0] if found else ".")
-    patched = re.findall(r"(?m)^\*\*\* (?:Add|Update) File: (.+)", fact("command"))
-    return Event(
-        name,
-        via,
-        fact("session"),
-        os.path.realpath(cwd),
-        began,
-        hook_entries,
-        workspace=[os.path.realpath(one) for one in listed(payload.get("workspace_roots")) if one in found],
-        prompt=fact("prompt"),
-        message=fact("message"),
-        command=fact("command"),
-        files=[*filter(None, [fact("file")]), *patched],
-        unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status"))) or fact("mode") in ("plan", "spec"),
-        after_block=payload.get("stop_hook_active") is True or bool(payload.get("loop_count")),
-    )
-
-
-def reply(agent: Agent, kind: str, answer: Answer) -> str:
-    choices = (
-        (answer.block, agent.refuse if kind == "shell" else agent.block),
-        (answer.context, agent.context),
-        (answer.note, agent.note),
-    )
-    text, template = next(((text, template) for text, template in choices if text and template), ("", agent.allow))
-    values = {"TEXT": text, "EVENT": agent.events.get(kind, "")}
-    filled = re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
-    if answer.block and answer.note and "systemMessage" in agent.note:
-        return json.dumps({**json.loads(filled), "systemMessage": answer.note})
-    return filled
+OUR_HOOK = r"""(?<![\w-])doneguard(?:\.py)?\\?['"]? +(start|verify|hook +\w+)\b"""
 
 
 def our_handlers(node: Node, trail: tuple[Node, ...] = ()) -> Iterator[tuple[str, tuple[Node, ...]]]:
@@ -6563,12 +6588,111 @@ def seconds_allowed(agent: Agent, host: Agent, folder: str, kind: str) -> float:
     seconds: float = agent.default_timeout
     if isinstance(written, (int, float)) and written > 0:
         seconds = written / host.unit if written >= 1000 or host is not AGENTS["qwen"] else written
-    seconds = min(seconds, agent.timeout) if agent.timeout < 600 else seconds
+    seconds = min(seconds, agent.timeout if agent.timeout < 600 else DAY)
     return max(seconds / 2, seconds * 0.97 - 5)
+
+
+# --- Payloads and replies ---
+
+MAX_PAYLOAD = 32 * MB
+# Where each fact is found in the agents' payloads. The first that is there counts.
+PAYLOAD_KEYS = {
+    "session": ("session_id", "sessionId", "conversation_id", "properties.sessionID", "input.sessionID", "thread.id"),
+    "cwd": ("cwd", "working_dir", "properties.info.directory"),
+    "prompt": ("prompt", "message", "text"),
+    "message": ("last_assistant_message", "prompt_response", "assistant_response"),
+    "command": ("tool_input.command", "toolArgs.command", "command"),
+    "file": ("tool_input.file_path", "tool_input.path", "tool_input.filePath", "toolArgs.path", "file_path"),
+    "status": ("status", "outcome", "stopReason", "stop_reason"),
+    "mode": ("permission_mode", "composer_mode"),
+}
+PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
+
+
+def caller(named: str, payload: Mapping[str, Any], kind: str) -> str:
+    """Who is calling. The payload counts before the environment, which leaks from one agent into another."""
+    signed = next((name for name, agent in AGENTS.items() if not payload.keys().isdisjoint(agent.signs)), "")
+    if named not in ("", "claude", "copilot"):
+        return named
+    if signed and named != "copilot":
+        return signed
+    names_event = not payload.keys().isdisjoint(("hook_event_name", "hookEventName"))
+    if "timestamp" in payload and names_event and not signed and (kind == "stop" or "COPILOT_CLI" not in os.environ):
+        return "vscode"
+    if named == "copilot" or "timestamp" in payload:
+        return "copilot"
+    return "devin" if "DEVIN_PROJECT_DIR" in os.environ and "transcript_path" not in payload else "claude"
+
+
+def read_payload() -> dict[str, Any]:
+    """The JSON object on stdin, without waiting for an end that may never come. Of a damaged one, its first texts."""
+    data, deadline = bytearray(), within(5)
+    with suppress(OSError, ValueError):
+        while not os.isatty(0) and len(data) < MAX_PAYLOAD and time.monotonic() < deadline:
+            chunk = os.read(0, MB) if select.select([0], [], [], 1.5)[0] else b""
+            data += chunk
+            if not chunk or chunk.rstrip().endswith(b"}"):
+                with suppress(ValueError, RecursionError):
+                    value = json.loads(data)
+                    return value if isinstance(value, dict) else {}
+            if not chunk:
+                break
+    return dict(reversed(re.findall(r'"(\w+)"\s*:\s*"([^"\\]*)"', as_text(bytes(data[:10_000])))))
+
+
+def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
+    def fact(kind: str) -> str:
+        values = (dig(payload, *key.split(".")) for key in PAYLOAD_KEYS[kind])
+        return next((value for value in values if value and isinstance(value, str)), "")
+
+    folders = [fact("cwd"), *listed(payload.get("workspace_roots")), *map(os.environ.get, PROJECT_VARIABLES)]
+    found = [folder for folder in folders if isinstance(folder, str) and isdir(folder)]
+    cwd = next((folder for folder in found if find_root(os.path.realpath(folder))), "")
+    with suppress(OSError):
+        found.append(os.getcwd())
+    cwd = cwd or (found[0] if found else join("/", fact("cwd")))  # even our own folder may have been deleted
+    patched = re.findall(r"(?m)^\*\*\* (?:Add|Update) File: (.+)", fact("command"))
+    return Event(
+        name,
+        via,
+        fact("session"),
+        os.path.realpath(cwd),
+        began,
+        hook_entries,
+        workspace=[os.path.realpath(one) for one in listed(payload.get("workspace_roots")) if one in found],
+        prompt=fact("prompt"),
+        message=fact("message"),
+        command=fact("command"),
+        files=[*filter(None, [fact("file")]), *patched],
+        unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status"))) or fact("mode") in ("plan", "spec"),
+        first_try=payload.get("stop_hook_active", payload.get("loop_count")) in (False, 0),
+    )
+
+
+def reply(agent: Agent, kind: str, answer: Answer) -> str:
+    choices = (
+        (answer.block, agent.refuse if kind == "shell" else agent.block),
+        (answer.context, agent.context),
+        (answer.note, agent.note),
+    )
+    text, template = next(((text, template) for text, template in choices if text and template), ("", agent.allow))
+    values = {"TEXT": text, "EVENT": agent.events.get(kind, "")}
+    filled = re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
+    if answer.block and answer.note and "systemMessage" in agent.note:
+        return json.dumps({**json.loads(filled), "systemMessage": answer.note})
+    return filled
 
 
 # --- Hook files ---
 
+HOOK_COMMANDS = {
+    "start": "start",
+    "prompt": "hook prompt",
+    "stop": "verify",
+    "edit": "hook edit",
+    "shell": "hook shell",
+}
+EAGER = ("edit", "shell")
 RULES = """\
 <!-- doneguard:start -->
 ## Before you say that you are done
@@ -6583,7 +6707,8 @@ WRITTEN_BY = "Written by `doneguard init"
 GIT_HOOK = """\
 #!/bin/sh
 # Written by `doneguard init git`; `doneguard uninstall git` removes it.
-{guard}command -v doneguard >/dev/null || {{ echo "doneguard is not on PATH: this commit was not checked" >&2; exit 0; }}
+{guard}\
+command -v doneguard >/dev/null || {{ echo "doneguard is not on PATH: this commit was not checked" >&2; exit 0; }}
 exec doneguard check --staged
 """
 
@@ -6612,13 +6737,28 @@ def exact_text(path: str) -> str | None:
 
 
 def with_paragraph(text: str | None, added: str) -> str:
-    text = text or ""
-    return text + ("\n" * bool(text) + added).replace("\n", newline_of(text))
+    return text + f"\n{added}".replace("\n", newline_of(text)) if text else added
+
+
+def signed(text: str, target: str, comment: str) -> str:
+    """A text with a last line by which `uninstall` knows that we wrote it, and that no one has edited it since."""
+    return text + comment.format(
+        f"{WRITTEN_BY} {target}`; `doneguard uninstall` removes it if unedited: {digest(text)[:8]}"
+    )
+
+
+def is_unedited(path: str) -> bool:
+    text, newline, last = read_text(path).replace("\r\n", "\n").rstrip("\n").rpartition("\n")
+    return WRITTEN_BY in last and digest(text + newline)[:8] in last
+
+
+def unless_edited(files: Mapping[str, str]) -> dict[str, str | None]:
+    return {path: text for path, text in files.items() if not os.path.lexists(path) or is_unedited(path)}
 
 
 def hook_command(name: str, kind: str) -> str:
     """Claude Code's entries name no agent, because others run them too."""
-    command = f"doneguard {HOOK_COMMANDS[kind]}" + f" --agent {name}" * (name != "claude")
+    command = f"doneguard {HOOK_COMMANDS[kind]}" + ("" if name == "claude" else f" --agent {name}")
     # Gemini takes a missing command for a block, and Copilot refuses the tool when a hook before it fails.
     if name == "gemini" or kind == "shell":
         return command + """ 2>/dev/null || echo '{"systemMessage": "doneguard did not run. Is it on PATH?"}'"""
@@ -6694,9 +6834,11 @@ def holds_only(container: Node, text: str) -> bool:
 def unhook_agent(name: str, root: str) -> dict[str, str | None]:
     agent = AGENTS[name]
     root = hooks_folder(root, agent)
-    paths = [join(root, path) for path in (*agent.companions, *([agent.settings[0].path] if agent.plugin else []))]
+    paths = [join(root, path) for path in ([agent.settings[0].path] if agent.plugin else agent.companions)]
     files: dict[str, str | None] = {path: None for path in paths if WRITTEN_BY in read_text(path)}
-    for settings in () if agent.plugin else agent.settings:
+    if agent.plugin:
+        return files
+    for settings in agent.settings:
         path = join(root, settings.path)
         if re.search(OUR_HOOK, read_text(path)):
             try:
@@ -6721,7 +6863,7 @@ def hook_git(root: str, options: Options) -> Setup:
         return Setup({})
     if os.path.lexists(path):
         raise UserError(f"{path} is left alone: it is another hook. Add this line to it: doneguard check --staged")
-    guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" * (root != top)
+    guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" if root != top else ""
     borrowed = '"$(git rev-parse --git-common-dir)"/../' + shlex.quote(relative(join(root, CONFIG), top))
     guard += f"[ -f {CONFIG} ] || [ -f {borrowed} ] || exit 0 # a branch or a repository without checks\n"
     return Setup({path: GIT_HOOK.format(guard=guard)})
@@ -6777,7 +6919,7 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
     for path, stripped in files.items():
         text = original_text(ledger, path, stripped)
         if text is None and os.path.islink(path):
-            text = "{}\n" * path.endswith(".json")
+            text = "{}\n" if path.endswith(".json") else ""
         if text is not None:
             write_file(path, text)
             continue
@@ -6794,14 +6936,8 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
 
 # --- Stacks ---
 
-CONFIG_HEADER = """\
-# doneguard runs these checks on what changed. One check a line; `doneguard doctor` says what each one lacks.
-#   globs    which changes start it, with commas between them; ! excludes
-#   dir      where it runs; @NAME is each nearest folder that holds NAME
-#   mode     files, filter, tests, command, e2e, cheats, receipt or a database; then timeout=SECONDS, name=NAME
-#   command  runs under sh
-"""
 SIDE_FOLDERS = r"\..*|docs?|examples?|samples?|tests?|e2e|fixtures|bench\w*|scripts|vendor|third_party|playground|fuzz"
+PYTHON_MARKERS = "/pyproject.toml,/setup.py,/setup.cfg,/requirements*.txt,/Pipfile,/manage.py,/pytest.ini"
 JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
 TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
 
@@ -6874,20 +7010,18 @@ def python_checks(project: Project) -> Iterator[Draft]:
         yield Draft("*.py,*.pyi", "files", f"{program('ruff')} check --no-fix --output-format concise{rules}")
     mypy = re.search(r"(?ms)^\[(tool\.)?mypy\].*?(?=^\[|\Z)", settings + "\n" + project.text("/mypy.ini,/.mypy.ini"))
     if mypy:
-        packages = [
-            dirname(path) for path in project.find("/*/__init__.py") if not re.fullmatch(SIDE_FOLDERS, dirname(path))
-        ]
+        packages = [one for one in map(dirname, project.find("/*/__init__.py")) if not re.fullmatch(SIDE_FOLDERS, one)]
         places = ["src"] if project.find("/src/**/*.py") else packages or ["."]
         named = re.search(r"(?m)^(files|packages|modules)\s*=", mypy[0])
         yield Draft("*.py,*.pyi", "filter", f"{program('mypy')} {'' if named else shlex.join(places)}".strip())
     if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
         python = program("python")
-        yield Draft("*.py,*.pyi", "filter", program("pyright") + f" --pythonpath {python}" * ("/" in python))
+        yield Draft("*.py,*.pyi", "filter", program("pyright") + (f" --pythonpath {python}" if "/" in python else ""))
     if public := re.search(r"(?m)^[^#\n]*--verifytypes\W+(\w[\w.]*)(.*)", settings):
         # With this flag pyright finds the package through the Python on PATH.
         venv = dirname(program("python"))
-        command = f'PATH={venv}:"$PATH" ' * bool(venv) + f"{program('pyright')} --verifytypes {public[1]}"
-        external = " --ignoreexternal" * ("--ignoreexternal" in public[0])
+        command = (f'PATH={venv}:"$PATH" ' if venv else "") + f"{program('pyright')} --verifytypes {public[1]}"
+        external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
         yield Draft("*.py,*.pyi,py.typed", "filter name=verifytypes", command + external)
     browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
     yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
@@ -6938,29 +7072,37 @@ def js_types(project: Project) -> Iterator[Draft]:
     tool = "vue-tsc" if js_uses(project, "vue-tsc") else "tsc"
     installed = js_uses(project, "typescript") or node_program(join(project.root, project.folder), "tsc")
     if project.find("/tsconfig.json") and installed:
-        globs = f"{TS_GLOBS},*.json" + ",*.vue" * (tool == "vue-tsc")
-        globs += f",{JS_GLOBS}" * bool(re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/tsconfig*.json")))
+        globs = f"{TS_GLOBS},*.json" + (",*.vue" if tool == "vue-tsc" else "")
+        if re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/tsconfig*.json")):
+            globs += f",{JS_GLOBS}"
         yield Draft(globs, "filter", f"{js_program(project, tool)} --noEmit --pretty false -p .")
 
 
 def js_linters(project: Project) -> Iterator[Draft]:
-    globs = f"{JS_GLOBS},{TS_GLOBS}" + ",*.vue" * js_uses(project, "vue") + ",*.svelte" * js_uses(project, "svelte")
+    globs = ",".join([JS_GLOBS, TS_GLOBS, *(f"*.{name}" for name in ("vue", "svelte") if js_uses(project, name))])
     scripts, program = " ".join(js_scripts(project.root, project.folder).values()), partial(js_program, project)
-    strict = {
-        flag: f" {flag}" * (flag in scripts.replace("=", " ")) for flag in ("--max-warnings 0", "--deny-warnings")
-    }
+    has_old_config = project.find("/.eslintrc*") or '"eslintConfig"' in project.text("/package.json")
     if project.find("/eslint.config.*"):
-        yield Draft(globs, "files", f"{program('eslint')} --no-warn-ignored{strict['--max-warnings 0']}")
-    elif js_uses(project, "eslint") and (
-        project.find("/.eslintrc*") or '"eslintConfig"' in project.text("/package.json")
-    ):
+        strict = " --max-warnings 0" if re.search("--max-warnings[ =]0", scripts) else ""
+        yield Draft(globs, "files", f"{program('eslint')} --no-warn-ignored{strict}")
+    elif has_old_config and js_uses(project, "eslint"):
         yield Draft(globs if js_uses(project, "typescript") else JS_GLOBS, "files", program("eslint"))
     if project.find("/biome.json,/biome.jsonc"):
         yield Draft(globs, "files", f"{program('biome')} lint --reporter=github --no-errors-on-unmatched")
     if "oxlint" in js_dependencies(manifest(project.root, project.folder)):
-        yield Draft(
-            globs, "files", f"{program('oxlint')} -f unix --no-error-on-unmatched-pattern{strict['--deny-warnings']}"
-        )
+        strict = " --deny-warnings" if "--deny-warnings" in scripts else ""
+        yield Draft(globs, "files", f"{program('oxlint')} -f unix --no-error-on-unmatched-pattern{strict}")
+
+
+def related_tests_command(project: Project, tool: str, step: str) -> str:
+    """The call of Vitest or Jest, with the variables and the options that the project's own script gives it."""
+    env = "".join(re.findall(r"(?<![\w-])[A-Z_]+=(?:'[^']*'|\"[^\"]*\"|\S+) ", step))
+    if "vm-modules" in step and "vm-modules" not in env:
+        env += "NODE_OPTIONS=--experimental-vm-modules "
+    kept = r" (?:--(?:config|dir|root|environment|env)[ =]\S+|-c \S+|--typecheck|--globals|--runInBand)"
+    options = "".join(re.findall(kept, step))
+    words = f" related --run{options}" if tool == "vitest" else f"{options} --findRelatedTests"
+    return f"{env}{js_program(project, tool)}{words} --passWithNoTests"
 
 
 def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
@@ -6968,27 +7110,16 @@ def js_tests(project: Project, by_dependency: bool) -> Iterator[Draft]:
     scripts = js_scripts(project.root, project.folder)
     named = [scripts[name] for name in sorted(scripts, key=len) if re.match("test|unit", name) and "e2e" not in name]
     steps = [step.strip() for script in named for step in re.split(r"&&|\|\||;", script)]
-    for tool, words in (("vitest", "related --run"), ("jest", "--findRelatedTests")):
+    for tool in ("vitest", "jest"):
         step = next((step for step in steps if re.search(rf"(^|[ /]){tool}(\.js)?( |$)", step)), "")
         declared = by_dependency and tool in js_dependencies(manifest(project.root, project.folder))
         if step or declared or project.find(f"/{tool}.config.*"):
-            env = "".join(re.findall(r"(?<![\w-])[A-Z_]+=(?:'[^']*'|\"[^\"]*\"|\S+) ", step))
-            env += "NODE_OPTIONS=--experimental-vm-modules " * ("vm-modules" in step and "vm-modules" not in env)
-            options = "".join(
-                re.findall(
-                    r" (?:--(?:config|dir|root|environment|env)[ =]\S+|-c \S+|--typecheck|--globals|--runInBand)", step
-                )
-            )
-            yield Draft(
-                "*",
-                "files",
-                f"{env}{js_program(project, tool)}{options * (tool == 'jest')} {words}{options * (tool == 'vitest')} --passWithNoTests",
-            )
+            yield Draft("*", "files", related_tests_command(project, tool, step))
             return
     node = r"""\b(?:[A-Z_]+=(?:'[^']*'|"[^"]*"|\S+) +)*node (?:.* )?--test\b(?!-).*"""
     own = next((match for step in steps if (match := re.search(node, step))), None)
     if own and "watch" not in own[0]:
-        yield Draft("*", "tests", own[0] + " {tests}" * own[0].split()[-1].startswith("--"))
+        yield Draft("*", "tests", own[0] + (" {tests}" if own[0].split()[-1].startswith("--") else ""))
     elif runner := next((step for step in steps if re.match(r"(mocha|ava|tap|uvu)\b(?!.*watch)", step)), ""):
         yield Draft("*", "tests", js_program(project, runner))
 
@@ -7000,6 +7131,8 @@ def js_browser(project: Project) -> Iterator[Draft]:
 
 def js_checks(project: Project) -> Iterator[Draft]:
     """In a workspace, the root's own check serves where it covers the members. Otherwise each member has its own."""
+    if project.folder and matches(workspace_globs(project.root, ""), f"{project.folder}/package.json"):
+        return
     globs = workspace_globs(project.root, project.folder)
     folders = [dirname(path) for path in project.files if matches(globs, path) and dirname(path) != project.folder]
     samples = r"(^|/)_*(examples?|fixtures|templates?)"
@@ -7014,7 +7147,8 @@ def js_checks(project: Project) -> Iterator[Draft]:
     )
     if covers_all or not member_types or config.get("include") or config.get("files"):
         yield from js_types(project)
-    yield from () if config.get("references") else member_types
+    if not config.get("references"):
+        yield from member_types
     yield from (*js_linters(project), *of_members(js_linters))
     tests = list(js_tests(project, False)) or of_members(partial(js_tests, by_dependency=True))
     yield from tests or js_tests(project, True)
@@ -7034,7 +7168,7 @@ def gradle_checks(project: Project) -> Iterator[Draft]:
 
 
 def cargo_checks(project: Project) -> Iterator[Draft]:
-    members = " --workspace" * ("[workspace]" in project.text("/Cargo.toml"))
+    members = " --workspace" if "[workspace]" in project.text("/Cargo.toml") else ""
     # Benchmarks that need the nightly compiler would make every check fail.
     targets = "--tests --examples" if "feature(test)" in project.text("**/benches/*.rs") else "--all-targets"
     yield Draft("*.rs", "filter", f"cargo check {targets}{members} --message-format short")
@@ -7051,11 +7185,12 @@ class Stack(NamedTuple):
     markers: str
     checks: Callable[[Project], Iterable[Draft]]
     nests: bool = True
+    sources: str = ""  # files at the root that show the stack where no folder has a marker
 
 
 STACKS = (
     Stack("/package.json", js_checks),
-    Stack("/pyproject.toml,/setup.py,/setup.cfg,/requirements*.txt,/Pipfile,/manage.py,/pytest.ini", python_checks),
+    Stack(PYTHON_MARKERS, python_checks, sources="/*.py,/tests/test*.py"),
     Stack("/go.mod", fixed_checks(Draft("*.go", "filter", "go vet ./..."), Draft("*", "tests", "go test {test_dirs}"))),
     Stack("/Cargo.toml", cargo_checks, nests=False),
     Stack("/pom.xml", maven_checks, nests=False),
@@ -7068,21 +7203,18 @@ def stack_drafts(top: Project) -> list[Draft]:
     """The lines for every stack at the root and one folder down."""
     below = sorted({path.split("/")[0] for path in top.files if "/" in path})
     below = [name for name in below if not re.fullmatch(SIDE_FOLDERS, name) and not re.search(r"^@|[|\n\\]", name)]
-    members = workspace_globs(top.root, "")
     drafts = []
     for stack in STACKS:
         found = [project for folder in ("", *below) if (project := top._replace(folder=folder)).find(stack.markers)]
         found = found[:1] if found and not found[0].folder and not stack.nests else found
-        if stack.checks is python_checks and not found and top.find("/*.py,/tests/test*.py"):
+        if not found and top.find(stack.sources):
             found = [top]
         for project in found:
-            if (
-                stack.checks is not js_checks
-                or not project.folder
-                or not matches(members, f"{project.folder}/package.json")
-            ):
-                drafts += [draft._replace(folder=draft.folder or project.folder) for draft in stack.checks(project)]
+            drafts += [draft._replace(folder=draft.folder or project.folder) for draft in stack.checks(project)]
     return drafts
+
+
+# --- Database detection ---
 
 
 def script_step(project: Project, names: str) -> str:
@@ -7189,22 +7321,31 @@ def database_drafts(top: Project, tested: Collection[str]) -> Iterator[Draft]:
         yield from sorted(drafts, key=lambda draft: (draft.command == "-", -len(draft.folder)))[:1]
 
 
+# --- Proposed config ---
+
+CONFIG_HEADER = """\
+# doneguard runs these checks on what changed. One check a line; `doneguard doctor` says what each one lacks.
+#   globs    which changes start it, with commas between them; ! excludes
+#   dir      where it runs; @NAME is each nearest folder that holds NAME
+#   mode     files, filter, tests, command, e2e, cheats, receipt or a database; then timeout=SECONDS, name=NAME
+#   command  runs under sh
+"""
+
+
 def project_of(tree: Tree) -> Project:
     files = records(git(tree.root, "ls-files", "-z", "-co", "--exclude-standard")) if tree.top else walk(tree.root)
     own = (path for path in files if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/"))
     return Project(tree.root, "", sorted(own))
 
 
-def suggestions(top: Project) -> list[str]:
+def suggestions(top: Project) -> Iterator[str]:
     """Checks that the user may want, and that we can't write without guessing how the app is served."""
-    said = {
-        "Cypress needs your app running. A line that starts it could be: * | . | e2e | npx --no -- start-server-and-test"
-        " start 3000 'cypress run --config screenshotsFolder={evidence}'": top.find("cypress.config.*"),
-        "Playwright has no webServer in its config, so it gets no line. Add one, then run `doneguard init --update`.": (
-            top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*")
-        ),
-    }
-    return [text for text, applies in said.items() if applies]
+    if top.find("cypress.config.*"):
+        command = "npx --no -- start-server-and-test start 3000 'cypress run --config screenshotsFolder={evidence}'"
+        yield f"Cypress needs your app running. A line that starts it could be: * | . | e2e | {command}"
+    if top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*"):
+        remedy = "Add one, then run `doneguard init --update`."
+        yield f"Playwright has no webServer in its config, so it gets no line. {remedy}"
 
 
 def detect(tree: Tree) -> list[Draft]:
@@ -7250,7 +7391,7 @@ def line_or_comment(text: str) -> Line | None:
 def updated_config(text: str, drafts: Sequence[Draft]) -> tuple[str, list[Draft]]:
     """The config with each missing line put in above those that should follow it, and the drafts that were missing."""
     newline = newline_of(text)
-    bom, rows = "\ufeff" * text.startswith("\ufeff"), text.lstrip("\ufeff").splitlines(True)
+    bom, rows = "\ufeff" if text.startswith("\ufeff") else "", text.lstrip("\ufeff").splitlines(True)
     rows = rows[:-1] + [row if row.endswith(("\n", "\r")) else row + newline for row in rows[-1:]]
     known = [line for line in map(line_or_comment, rows) if line]
     new = [draft for draft in drafts if not any(is_same_check(line, draft) for line in known)]
@@ -7343,22 +7484,6 @@ def install_source() -> str:
     return f"git+{url}@{dig(origin, 'vcs_info', 'commit_id')}" if "vcs_info" in origin else url
 
 
-def signed(text: str, target: str, comment: str) -> str:
-    """A text with a last line by which `uninstall` knows that we wrote it, and that no one has edited it since."""
-    return text + comment.format(
-        f"{WRITTEN_BY} {target}`; `doneguard uninstall` removes it if unedited: {digest(text)[:8]}"
-    )
-
-
-def is_unedited(path: str) -> bool:
-    text, newline, last = read_text(path).replace("\r\n", "\n").rstrip("\n").rpartition("\n")
-    return WRITTEN_BY in last and digest(text + newline)[:8] in last
-
-
-def unless_edited(files: Mapping[str, str]) -> dict[str, str | None]:
-    return {path: text for path, text in files.items() if not os.path.lexists(path) or is_unedited(path)}
-
-
 def workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
     top = project_of(tree)
     if top.find("/package.json,/*/package.json"):
@@ -7366,17 +7491,18 @@ def workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
     members = workspace_globs(tree.root, "")
     for folder in sorted({"", *(line.folder for line in lines if line.folder[:1] != "@")}):
         project = top._replace(folder=folder)
-        for rows in INSTALL_STEPS[2 * matches(members, join(folder, "package.json")) * bool(folder) :]:
+        place = json.dumps(join(tree.prefix, folder) or ".")
+        tools = sorted({line.tool for line in lines if line.folder == folder} & {"ruff", "mypy", "pyright", "pytest"})
+        # A workspace's root installs its members' packages, so a member needs only its browser.
+        is_member = folder and matches(members, join(folder, "package.json"))
+        for rows in INSTALL_STEPS[2:] if is_member else INSTALL_STEPS:
             command = next((command for name, command in rows.items() if project.find("/" + name)), "")
-            place = json.dumps(join(tree.prefix, folder) or ".")
-            tools = sorted(
-                {line.tool for line in lines if line.folder == folder} & {"ruff", "mypy", "pyright", "pytest"}
-            )
-            command += f" && pip install {' '.join(tools)}" * bool(tools and "VENV" in command)
-            steps = command.replace("VENV", VENV_STEP).replace(" && ", "\n    ")
-            yield from [f"- working-directory: {place}\n  run: |\n    {steps}"] * bool(command)
+            if tools and "VENV" in command:
+                command += f" && pip install {' '.join(tools)}"
+            if steps := command.replace("VENV", VENV_STEP).replace(" && ", "\n    "):
+                yield f"- working-directory: {place}\n  run: |\n    {steps}"
     source = install_source()
-    mark = " # PLACEHOLDER: put the git URL of doneguard here" * (source == PLACEHOLDER_SOURCE)
+    mark = " # PLACEHOLDER: put the git URL of doneguard here" if source == PLACEHOLDER_SOURCE else ""
     yield f"- name: Install doneguard\n  run: pipx install {shlex.quote(source)}{mark}"
 
 
@@ -7425,7 +7551,7 @@ MARKDOWN_COMMENT = "<!-- {} -->\n"
 SKILL = """\
 ---
 name: doneguard
-description: Prove that a coding task is done. Use when you start a change, and again before you say that it is finished.
+description: Prove that a coding task is done. Use when you start a change, and again before you say it is finished.
 ---
 
 1. Turn the request into criteria that someone could observe: an input, an action, a result. Add those of DOD.md.
@@ -7489,9 +7615,11 @@ def add_skills(root: str, options: Options) -> Setup:
     files = unless_edited(skill_files(root, agents or [AGENTS["claude"]]))
     lines = load_config(join(root, CONFIG))
     names = ", ".join(dict.fromkeys(line.name for line in lines if line.mode not in ("cheats", *DATABASE_MODES)))
-    checks = [f"- `doneguard check` passes{': ' * bool(names)}{names}."]
-    checks += ["- A change to the schema comes with its migration."] * any(line.is_database for line in lines)
-    checks += ["- A change to a page has a browser test."] * any(line.mode == "e2e" for line in lines)
+    checks = [f"- `doneguard check` passes: {names}." if names else "- `doneguard check` passes."]
+    if any(line.is_database for line in lines):
+        checks.append("- A change to the schema comes with its migration.")
+    if any(line.mode == "e2e" for line in lines):
+        checks.append("- A change to a page has a browser test.")
     if not os.path.lexists(join(root, DOD)):
         files[join(root, DOD)] = signed(DEFINITION.format(checks="\n".join(checks)), "--skills", MARKDOWN_COMMENT)
     return Setup(files, f"Edit {DOD} to say what done means here. The agent gets it when a session starts.")
@@ -7503,12 +7631,11 @@ def remove_skills(root: str) -> dict[str, str | None]:
 
 # --- Doctor ---
 
-REMEDIES = (
-    (r"uv run", "uv sync"),
-    (r"poetry run", "poetry install"),
-    (r"(\S*venv/bin/)(\S+)", r"\1python -m pip install \2"),
-    (r"\b(ruff|mypy|pyright|pytest)\b", r"python3 -m pip install \1"),
-)
+MANAGERS = {"uv run": "uv sync", "poetry run": "poetry install"}
+REMEDIES = {
+    r"(\S*venv/bin/)(\S+)": r"\1python -m pip install \2",
+    r"\b(ruff|mypy|pyright|pytest)\b": r"python3 -m pip install \1",
+}
 INSTALLERS = {"pnpm-lock.yaml": "pnpm install", "yarn.lock": "yarn install", "package.json": "npm install"}
 SHELL_WORDS = r"cd|test|\[|true|false|exit|echo|if|for|while|case|set|export|\.|:|!|[({].*"
 
@@ -7524,23 +7651,22 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     project, here = Project(root, folder, ()), join(root, folder)
     for tool in re.findall(NPX, command):
         if not node_program(here, tool):
-            return f"node_modules/.bin/{tool}", next(
-                (how for name, how in INSTALLERS.items() if project.above(name)), f"npm install -D {tool}"
-            )
+            installers = (how for name, how in INSTALLERS.items() if project.above(name))
+            return f"node_modules/.bin/{tool}", next(installers, f"npm install -D {tool}")
     first = next((word for word in command.split() if not re.match(r"\w+=", word)), "").strip("'\"")
     first = "node" if first == "npx" else first
     present = os.access(join(here, first), os.X_OK) if "/" in first else which(first)
     if not present and not re.fullmatch(SHELL_WORDS, first):
-        matched = (match.expand(how) for pattern, how in REMEDIES[2:] if (match := re.match(pattern, first)))
+        matched = (match.expand(how) for pattern, how in REMEDIES.items() if (match := re.match(pattern, first)))
         return first, next(matched, f"install {first}, and put it on the PATH that the agent starts with")
     module = tool_name(command)
     if module in TOOLS and f"{first} -m {module}" in command:
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
         if execute([first, "-c", probe], here, {}, within(30)).code:
             return module, f"{first} -m pip install {module}"
-    managed = next(((pattern, how) for pattern, how in REMEDIES[:2] if pattern in command), None)
+    sync = next((how for launcher, how in MANAGERS.items() if launcher in command), "")
     tool = "python" if "python" in command else tool_name(command)
-    return (tool, managed[1]) if managed and not exists(join(virtual_env(here, command), "bin", tool)) else None
+    return (tool, sync) if sync and not exists(join(virtual_env(here, command), "bin", tool)) else None
 
 
 def database_advice(label: str, line: Line) -> Advice:
@@ -7562,9 +7688,9 @@ def line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
         if not isdir(join(tree.root, folder)):
             return Advice(label, f"the folder {folder} does not exist", f"correct its dir in {CONFIG}")
         if line.command != "-" and (missing := missing_program(tree.root, folder, line.command)):
-            return Advice(
-                label, f"{missing[0]} is missing", f"cd {shlex.quote(folder)} && " * bool(folder) + missing[1]
-            )
+            program, remedy = missing
+            remedy = f"cd {shlex.quote(folder)} && {remedy}" if folder else remedy
+            return Advice(label, f"{program} is missing", remedy)
     if line.is_database:
         return database_advice(label, line)
     if not any(map(line.covers, all_versions(tree, now))):
@@ -7577,29 +7703,24 @@ def agent_advice(root: str, name: str, wanted: bool) -> Advice:
     through_claude = agent.reads_claude and installed_hooks(hooks_folder(root, agent), AGENTS["claude"])
     hooks = installed_hooks(root, agent) or through_claude or {}
     if "stop" not in hooks:
-        return Advice(agent.title, "not hooked", f"doneguard init {name}" * (wanted or bool(hooks)))
+        return Advice(agent.title, "not hooked", f"doneguard init {name}" if wanted or hooks else "")
     fired = changed_at(join(open_tree(root).store, "fired", name))
-    state = "hooked" + " through Claude Code's settings" * (not installed_hooks(root, agent))
+    state = "hooked" if installed_hooks(root, agent) else "hooked through Claude Code's settings"
     state += f", last fired {ago(fired)}" if fired else ", never fired"
     if off := switched_off(root, agent) or switched_off(home, agent):
         return Advice(agent.title, f"{state}, but hooks are switched off", f"switch them on in {off}")
-    listing = read_text(home, agent.trust[0]) if agent.trust else ""
-    trusted = (
-        re.search(agent.trust[1].replace("FOLDER", '"' + re.escape(up)), listing) for up in upward(root) if agent.trust
-    )
-    if listing and not any(trusted):
-        return Advice(
-            agent.title, f"{state}, but ~/{agent.trust and agent.trust[0]} leaves this folder untrusted", agent.step
-        )
+    if agent.trust and (listing := read_text(home, agent.trust[0])):
+        path, pattern = agent.trust
+        if not any(re.search(pattern.replace("FOLDER", '"' + re.escape(up)), listing) for up in upward(root)):
+            return Advice(agent.title, f"{state}, but ~/{path} leaves this folder untrusted", agent.step)
     return Advice(agent.title, state)
 
 
 def path_advice() -> Advice:
     if found := which("doneguard"):
         return Advice("doneguard", f"on PATH ({found})")
-    return Advice(
-        "doneguard", "not on PATH, so the hooks can't run", "install it with `pipx install` or `uv tool install`"
-    )
+    remedy = "install it with `pipx install` or `uv tool install`"
+    return Advice("doneguard", "not on PATH, so the hooks can't run", remedy)
 
 
 def version_advice() -> Advice:
@@ -7624,32 +7745,31 @@ def version_advice() -> Advice:
 
 def diagnose(tree: Tree, source: str) -> list[Advice]:
     lines, now = load_config(source), scan(tree)
-    advice = [line_advice(tree, now, line) for line in lines] or [
-        Advice(CONFIG, "has no checks", "doneguard init --update")
-    ]
+    advice = [line_advice(tree, now, line) for line in lines]
+    if not lines:
+        advice.append(Advice(CONFIG, "has no checks", "doneguard init --update"))
     hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
     git_hook = tree.top and "doneguard check" in read_text(git_hook_path(tree.root))
     names = [name for name in AGENTS if name in {*hooked, *agents_found(tree.root)}] or ["claude"]
     advice += [agent_advice(tree.root, name, wanted=not hooked and not git_hook) for name in names]
-    advice.append(
-        Advice("other agents", "not found or hooked: " + ", ".join(name for name in AGENTS if name not in names))
-    )
+    others = ", ".join(name for name in AGENTS if name not in names)
+    advice.append(Advice("other agents", f"not found or hooked: {others}"))
     advice.append(Advice("git hook", "installed" if git_hook else "not installed; `doneguard init git` adds it"))
     return [*advice, path_advice(), version_advice()]
 
 
 def advice_text(advice: Sequence[Advice]) -> str:
     width = max(len(one.subject) for one in advice)
-    signs = ["✗" if one.remedy else "-" if one.state.startswith("not ") else "✓" for one in advice]
-    rows = (f"{sign} {one.subject:<{width}}  {one.state}" for sign, one in zip(signs, advice))
-    return "\n".join(
-        one_line(row) + f"\n    To mend it: {one.remedy}" * bool(one.remedy) for row, one in zip(rows, advice)
-    )
+    rows = []
+    for subject, state, remedy in advice:
+        sign = "✗" if remedy else "-" if state.startswith("not ") else "✓"
+        rows.append(one_line(f"{sign} {subject:<{width}}  {state}"))
+        if remedy:
+            rows.append(f"    To mend it: {remedy}")
+    return "\n".join(rows)
 
 
-# --- Commands ---
-
-HOOKS = {"start": on_start, "prompt": on_prompt, "stop": on_stop, "edit": on_edit, "shell": on_shell}
+# --- Check commands ---
 
 
 def option(*flags: str, **settings: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -7658,13 +7778,6 @@ def option(*flags: str, **settings: Any) -> tuple[tuple[str, ...], dict[str, Any
 
 def switch(flag: str, text: str) -> tuple[tuple[str, ...], dict[str, Any]]:
     return option(flag, action="store_true", help=text)
-
-
-class Command(NamedTuple):
-    summary: str
-    example: str
-    handler: Callable[[argparse.Namespace], int] | None = None  # the hooks have none: they bypass the parser
-    options: Sequence[tuple[tuple[str, ...], dict[str, Any]]] = ()
 
 
 def current_project() -> tuple[Tree, str]:
@@ -7686,7 +7799,7 @@ def staged_scope(tree: Tree, now: Snapshot) -> tuple[Scope, list[str]]:
         raise UserError("--staged needs a git repository")
     staged, unstaged = (set(tree.local(dict.fromkeys(paths))) for paths in staged_files(tree.top))
     both = ", ".join(sorted(staged & unstaged))
-    remarks = [f"Checked as they are on disk, with their unstaged edits: {both}"] * bool(both)
+    remarks = [f"Checked as they are on disk, with their unstaged edits: {both}"] if both else []
     return Scope(at_commit(now.head), sorted(staged)), remarks
 
 
@@ -7739,7 +7852,8 @@ def tracked_only(run: Run) -> tuple[Snapshot, list[str]]:
         raise UserError("--isolated needs a git repository")
     tracked = set(records(git(run.tree.root, "ls-files", "-z", "--recurse-submodules")))
     loose = {path for path, version in run.now.files.items() if version and path not in tracked}
-    remarks = [f"Left out, because git does not track them: {shortened(', '.join(sorted(loose)), 2000)}"] * bool(loose)
+    names = shortened(", ".join(sorted(loose)), 2000)
+    remarks = [f"Left out, because git does not track them: {names}"] if loose else []
     return overlay(run.tree, run.now, dict.fromkeys(loose, "")), remarks
 
 
@@ -7776,6 +7890,10 @@ def show_results(args: argparse.Namespace, outcomes: list[Outcome], files: Seque
         print(markdown_report(outcomes, remarks))
     else:
         print(terminal_text(outcomes, remarks, has_colour()))
+
+
+def is_off() -> bool:
+    return os.environ.get("DONEGUARD_OFF", "").lower() not in ("", "0", "false", "no")
 
 
 def check_command(args: argparse.Namespace) -> int:
@@ -7818,7 +7936,7 @@ def any_project() -> Tree:
 
 
 def capture_command(args: argparse.Namespace) -> int:
-    argv = args.argv[args.argv[:1] == ["--"] :]
+    argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if not argv:
         raise UserError("capture needs a command, such as: doneguard capture --label build -- npm run build")
     tree = any_project()
@@ -7881,6 +7999,9 @@ def incident_command(args: argparse.Namespace) -> int:
 INCIDENT_OPTIONS = (switch("--replay", "run today's config on the state of the first failing stop"), JSON_OPTION)
 
 
+# --- Setup commands ---
+
+
 class Target(NamedTuple):
     install: Callable[[str, Options], Setup]
     uninstall: Callable[[str], dict[str, str | None]]
@@ -7917,16 +8038,19 @@ def init_config(tree: Tree, update: bool, dry_run: bool) -> None:
     if writes and not dry_run:
         write_file(path, updated)
     if writes:
-        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' * bool(new)}")
+        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' if new else ''}")
     else:
-        print(f"{CONFIG} is left as it is." + " `doneguard init --update` would add:" * bool(new))
+        print(f"{CONFIG} is left as it is." + (" `doneguard init --update` would add:" if new else ""))
     for row in config_lines(new):
         print("  " + row)
     for draft in new:
         missing = draft.command != "-" and missing_program(tree.root, draft.folder, draft.command)
         note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}" if missing else draft.note
-        print(f"  Note on {draft.line.name}: {note}\n" * bool(note), end="")
-    print(*(f"  {text}\n" for text in suggestions(project_of(tree)) if "e2e |" not in updated), sep="", end="")
+        if note:
+            print(f"  Note on {draft.line.name}: {note}")
+    if "e2e |" not in updated:
+        for advice in suggestions(project_of(tree)):
+            print(f"  {advice}")
     if not has_checks and all(draft.mode == "cheats" for draft in drafts):
         print("  No checks were found. Run `doneguard init` again once the project has code, or add your own lines.")
 
@@ -7949,7 +8073,8 @@ def init_target(tree: Tree, name: str, options: Options, dry_run: bool) -> tuple
 def init_command(args: argparse.Namespace) -> int:
     tree = open_tree(init_root())
     names = target_names(args.targets) or agents_found(tree.root) or ["claude"]
-    names += ["skills"] * (args.skills and "skills" not in names)
+    if args.skills and "skills" not in names:
+        names.append("skills")
     if args.owner and "github" not in names:
         raise UserError("--owner goes with the target github: doneguard init github --owner @NAME")
     init_config(tree, args.update, args.dry_run)
@@ -7958,17 +8083,17 @@ def init_command(args: argparse.Namespace) -> int:
         claude = installed_hooks(tree.root, AGENTS["claude"]) or (args.dry_run and "claude" in names)
         agent = AGENTS.get(name)
         if agent and agent.reads_claude and claude and hooks_folder(tree.root, agent) == tree.root:
-            print(
-                f"{AGENTS[name].title} also runs Claude Code's hooks, so it gets none of its own: they would run twice."
-            )
-            steps.append(f"{AGENTS[name].title}: {AGENTS[name].step}")
+            print(f"{agent.title} also runs Claude Code's hooks, so it gets none of its own: they would run twice.")
+            steps.append(f"{agent.title}: {agent.step}")
             continue
         try:
             files, step = init_target(tree, name, Options(args.eager, args.owner, names), args.dry_run)
         except (UserError, OSError) as error:
             print(f"doneguard: {error}", file=sys.stderr)
             files, step, failed = [], "", True
-        shared, steps = shared + files, steps + [step] * bool(step)
+        shared += files
+        if step:
+            steps.append(step)
     steps += ["Try it with `doneguard check --all`.", f"If you commit them, the whole team gets: {', '.join(shared)}"]
     if tree.top not in ("", tree.root) and not AGENTS.keys().isdisjoint(names):
         steps.insert(0, f"Start your agent in {tree.root}. Started above it, it runs no checks.")
@@ -8014,6 +8139,16 @@ def doctor_command(args: argparse.Namespace) -> int:
     return int(any(one.remedy for one in advice))
 
 
+# --- Commands ---
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    handler: Callable[[argparse.Namespace], int] | None = None  # the hooks have none: they bypass the parser
+    options: Sequence[tuple[tuple[str, ...], dict[str, Any]]] = ()
+
+
 AGENT_OPTION = option("--agent", metavar="NAME", help="who calls (default: told from the payload)")
 COMMANDS = {
     "init": Command("write the config and hook your agents", "init claude git", init_command, INIT_OPTIONS),
@@ -8047,24 +8182,6 @@ COMMANDS = {
 }
 
 
-def is_off() -> bool:
-    return os.environ.get("DONEGUARD_OFF", "").lower() not in ("", "0", "false", "no")
-
-
-def answer_hook(kind: str, named: str, name: str, payload: Mapping[str, Any], began: float) -> Answer:
-    agent = AGENTS.get(name, VSCODE)
-    event = read_event(name, named or "claude", payload, began)
-    root = find_root(event.cwd)
-    if is_off() or (root and os.environ.get(ACTIVE) == root):
-        return Answer()
-    seconds = seconds_allowed(agent, AGENTS[named or "claude"], event.cwd, kind)
-    # The checks keep the deadline by themselves. The alarm is for whatever else may hang.
-    signal.setitimer(signal.ITIMER_REAL, min(seconds + 4, seconds * 1.5))
-    if root:
-        keep(state_path("trees", digest(root), "fired", name), b"")
-    return HOOKS[kind](event._replace(deadline=within(seconds)))
-
-
 def build_parser() -> argparse.ArgumentParser:
     import argparse
 
@@ -8082,6 +8199,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 # --- Main ---
+
+
+HOOKS = {"start": on_start, "prompt": on_prompt, "stop": on_stop, "edit": on_edit, "shell": on_shell}
 
 
 def interrupt(number: int, frame: object) -> None:
@@ -8106,6 +8226,20 @@ def guarded(action: Callable[[], T], on_error: Callable[[str, int], T]) -> T:
         return on_error(f"internal error ({type(error).__name__}). Please report it with {state_path('crash.log')}", 2)
 
 
+def answer_hook(kind: str, named: str, name: str, payload: Mapping[str, Any], began: float) -> Answer:
+    agent = AGENTS.get(name, VSCODE)
+    event = read_event(name, named or "claude", payload, began)
+    root = find_root(event.cwd)
+    if is_off() or (root and os.environ.get(ACTIVE) == root):
+        return Answer()
+    seconds = seconds_allowed(agent, AGENTS[named or "claude"], event.cwd, kind)
+    # The checks keep the deadline by themselves. The alarm is for whatever else may hang.
+    signal.setitimer(signal.ITIMER_REAL, min(seconds + 4, seconds * 1.5))
+    if root:
+        keep(state_path("trees", digest(root), "fired", name), b"")
+    return HOOKS[kind](event._replace(deadline=within(seconds)))
+
+
 def hook_main(argv: Sequence[str]) -> int:
     """A hook prints only its agent's protocol and exits 0: most agents take any other code for an instruction."""
     began = time.time() - time.process_time()
@@ -8117,16 +8251,15 @@ def hook_main(argv: Sequence[str]) -> int:
 
     def answer() -> Answer:
         if rest or kind not in HOOKS or named not in ("", *AGENTS):
-            raise UserError(
-                f"the hook's command is wrong: doneguard {' '.join(argv)}. See `doneguard {argv[0]} --help`."
-            )
+            written = " ".join(["doneguard", *argv])
+            raise UserError(f"the hook's command is wrong: {written}. See `doneguard {argv[0]} --help`.")
         return answer_hook(kind, named, name, payload, began)
 
     said = guarded(answer, lambda cause, code: Answer(note=f"doneguard: nothing was checked: {cause}"))
     signal.setitimer(signal.ITIMER_REAL, 0)
-    with suppress(OSError):
-        text = reply(AGENTS.get(name, VSCODE), kind, said)
-        print(text, end="\n" * bool(text), flush=True)
+    if text := reply(AGENTS.get(name, VSCODE), kind, said):
+        with suppress(OSError), open(1, "wb", closefd=False) as stdout:
+            stdout.write(text.encode() + b"\n")
     return 0
 
 

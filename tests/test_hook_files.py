@@ -312,7 +312,7 @@ def random_settings(rng):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_settings_gain_our_hooks_and_lose_only_them(linted, seed):
     rng, root = random.Random(seed), str(linted.root)
-    tree, target = doneguard.Tree(root, "", str(state())), doneguard.TARGETS["codex"]
+    tree, target = doneguard.Tree(root, "", str(state()), root), doneguard.TARGETS["codex"]
     path = FILES["codex"][0]
     for text in (random_settings(rng) for _ in range(60)):
         linted.write({path: text.encode()})
