@@ -124,13 +124,13 @@ def held(repo):
         repo.write(config(*rows, f"command name=user {options} | {SAVE_ENV}; touch ../up; {wait}"))
         started.append(subprocess.Popen(["doneguard", "check", "--json"], cwd=repo.root, stdout=subprocess.PIPE))
         wait_for(lambda: (repo.root / "../up").exists() or started[0].poll() is not None, 150)
-        assert (repo.root / "../up").exists(), started[0].stdout.read()
+        assert (repo.root / "../up").exists(), started[0].stdout.read().decode()
         return started[0], saved_env(repo)
 
     yield start
     for process in started:
-        process.terminate()
-        process.communicate()
+        with process:
+            process.terminate()
 
 
 def release(project, process, code=0):
@@ -240,8 +240,8 @@ def test_nothing_is_left_of_a_server(repo, held, temp, ending):
 
 @needs("docker", "dockerd", "unshare")
 def test_servers_in_docker(request, tmp_path):
-    if not RIG.exists() or os.getuid():
-        unavailable(request.config, "needs root, and the with-docker rig in $DONEGUARD_RIGS")
+    if not RIG.exists():
+        unavailable(request.config, "needs the with-docker rig in $DONEGUARD_RIGS")
     script = 'docker run --rm redis:7-alpine redis-server --version && touch "$0" && exec "$@"'
     inner = [sys.executable, "-m", "pytest", "-q", "--all", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     argv = [RIG, "sh", "-c", script, tmp_path / "started", *inner, __file__, "-k", ALSO_IN_DOCKER]
@@ -310,6 +310,12 @@ CALL_EVERYTHING = f"""
     redis-cli -u "$REDIS_URL" ping | grep PONG
     redis-cli -u "$QUEUE" ping | grep PONG
 """
+LOAD_AND_CALL = """
+    import dotenv, os, sys
+    dotenv.load_dotenv(".env")
+    dotenv.load_dotenv(".env.local")
+    os.execvp("sh", ["sh", *sys.argv[1:], "call.sh"])
+"""
 
 
 @needs("psql", "redis-cli", "py:dotenv")
@@ -318,13 +324,14 @@ def test_the_decoy_sees_no_connection(repo, decoy):
     stored = f"DATABASE_URL={real}/app\nexport REPORTS_URL='{real}/reports'\nQUEUE=redis://{decoy.address}/3\n{parts}"
     shell = {"SHELL_URL": f"{real}/app", "ORM_URL": f"{real}/orm", "REDIS_URL": f"redis://{decoy.address}"}
     shell.update(PGHOST="127.0.0.1", PGHOSTADDR="127.0.0.1", PGPORT=str(decoy.port), PGSSLMODE="require")
-    call = "dotenv -f .env run --no-override dotenv -f .env.local run --no-override sh -e call.sh"
+    call = "python3 app.py -e"
+    repo.write({"app.py": LOAD_AND_CALL})
     repo.write({".env": stored, ".env.local": f'LOCAL_URL="{real}/app"\n', "call.sh": CALL_EVERYTHING})
     repo.write(config("redis | -", f"postgres | {call}", f"command name=user | {call}"))
     result = repo.check(env=shell)
-    assert statuses(result) == {"redis": "passed", "postgres": "passed", "user": "passed"}, result
+    assert statuses(result) == {"redis": "passed", "postgres": "passed", "user": "passed"}, result["checks"]
     assert decoy.calls == 0
-    subprocess.run(call.replace("sh -e", "sh"), shell=True, cwd=repo.root, env={**os.environ, **shell})
+    subprocess.run([sys.executable, "app.py"], cwd=repo.root, env={**os.environ, **shell})
     assert decoy.calls >= 9, "without doneguard, each of them calls the decoy"
 
 
@@ -402,12 +409,13 @@ def test_nothing_runs_where_the_real_database_would_win(repo, decoy, files, comm
         {"app.py": "import dotenv\ndotenv.load_dotenv()  # not load_dotenv(override=True)\n"},
         {"app.py": "import dotenv\ndotenv.load_dotenv(override=True)\n", ".env": "COLOUR=red\n"},
         {"app.py": "import dotenv\ndotenv.load_dotenv('.env.test', override=True)\n", ".env.test": "COLOUR=red\n"},
+        {"playwright.config.js": 'x = { env: { REDIS_URL: process.env.REDIS_URL ?? "redis://a" }, url: "http://b" }'},
         scripts(dev="dotenv -o -- vite", deploy="REDIS_URL=redis://live.invalid node deploy.js"),
     ],
-    ids=["no-override", "no-url", "another-file", "scripts-not-run"],
+    ids=["no-override", "no-url", "another-file", "only-a-default", "scripts-not-run"],
 )
 def test_an_override_that_cannot_reach_the_database_is_let_be(repo, files):
-    repo.write({".env": "REDIS_URL=redis://live.invalid\n", **files, **config("redis | -", "command | true")})
+    repo.write({".env": "REDIS_URL=redis://live.invalid\n", **files, **config("redis | -", "command | : playwright")})
     assert repo.check()["verdict"] == "pass"
 
 

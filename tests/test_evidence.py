@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -66,13 +67,20 @@ def listens(port):
 # --- The demo shop ---
 
 
+@pytest.fixture
+def short_temp():
+    """Chromium puts a socket in $TMPDIR, and pytest's folders are too deep for a socket's path."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder).resolve()
+
+
 @needs("node", "psql")
-def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, browser, tmp_path, port):
+def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, browser, short_temp, port):
     if not (ROOT / "demo/shop/node_modules").exists():
         unavailable(request.config, "needs the packages of demo/shop; .ci/install brings them")
     with socket.create_server(("127.0.0.1", 0)) as decoy:
         real = f"postgres://me:pw@127.0.0.1:{decoy.getsockname()[1]}/shop"
-        env = {**os.environ, "TMPDIR": str(tmp_path), "DATABASE_URL": real}
+        env = {**os.environ, "TMPDIR": str(short_temp), "DATABASE_URL": real}
         done = subprocess.run([sys.executable, "-B", ROOT / "demo/shop.py"], env=env, capture_output=True, text=True)
         decoy.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -84,7 +92,7 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, brow
     assert Path(re.search("Screenshot: (.*)", blocked)[1]).read_bytes().startswith(PNG)
     assert "$16.50" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
     assert re.search(r"✓ cheats · tsc · postgres \(postgres [\d.]+\) · vitest · playwright", allowed)
-    shop = Project(next(tmp_path.glob("shop-*/shop")))
+    shop = Project(next(short_temp.glob("shop-*/shop")))
     assert "npm run -s db:migrate && npm run -s db:seed" in shop.read(CONFIG)
     failed, passed = runs(shop)
     for said, run in ((blocked, failed), (allowed, passed)):
