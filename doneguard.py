@@ -1715,13 +1715,19 @@ def prune_store(store: str, in_use: Collection[str]) -> None:
 
 SECRET_NAME = r"(?i)secret|token|passw|(^|_)(pass|pwd|key|apikey|auth|dsn|pat)(_|$)|credential|private|cookie"
 NOT_SECRET = r"(?i)^(old)?pwd$|_(sock|file|path|dir|url|host|user|name|enabled)$|^GIT_CONFIG_KEY|TOKENS$|TOKENIZERS"
+WORD_START = r"(?:\b|(?<=\dm)|(?<=\\[nrt]))"  # also right after a colour code, or after an escape in a quoted text
 TOKEN_SHAPES = (
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,20000}?-----END [A-Z ]*-----|[\w+/=\s\\]*)",
-    r"\b(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|xox[abeprs]-|[sr]k_(?:live|test)_|whsec_|pypi-AgE)"
-    r"(?!(?:config|package|lifecycle)_)[\w-]{16,}",
-    r"\b(?:sk-[\w-]{20,}|A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35}|SG\.[\w-]{16,}\.[\w-]{16,})",
-    r"\beyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*",
+    WORD_START + r"(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|xox[abeprs]-|[sr]k_(?:live|test)_|whsec_|pypi-AgE)"
+    r"(?!(?:config|package|lifecycle)_|[a-z_]+\b(?!-))[\w-]{16,}",
+    WORD_START + r"(?:sk-[\w-]{20,}|A[KS]IA[0-9A-Z]{16}\b|AIza[\w-]{35}|SG\.[\w-]{16,}\.[\w-]{16,})",
+    WORD_START + r"eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*",
     r"(?<=Bearer )[\w.~+/=-]{16,}",
+)
+URL_PASSWORD = r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})@"
+ASSIGNMENT = (
+    r"(?<![\w-])(?:([A-Z_][A-Z\d_]{2,40})=|--([a-z-]+)[= ])"
+    r"""(?:'([^'\n$]{6,200})'|"([^"\n$]{6,200})"|['"]?([^\s'"$-][^\s'"]+))"""
 )
 REDACTED = "[redacted]"
 ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))"
@@ -1747,17 +1753,29 @@ def variables(root: str, folder: str) -> list[tuple[str, str]]:
     return stored + list(os.environ.items())
 
 
+def secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """What to hide of some variables: a secret whole and line by line, and the password of a URL."""
+    for name, value in pairs:
+        if len(value) >= 6 and is_secret(name, value):
+            yield from (value, *(line for line in value.splitlines() if len(line) >= 16 and "-----" not in line))
+        if "@" in value and (url := re.search(URL_PASSWORD, value)) and len(url[2]) >= 6 and is_secret("KEY", url[2]):
+            yield url[2]
+
+
 def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
     """Remove secret-looking variables' values, well-known token shapes, private keys and passwords in URLs."""
-    if not text:
-        return text
-    assigned = re.findall(r"(?<![\w-])(?:--)?([A-Z_]{3,40}(?==)|(?<=--)[a-z-]+)[= ]['\"]?([^\s'\"$-][^\s'\"]+)", text)
-    pairs = [*known, *os.environ.items(), *((name.replace("-", "_"), value) for name, value in assigned)]
-    values = {value for name, value in pairs if len(value) >= 6 and is_secret(name, value)}
-    for value in sorted(values, key=len, reverse=True):
+    rows = re.findall(ASSIGNMENT, text) if "=" in text or "--" in text else []
+    assigned = [(variable or flag.replace("-", "_"), "".join(values)) for variable, flag, *values in rows]
+    # Only a value that the text may hold is worth the look at its name.
+    pairs = (pair for pair in (*known, *os.environ.items(), *assigned) if may_hold(text, pair[1]))
+    for value in sorted(set(secret_values(pairs)), key=len, reverse=True):
         text = text.replace(value, REDACTED)
-    text = re.sub(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}@", rf"\1{REDACTED}@", text) if "://" in text else text
+    text = re.sub(URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
     return re.sub("|".join(TOKEN_SHAPES), REDACTED, text) if re.search(r"[\w-]{16}|-----", text) else text
+
+
+def may_hold(text: str, value: str) -> bool:
+    return len(value) >= 6 and (len(text) > 1000 or value in text or "\n" in value or "@" in value)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -3910,6 +3928,8 @@ def as_argument(path: str, folder: str) -> str:
 
 # --- Planning ---
 
+SCHEMA_FILE = r"(?i)(^|/)(alembic|drizzle|[^/]*(migrat|seed)[^/]*)(/|$)|\.(sql|prisma)$"
+
 
 def affects_all(line: Line, path: str) -> bool:
     """Whether this is a config or manifest of the line's tool. Those count without a glob, unless one excludes them."""
@@ -3979,7 +3999,9 @@ def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) ->
             found = [Job(line, "" if line.folder.startswith("@") else line.folder, (), scope)]
         if line.mode == "files" and not is_test_line(line):
             found = [job for job in found if job.whole or any(isfile(join(tree.root, path)) for path in job.files)]
-        jobs += [job._replace(databases=databases) for job in found]
+        # No test imports a migration, and any test may depend on what it makes.
+        migrated = bool(databases) and is_test_line(line) and any(re.search(SCHEMA_FILE, one) for one in scope.changed)
+        jobs += [job._replace(databases=databases, whole=job.whole or migrated) for job in found]
         if line.is_database:
             databases += (line,)
     while jobs and jobs[-1].line.is_database:
@@ -4205,11 +4227,11 @@ def misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
 DATABASE_NAME = "doneguard_test"
 DATABASE_URL = (
     r"(?P<jdbc>jdbc:)?(?:prisma\+)?(?P<scheme>SCHEMES)(?:\+srv|(?P<driver>\+\w+))?://"
-    r"(?:.*@)?(?P<host>[^:/?]*)[^/?]*/?(?P<name>[^?]*)(?P<query>.*)"
+    r"(?:.*@)?(?P<host>[^/?]*)/?(?P<name>[^?]*)(?P<query>.*)"
 )
 # The variables for a URL's parts, by the end of their names.
 URL_PARTS = {
-    "host": "HOST HOSTNAME",
+    "host": "HOST HOSTNAME SERVER",
     "port": "PORT",
     "user": "USER USERNAME",
     "password": "PASSWORD PASS PWD",
@@ -4221,6 +4243,7 @@ SECOND_ROUTE = r"DIRECT|POOL|REPLICA|READ|PRISMA|SYNC"  # another way to the sam
 CODE_OVERRIDES = (
     r"(?:load_dotenv|read_env|config|loadEnv\w*|dotenv\w*)\((?:[^()]|\([^()]*\)){0,300}?over(?:ride|write|load)\s*[=:]"
     r"\s*[tT]rue|dotenv_values\((?![\s\S]{0,300}os\.environ)|dotenv\.parse\(|(?i:dotenv\.overload)|dotenv_override\("
+    r"|\)\.parsed\b"
 )
 SHELL_OVERRIDES = (
     r"(?:source|(?<![\w.])\.|include|\$\((?:cat|grep [^\n]*?)) +\S*\.env\b|env-cmd(?!.*no-override)"
@@ -4266,7 +4289,8 @@ def database_names(engine: Engine, urls: Mapping[str, str]) -> dict[str, str]:
     names = {}
     for variable in sorted(urls, key=lambda name: (not urls[name], bool(re.search(SECOND_ROUTE, name)))):
         url = parse_url(engine, urls[variable])
-        place = (url["host"].replace("127.0.0.1", "localhost"), url["name"] or "0") if url else ("", "")
+        host = url["host"].replace("127.0.0.1", "localhost").removesuffix(f":{engine.port}") if url else ""
+        place = (host, url["name"] or "0") if url else ("", "")
         if "SHADOW" in variable and not url:
             place = "", "shadow"
         elif not url or re.search(SECOND_ROUTE, variable):
@@ -4296,47 +4320,65 @@ def part_variables(server: Server, name: str, known: Iterable[str]) -> dict[str,
     """The PG* variables, and any other family that gives a URL in parts, such as DB_HOST and DB_PORT."""
     engine = server.engine
     parts = {"host": "127.0.0.1", "port": server.port, "user": engine.user, "password": server.password, "name": name}
-    stems = {match[1] for one in known if (match := re.fullmatch(rf"((?:\w+_)?(?:{engine.prefixes})_?)HOST\w*", one))}
+    host = rf"((?:\w+_)?(?:{engine.prefixes})_?)(?:HOST\w*|SERVER)"
+    stems = {match[1] for one in known if (match := re.fullmatch(host, one))}
     env: dict[str, str | None] = {}
     if engine is ENGINES["postgres"]:
         stems.add("PG")
-        env = {**dict.fromkeys(one for one in known if one.startswith("PG")), "PGSSLMODE": "disable"}
+        env = {**dict.fromkeys(one for one in known if re.fullmatch("PG[A-Z]+", one)), "PGSSLMODE": "disable"}
         env["PGHOSTADDR"] = "127.0.0.1"
     ends = [(end, str(parts[part])) for part, words in URL_PARTS.items() for end in words.split()]
     return {**env, **{stem + end: value for stem in stems for end, value in ends}}
 
 
-def overriding_code(tree: Tree, files: Iterable[str], commands: str) -> Iterator[tuple[str, str]]:
-    """Each place that lets a .env file win over the environment: in source, or in a script that the commands run."""
+def scripts_run_by(tree: Tree, files: Iterable[str], commands: str) -> dict[str, str]:
+    """The commands, and the text of each script and runner's config that they may start, by its name."""
     scripts = {"the command": commands, "the environment": " ".join(os.environ)}
+    for path in files:
+        if path.endswith("package.json"):
+            for name, script in js_scripts(tree.root, dirname(path)).items():
+                scripts[name] = f"{scripts.get(name, '')}\n{script}"
+        elif is_among("*.sh,Makefile,{playwright,vitest,jest}.config.*," + ",".join(PYTEST_CONFIGS), path):
+            name = "pytest" if basename(path) in PYTEST_CONFIGS else basename(path).partition(".config")[0]
+            name = name.replace("Makefile", "make")
+            scripts[name] = scripts.get(name, "") + re.sub(r"(?m)^\s*(#|//).*", "", read_text(tree.root, path))
+
+    def started_by(name: str) -> set[str]:
+        words = re.findall(r"[\w:.-]+", scripts[name])
+        return scripts.keys() & {when + word for word in words for when in ("", "pre", "post")}
+
+    return {name: scripts[name] for name in sorted(reachable(["the command", "the environment"], started_by))}
+
+
+def overriding_code(tree: Tree, files: Iterable[str], scripts: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each place that lets a .env file win over the environment, in source or in a script, and its line."""
     for path in files:
         if source_of(path).language not in ("", "sh") and not re.search(r"(^|/)(examples?|docs)/", path):
             source = source_of(path, read_text(tree.root, path))
             hits = re.finditer(CODE_OVERRIDES, source.text) if re.search("(?i)dotenv|read_env", source.text) else ()
             yield from ((path, line_at(source.text, hit.start())) for hit in hits if source.code[hit.start()] != "¬")
-        if path.endswith("package.json"):
-            scripts.update(js_scripts(tree.root, dirname(path)))
-        elif is_among("*.sh,Makefile,playwright.config.*," + ",".join(PYTEST_CONFIGS), path):
-            started_by = "pytest" if basename(path) in PYTEST_CONFIGS else basename(path).partition(".config")[0]
-            started_by = started_by.replace("Makefile", "make")
-            scripts[started_by] = scripts.get(started_by, "") + re.sub(r"(?m)^\s*#.*", "", read_text(tree.root, path))
-    words = cache(lambda name: scripts.keys() & re.findall(r"[\w:.-]+", scripts[name]))
-    for name in sorted(reachable(["the command", "the environment"], words)):
-        yield from ((name, line_at(scripts[name], hit.start())) for hit in re.finditer(SHELL_OVERRIDES, scripts[name]))
+    for name, script in scripts.items():
+        yield from ((name, line_at(script, hit.start())) for hit in re.finditer(SHELL_OVERRIDES, script))
 
 
 def refuse_override(tree: Tree, jobs: Sequence[Job], files: Iterable[str], redirected: Collection[str]) -> None:
+    """Raises Unavailable if a script or a .env file would put the real URL back."""
+
+    def refusal(cause: str, line: str) -> Unavailable:
+        remedy = f"Let the environment win in `{redact(line)[:100]}`"
+        return Unavailable(f"{cause}, so the checks would reach the real database. {remedy}")
+
+    scripts = scripts_run_by(tree, files, "\n".join(job.line.command for job in jobs))
+    for place, script in scripts.items():
+        for hit in re.finditer(r"""(?<![\w:{])(\w+)['"]? *[=:] *['"`]?(?!sqlite|file)[\w+:]+://""", script):
+            if hit[1] in redirected:
+                raise refusal(f"{place} sets {hit[1]}", line_at(script, hit.start()))
     paths = {path for job in jobs for path in env_files(tree.origin, job.folder)}
     risky = {basename(path) for path in paths if parse_env(read_text(path)).keys() & redirected}
-    if not risky:
-        return
-    for place, line in overriding_code(tree, files, "\n".join(job.line.command for job in jobs)):
+    for place, line in overriding_code(tree, files, scripts) if risky else ():
         named = set(re.findall(r"(?<![\w)])\.env[\w.]*(?=['\"\s;]|$)", line))
         if loaded := sorted(risky & named if named else risky):
-            raise Unavailable(
-                f"{place} loads {loaded[0]} with override, so the checks would reach the real database."
-                f" Let the environment win in `{redact(line[:100])}`"
-            )
+            raise refusal(f"{place} loads {loaded[0]} with override", line)
 
 
 # --- Database servers ---
@@ -4500,11 +4542,12 @@ const recording = (level) => ({
   },
 })
 const server = (own) => (process.env.CI ? { ...own, reuseExistingServer: false } : own)
+const servers = (own) => (Array.isArray(own) ? own.map(server) : server(own))
 
 export default {
   ...recording(config),
   ...(config.projects && { projects: config.projects.map(recording) }),
-  ...(config.webServer && { webServer: [config.webServer].flat().map(server) }),
+  ...(config.webServer && { webServer: servers(config.webServer) }),
   reporter: [["list"], ["html", { outputFolder: `${evidence}/report`, open: "never" }]],
 }
 """
@@ -4528,11 +4571,17 @@ def timestamp() -> str:
     return time.strftime("%Y%m%dT%H%M%S", time.gmtime(moment)) + f".{int(moment % 1 * 1e6):06}Z"
 
 
-def evidence_folder(root: str) -> str:
+@contextmanager
+def evidence_folder(root: str) -> Iterator[str]:
+    """A folder for one run. It stays only if the run put something in it."""
     folder = join(own_folder(root, "evidence"), timestamp())
     os.makedirs(folder)
-    keep_newest(dirname(folder), KEPT_RUNS)
-    return folder
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.rmdir(folder)
+        keep_newest(dirname(folder), KEPT_RUNS)
 
 
 @contextmanager
@@ -4559,7 +4608,8 @@ def recording(call: Call, folder: str) -> Iterator[Call]:
 
 
 def check_browser(line: Line, output: str) -> None:
-    program = join(dirname(line.command.split()[0]), "playwright") if line.tool == "pytest" else "npx playwright"
+    start = re.sub(r"\w+=\S* +", "", line.command).rpartition("pytest")[0]
+    program = f"{start}playwright" if line.tool == "pytest" else "npx playwright"
     for pattern, reason in BROWSER_SKIPS.items():
         if found := re.search(pattern, output):
             raise Unavailable(reason.format(*found.groups(), program=program))
@@ -4569,7 +4619,6 @@ def with_evidence(outcome: Outcome, folder: str) -> Outcome:
     """Add the pictures and page snapshots of the failures for the agent, and the way to the report for the person."""
     files = sorted(path for path in walk(folder, ["report"]) if not re.search(r"-retry\d+/", path))
     if not entries(folder):
-        remove(folder)
         return outcome
     failures = [path for path in files if re.search(r"test-failed|error-context|\(failed\)", path)]
     shown = (failures or [path for path in files if path.endswith((".png", ".jpg"))]) if outcome.code else []
@@ -4627,11 +4676,17 @@ def signature(home: str, fields: Mapping[str, object]) -> str:
     return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), key=key[:32], digest_size=32).hexdigest()
 
 
+def receipt_folders(tree: Tree) -> list[tuple[str, str]]:
+    """Each state folder, and its receipts about a tree. One made in an agent's sandbox is in the fallback folder."""
+    homes = filter(is_private, state_homes())
+    return [(home, join(home, relative(tree.store, state_home()), "receipts")) for home in homes]
+
+
 def read_receipt(tree: Tree, slot: str) -> Receipt | None:
-    """The newest valid receipt. One made in an agent's sandbox is in the fallback state folder."""
+    """The newest valid receipt."""
     found = []
-    for home in filter(is_private, state_homes()):
-        fields = read_json(join(home, relative(tree.store, state_home()), "receipts", slot), MAX_RECEIPT)
+    for home, folder in receipt_folders(tree):
+        fields = read_json(join(folder, slot), MAX_RECEIPT)
         if fields and fields.pop("signature", "") == signature(home, fields) and fields["schema_version"] == FORMAT:
             found.append(Receipt(**fields))
     return max((one for one in found if one.slot == slot), key=lambda receipt: receipt.time, default=None)
@@ -4729,7 +4784,10 @@ def capture_hint(tree: Tree, job: Job) -> str:
 
 
 def receipt_job(run: Run, job: Job) -> Outcome:
-    """The `receipt` line, which runs nothing."""
+    """The `receipt` line, which runs nothing. A capture is about the real work tree, also when a copy is checked."""
+    if run.tree.root != run.tree.origin:
+        real = run.tree._replace(root=run.tree.origin)
+        run = Run(real, scan(real))
     state = standing(run, job)
     if state == FRESH:
         return Outcome(job, PASSED, code=0)
@@ -4810,7 +4868,7 @@ def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
         if tool.lane or tool.caches is fresh_mypy_cache:
             stack.enter_context(locked(join(tree.store, "locks", name), run.deadline))
         if job.line.mode == "e2e":
-            env[EVIDENCE] = evidence_folder(place.root if place.is_old else tree.origin)
+            env[EVIDENCE] = stack.enter_context(evidence_folder(place.root if place.is_old else tree.origin))
             calls = [stack.enter_context(recording(call, folder))]
         caches = fresh_bytecode if tool.caches is no_caches and has_python(job) else tool.caches
         env.update(stack.enter_context(caches(tree, job, place, home)))
@@ -5150,19 +5208,25 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
 
 # --- Claims ---
 
-SUCCESS = r"pass(?:es|ed|ing)?|green|clean(?:ly)?|succe\w+|happy|ok\b|[✓✅]"
+SUCCESS = (
+    r"(?:pass(?:es|ed|ing)?(?! (?:through|to|as|from|into|along|down)\b)|green|clean(?:ly)?|succe(?:ed|ssful)\w*"
+    r"|happy(?! path)|ok)\b|[✓✅]"
+)
 NO_FAILURES = r"(?i)\b(?:no|0|zero|without) (?:new )?((?:\w+ )?)(?:errors?|failures?|failed|warnings?)"
 # For each kind of claim: how an agent names it, and the commands that can back it.
 CLAIMS = {
-    "tests": (r"tests?|specs?|suite|pytest|vitest|jest", r"\S*(?:test|jest|mocha|rspec|spec|tox)|\S+ (?:\S+ )*?test\b"),
+    "tests": (r"tests?|specs?|suite|pytest|vitest|jest", r"test|jest|mocha|spec|tox|playwright"),
     "types": (
         r"types?(?:[ -]?check\w*)?|tsc|mypy|pyright",
-        r"\S*(?:tsc|mypy|pyright|type-?check|types|compile)|go vet|cargo (?:check|clippy)|swift build",
+        r"tsc|mypy|pyright|type-?check|types|compile|go vet|cargo (?:check|clippy)|swift build",
     ),
-    "lint": (r"(?:es)?lint\w*|ruff|clippy|biome", r"\S*(?:lint|ruff|biome|flake8|rubocop)|go vet|cargo clippy"),
-    "build": (r"builds?|compil\w+", r"\S*(?:build|compile)|\S+ (?:build|package|assemble)|cargo check|make$"),
+    "lint": (r"(?:es)?lint\w*|ruff|clippy|biome", r"lint|ruff|biome|flake8|rubocop|go vet|clippy"),
+    "build": (r"builds?|compil\w+", r"build|compile|package|assemble|cargo check|^make$"),
 }
-HEDGE = r"(?i)\b(not|never|should|would|might|may|if|once|until|unless|whether|make|ensure|fail\w*|will|to)\b|n['’]t|\?"
+HEDGE = (
+    r"(?i)\b(not|never|should|would|might|may|if|once|until|unless|whether|make sure|ensure|will|fail(s|ed|ures?)?"
+    r"|(is|are|still|\d+) failing|to (pass|be|succeed|\w+ that))\b|n['’]t|\?"
+)
 
 
 def claims_in(message: str) -> list[str]:
@@ -5170,25 +5234,34 @@ def claims_in(message: str) -> list[str]:
     prose = re.sub(r"(?s)```.*?```", "", message[-20_000:])
     prose = re.sub(NO_FAILURES, r"\1 ok", prose)
     clauses = [clause for clause in re.split(r"[.!;](?:\s|$)|\n|,? but ", prose) if not re.search(HEDGE, clause)]
-    shape = rf"(?i)\b(?:NAME)\b[^\n]{{0,40}}?(?<![a-z])(?:{SUCCESS})|\bpass(?:es|ed|ing) (?:\w+ ){{0,3}}(?:NAME)\b"
+    shape = (
+        rf"(?i)\b(?:NAME)\b.{{0,40}}?(?<![a-z])(?:{SUCCESS})|(?:\bpass(?:es|ed|ing)|[✓✅]) (?:\w+ ){{0,3}}(?:NAME)\b"
+    )
     patterns = {kind: shape.replace("NAME", names) for kind, (names, _) in CLAIMS.items()} if clauses else {}
     return [kind for kind, pattern in patterns.items() if any(re.search(pattern, clause) for clause in clauses)]
 
 
 def can_back(kind: str, command: str) -> bool:
-    call = tool_call(command)
-    return not re.match(r"(echo|printf|true|cat)\b", call) and bool(re.match(CLAIMS[kind][1], call))
+    """It goes by the tool and its verb, never by an argument, which can say anything."""
+    name = tool_name(command)
+    if re.match(r"test +[-!]|.* --(version|help|collect-only)\b", command):
+        return False
+    return bool(re.search(CLAIMS[kind][1], command if TOOLS.get(name, Tool()).language is JVM else name))
+
+
+def is_about(kind: str, line: Line) -> bool:
+    return can_back(kind, line.command) or can_back(kind, line.name) or (kind == "tests" and is_test_line(line))
 
 
 def unverified_claims(run: Run, message: str, outcomes: Sequence[Outcome]) -> list[str]:
     """The claims that neither this stop's checks nor a fresh receipt back."""
     claims = claims_in(message) if re.search(f"(?i){SUCCESS}|no ", message) else []
-    slots = entries(join(run.tree.store, "receipts")) if claims else []
+    slots = {slot for _, folder in receipt_folders(run.tree) for slot in entries(folder)} if claims else set()
     passes = [receipt for slot in slots if (receipt := read_receipt(run.tree, slot)) and receipt.status == PASSED]
 
     def is_backed(kind: str) -> bool:
         lines = ((one, one.job.line) for one in outcomes if one.status != EMPTY and one.job.line.mode != "receipt")
-        ran = [one for one, line in lines if can_back(kind, line.command) or (kind == "tests" and is_test_line(line))]
+        ran = [one for one, line in lines if is_about(kind, line)]
         if ran:
             return all(outcome.status == PASSED and not outcome.code for outcome in ran)
         fitting = (receipt for receipt in passes if receipt.code == 0 and can_back(kind, receipt.command))
@@ -5216,7 +5289,8 @@ def names_test(problem: Problem, test: Unit) -> bool:
     heading = "\n".join(problem.text.splitlines()[: 2 if problem.text.startswith("test at") else 1])
     fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
     named = re.search(rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])" if fixed == test.name else re.escape(fixed), heading)
-    return problem.path in ("", test.path) and bool(named)
+    owner = re.match(r"\s*class (\w+)", test.owner) if test.path.endswith(".py") else None
+    return problem.path in ("", test.path) and bool(named) and (not owner or owner[1] in heading)
 
 
 def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
@@ -5226,7 +5300,9 @@ def prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
     files = [path for path in job.files if path in support and source_of(path).has_tests]
     tests = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
     before = {test.text for path, text in texts_at(tree, old, files).items() for test in tests_in(path, text)}
-    new = [test for test in tests if test.text not in before and not re.search("skip|todo", test.code[: test.body])]
+    new = [
+        test for test in tests if test.text not in before and not re.search(r"\.(skip|todo)", test.code[: test.body])
+    ]
     if not new:
         return []
     call = Call(job.line.command)
@@ -5619,7 +5695,8 @@ def record_stop(run: Run, session: str, scope: Scope, outcomes: Sequence[Outcome
 
 def latest_stops(tree: Tree) -> list[dict[str, Any]]:
     paths = [join(tree.store, "stops", name) for name in entries(join(tree.store, "stops"))]
-    stops = [stop for stop in read_records(max(paths, key=changed_at, default="")) if stop.get("version") == FORMAT]
+    stops = list(read_records(max(paths, key=changed_at, default="")))
+    stops = [stop for stop in stops if stop.get("version") == FORMAT and "checks" in stop]
     if not stops:
         raise UserError("no stop has been checked in this project in the last 7 days, so there is no incident to show")
     return stops
@@ -5629,16 +5706,18 @@ def failure_history(stops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """For each failure: the first stop that shows it, and the nearest stops before and after that show its absence."""
     history: dict[str, dict[str, Any]] = {}
     last_clear: dict[str, int] = {}
+    kept: set[str] = set()  # no later scan looks at a shortcut that a stop let through
     for number, stop in enumerate(stops, 1):
         for check in stop["checks"]:
             label = check["label"]
             for key, title in check["failures"].items():
                 first = {"failure": title, "check": label, "first_seen": number}
                 history.setdefault(key, {**first, "last_absent": last_clear.get(label, UNKNOWN)})["gone"] = UNKNOWN
+            kept.update(check["failures"] if stop["result"] != "block" and check["status"] == PASSED else ())
             if not check["complete"]:
                 continue
             for key, entry in history.items():
-                if entry["check"] == label and entry["gone"] == UNKNOWN and key not in check["failures"]:
+                if entry["check"] == label and entry["gone"] == UNKNOWN and key not in {*check["failures"], *kept}:
                     entry["gone"] = number
             last_clear[label] = number
     still = {key for check in stops[-1]["checks"] for key in check["failures"]}
@@ -5818,9 +5897,14 @@ def on_start(event: Event) -> Answer:
         spawn([sys.executable, *program, "_baseline", root, watch.source, watch.mark], folder, {})
     for watch in session.watches.values():
         load_config(watch.source)
-    definition = "\n".join(read_text(root, DOD) for root in session.watches).strip()
-    context = f"This project's definition of done, from {DOD}:\n\n{redact(printable(definition))}"
-    return Answer(context=shortened(context, MAX_MESSAGE) if definition else "")
+    return Answer(context=shortened("\n\n".join(filter(None, map(definition_of_done, session.watches))), MAX_MESSAGE))
+
+
+def definition_of_done(root: str) -> str:
+    """What the agent is told of DOD.md, without the comments, which are for the person."""
+    text = read_text(root, DOD)
+    text = text and redact(printable(re.sub(r"(?s)<!--.*?-->", "", text)), variables(root, "")).strip()
+    return text and f"This project's definition of done, from {DOD}:\n\n{text}"
 
 
 def in_background(root: str, source: str, mark: str) -> None:
@@ -5851,7 +5935,7 @@ def on_prompt(event: Event) -> Answer:
             if not watch.in_turn:
                 tree = open_tree(root)
                 watch = begin_turn(event, tree, watch, scan(tree))
-            prompt = f"{watch.prompt}\n{redact(event.prompt[:4000])}"[-8000:]
+            prompt = f"{watch.prompt}\n{redact(event.prompt[:4000], variables(root, ''))}"[-8000:]
             session.watches[root] = watch._replace(in_turn=True, prompt=prompt)
         if session.watches:
             save_session(session._replace(last_stop={**session.last_stop, "vias": []}))
@@ -7024,7 +7108,8 @@ def python_checks(project: Project) -> Iterator[Draft]:
         external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
         yield Draft("*.py,*.pyi,py.typed", "filter name=verifytypes", command + external)
     browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
-    yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
+    if not browser or set(project.find(PYTHON.tests)) - set(browser):
+        yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
     if browser:
         evidence = "--screenshot on --video on --tracing retain-on-failure --output {evidence}/results"
         command = f"{import_path(project)}{program('pytest')} -q --tb=short {dirname(browser[0])} {evidence}"
@@ -7241,8 +7326,10 @@ def drizzle_steps(project: Project) -> list[str]:
 
 
 def knex_steps(project: Project) -> list[str]:
-    knex = js_program(project, "knex")
-    return [f"{knex} migrate:latest", f"{knex} seed:run" if project.find("**/seeds/*") else ""]
+    # Knex takes its settings by NODE_ENV, which is `test` here.
+    named = re.findall(r"""\b(development|test)['"]?\s*:""", project.text("/knexfile.*"))
+    knex, env = js_program(project, "knex"), " --env development" if set(named) == {"development"} else ""
+    return [f"{knex} migrate:latest{env}", f"{knex} seed:run{env}" if project.find("**/seeds/*") else ""]
 
 
 def script_steps(project: Project) -> list[str]:
@@ -7268,7 +7355,7 @@ MIGRATORS = (
         "settings*.py,**/settings/*.py",
         lambda project: [f"{python_program(project, 'python')} manage.py migrate --noinput"],
     ),
-    Migrator("/package.json", f"{JS_GLOBS},{TS_GLOBS},/database.json,!*.{{test,spec}}.*", script_steps),
+    Migrator("/package.json", f"{JS_GLOBS},{TS_GLOBS},/database.json,/config/*.json,!*.{{test,spec}}.*", script_steps),
 )
 MANIFESTS = "/package.json,/pyproject.toml,/requirements*.txt,/requirements/*,/Pipfile,/go.mod,/Cargo.toml"
 
@@ -7284,7 +7371,10 @@ def connects_by_variable(project: Project, engine: Engine, connects: str) -> boo
     reads = redirected & set(re.findall(READS_VARIABLE, text)) or re.search(r"dj_database_url\.config|env\.db", text)
     # A URL that only stands behind the variable, as its default, is harmless.
     fixed = re.findall(rf"""(?m)^.*['"`](?:{engine.schemes})(?:\+\w+)?://""", text)
-    return bool(reads) and all(re.search(r"env|default|^\s*(\|\||\?\?|['\"`])", line) for line in fixed)
+    in_parts = re.search(r"""\bdatabase['"]?\s*:\s*['"]\w""", text)
+    return bool(reads and not in_parts) and all(
+        re.search(r"env|default|^\s*(\|\||\?\?|['\"`])", line) for line in fixed
+    )
 
 
 def talks_to(project: Project, mode: str) -> bool:
@@ -7488,8 +7578,8 @@ def workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
     top = project_of(tree)
     if top.find("/package.json,/*/package.json"):
         yield "- uses: actions/setup-node@v5\n  with:\n    node-version: 24\n    package-manager-cache: false"
-    members = workspace_globs(tree.root, "")
-    for folder in sorted({"", *(line.folder for line in lines if line.folder[:1] != "@")}):
+    members, now = workspace_globs(tree.root, ""), scan(tree)
+    for folder in sorted({"", *(folder for line in lines for folder in folders_of(tree, now, line))}):
         project = top._replace(folder=folder)
         place = json.dumps(join(tree.prefix, folder) or ".")
         tools = sorted({line.tool for line in lines if line.folder == folder} & {"ruff", "mypy", "pyright", "pytest"})
@@ -7511,32 +7601,48 @@ def owners_path(top: str) -> str:
     return next(filter(exists, paths), paths[0])
 
 
+def workflow_path(tree: Tree) -> str:
+    """The usual name, unless another project of the repository has taken it."""
+    own = WORKFLOW_PATH.replace(".yml", f"-{re.sub(r'[^A-Za-z0-9]+', '-', tree.prefix or 'root')}.yml")
+    owner = re.search(r'name: Check\s+working-directory: (".*")', read_text(tree.top or tree.root, WORKFLOW_PATH))
+    taken = owner and owner[1] != json.dumps(tree.prefix or ".")
+    return own if taken or exists(join(tree.top or tree.root, own)) else WORKFLOW_PATH
+
+
+def without_owner(tree: Tree, text: str) -> str:
+    rules = rf"/.*doneguard\.conf .*\n/{re.escape(workflow_path(tree))} .*\n"
+    return re.sub(rf"(?:(?<=\n)\r?\n)?# {WRITTEN_BY} github`\r?\n{rules}", "", text)
+
+
+def with_owner(tree: Tree, owner: str) -> dict[str, str]:
+    if not re.fullmatch(r"@[\w-]+(/[\w.-]+)?|[^\s@]+@[\w.-]+", owner):
+        raise UserError(f"--owner takes @NAME, @ORG/TEAM or an email address, not '{owner}'")
+    path = owners_path(tree.top or tree.root)
+    owned = (name.replace(" ", "\\ ") for name in (join(tree.prefix, CONFIG), workflow_path(tree)))
+    rules = "".join(f"/{name} {owner}\n" for name in owned)
+    return {path: with_paragraph(without_owner(tree, exact_text(path) or ""), f"# {WRITTEN_BY} github`\n{rules}")}
+
+
 def add_workflow(root: str, options: Options) -> Setup:
-    if options.owner and not re.fullmatch(r"@[\w-]+(/[\w.-]+)?|[^\s@]+@[\w.-]+", options.owner):
-        raise UserError(f"--owner takes @NAME, @ORG/TEAM or an email address, not '{options.owner}'")
-    tree = open_tree(root)
-    top, lines = tree.top or root, load_config(join(root, CONFIG))
+    tree, lines = open_tree(root), load_config(join(root, CONFIG))
     steps = re.sub(r"(?m)^", " " * 6, "\n".join(workflow_steps(tree, lines)))
     places = {"root": tree.prefix or ".", "evidence": join(tree.prefix, ".doneguard/evidence")}
     text = WORKFLOW.format(steps=steps, **{name: json.dumps(path) for name, path in places.items()})
-    files = unless_edited({join(top, WORKFLOW_PATH): signed(text, "github", "# {}\n")})
-    owners = exact_text(owners_path(top))
-    if options.owner and "/" + WORKFLOW_PATH not in (owners or ""):
-        paths = (path.replace(" ", "\\ ") for path in (join(tree.prefix, CONFIG), WORKFLOW_PATH))
-        rules = "".join(f"/{path} {options.owner}\n" for path in paths)
-        files[owners_path(top)] = with_paragraph(owners, f"# {WRITTEN_BY} github`\n{rules}")
+    files = unless_edited({join(tree.top or root, workflow_path(tree)): signed(text, "github", "# {}\n")})
     step = "See that its steps install what your checks need."
     if PLACEHOLDER_SOURCE in text:
         step += " This doneguard came from a local path, so put its git URL where the workflow says PLACEHOLDER."
-    return Setup(files, step)
+    for line in (line for line in lines if line.mode == "receipt"):
+        step += f" Before its check, add the step `doneguard capture --label {shlex.quote(line.command)} -- COMMAND`."
+    return Setup({**files, **(with_owner(tree, options.owner) if options.owner else {})}, step)
 
 
 def remove_workflow(root: str) -> dict[str, str | None]:
-    top = work_tree_top(root) or root
-    files: dict[str, str | None] = dict.fromkeys(filter(is_unedited, [join(top, WORKFLOW_PATH)]))
-    ours = rf"(?:(?<=\n)\r?\n)?# {WRITTEN_BY} github`\r?\n(?:/.*doneguard\.(?:conf|yml) .*\n)*"
-    if re.search(ours, read_text(owners_path(top))):
-        files[owners_path(top)] = re.sub(ours, "", exact_text(owners_path(top)) or "") or None
+    tree = open_tree(root)
+    owners = owners_path(tree.top or root)
+    files: dict[str, str | None] = dict.fromkeys(filter(is_unedited, [join(tree.top or root, workflow_path(tree))]))
+    if without_owner(tree, read_text(owners)) != read_text(owners):
+        files[owners] = without_owner(tree, exact_text(owners) or "") or None
     return files
 
 
@@ -7857,6 +7963,11 @@ def tracked_only(run: Run) -> tuple[Snapshot, list[str]]:
     return overlay(run.tree, run.now, dict.fromkeys(loose, "")), remarks
 
 
+def config_findings(tree: Tree, scope: Scope, source: str) -> list[Finding]:
+    before = texts_at(tree, scope.old, [CONFIG]).get(CONFIG, "") if CONFIG in scope.changed else ""
+    return guard_findings(before, config_text(source))
+
+
 def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequence[str], list[str]]:
     """The outcomes, the files and the remarks of the run that `check` and `report` share."""
     tree, source = current_project()
@@ -7874,9 +7985,7 @@ def run_asked(args: argparse.Namespace, live: bool) -> tuple[list[Outcome], Sequ
     if not jobs:
         unmatched = "No check matches the changed files."
         remarks.append(unmatched if scope.changed else "Nothing has changed. --all checks every file.")
-    if CONFIG in scope.changed and not args.only:
-        before = texts_at(tree, scope.old, [CONFIG]).get(CONFIG, "")
-        outcomes = with_guard(outcomes, guard_findings(before, config_text(source)), scope)
+    outcomes = with_guard(outcomes, [] if args.only else config_findings(tree, scope, source), scope)
     if is_allowed_by_label():
         outcomes = [as_requested(outcome, lambda finding: True) for outcome in outcomes]
         remarks.append(f"The label `{ALLOW_LABEL}` turns shortcuts into notes.")
@@ -7940,7 +8049,14 @@ def capture_command(args: argparse.Namespace) -> int:
     if not argv:
         raise UserError("capture needs a command, such as: doneguard capture --label build -- npm run build")
     tree = any_project()
-    return capture(Run(tree, scan(tree)), args.label or tool_name(shlex.join(argv)), argv)
+    before = scan(tree)
+    code = capture(Run(tree, before), args.label or tool_name(shlex.join(argv)), argv)
+    if not code and (written := changed_files(tree, before, scan(tree))):
+        names = one_line(", ".join(written[:10]))
+        print(
+            f"doneguard: the receipt is stale, because files that git does not ignore changed: {names}", file=sys.stderr
+        )
+    return code
 
 
 CAPTURE_OPTIONS = (
@@ -7967,11 +8083,14 @@ def gate_command(args: argparse.Namespace) -> int:
     jobs = [job for job in jobs if not job.line.is_database] + [label_job(label, scope) for label in args.require]
     check = "doneguard check" + (f" --base {shlex.quote(args.base)}" if args.base else "")
     rows = [gate_row(run, job, check) for job in jobs]
+    for finding in [] if is_allowed_by_label() else config_findings(tree, scope, source):
+        rows.append({"name": CONFIG, "status": finding.message, "run": "put the line back", "receipt": None})
     verdict = "fail" if any(row["run"] for row in rows) else "pass"
     if args.json:
         print(json.dumps({"schema_version": 1, "verdict": verdict, "files": scope.changed, "checks": rows}, indent=2))
     else:
-        advice = [Advice(row["name"], row["status"], row["run"]) for row in rows]
+        facts = ((row["status"], dig(row, "receipt", "command")) for row in rows)
+        advice = [Advice(row["name"], ": ".join(filter(None, said)), row["run"]) for row, said in zip(rows, facts)]
         print(advice_text(advice) if rows else "No check applies to the changes.", f"doneguard: {verdict}", sep="\n")
     return int(verdict == "fail")
 

@@ -417,6 +417,7 @@ def test_the_shell_hook_refuses_a_commit_until_its_checks_pass(linted):
     [
         pytest.param("test_cart.py", b"def test_total(:\n    assert\n", "do not parse", id="syntax"),
         pytest.param("test_cart.py", b"def test_a():\n    assert " + b"(" * 2000, "do not parse", id="deep"),
+        pytest.param("a.test.js", b"it('a', () => {\n" * 5000, "do not parse", id="unclosed"),
         pytest.param("test_cart.py", b"\0\1\2", "binary", id="binary"),
         pytest.param("app.js", b"var a=1;" * 1000, "minified", id="minified"),
         pytest.param("app.js", b"var a = 1\n" * 200_000, "over 1 MB", id="huge"),
