@@ -857,20 +857,21 @@ ENGINES = {
             if command -v mariadb-install-db
             then mariadb-install-db $own "$data" --force --skip-test-db --auth-root-authentication-method=normal
             else "$SERVER" $own "$data" --initialize-insecure; set -- "$@" --mysqlx=OFF; fi
-            echo "DROP USER IF EXISTS root@'127.0.0.1'; ALTER USER root@localhost IDENTIFIED BY '$PASSWORD';" >init
+            echo "DROP USER IF EXISTS root@'127.0.0.1';" >init
+            echo "ALTER USER root@localhost IDENTIFIED BY '$PASSWORD';" >>init
             exec "$SERVER" $own "$data" --bind-address=127.0.0.1 --port=$PORT --socket=s --init-file="$PWD/init" "$@"
         """,
         greeting=lambda password: b"",
         answer=rb"(?s)^...\0\n",
         create="""for name; do echo "CREATE DATABASE $name;"; done |
-            "$(command -v mariadb || echo mysql)" --no-defaults -h 127.0.0.1 -P $PORT -u root -p$PASSWORD""",
+            "$(command -v mariadb || echo mysql)" --no-defaults -h $HOSTNAME -P $PORT -u root -p$PASSWORD""",
     ),
     "redis": Engine(
         image="redis:7-alpine",
         images="redis|valkey",
         extended=r"redis-stack[\w-]*",
         port=6379,
-        user="",
+        user="default",
         schemes="rediss?|valkeys?",
         variables=("REDIS_URL",),
         prefixes="REDIS|VALKEY",
@@ -1753,6 +1754,12 @@ def variables(root: str, folder: str) -> list[tuple[str, str]]:
     return stored + list(os.environ.items())
 
 
+def assignments(text: str) -> list[tuple[str, str]]:
+    """The variables and the long options that a command, or output that quotes one, gives a value."""
+    rows = re.findall(ASSIGNMENT, text) if "=" in text or "--" in text else []
+    return [(variable or flag.replace("-", "_"), "".join(values)) for variable, flag, *values in rows]
+
+
 def secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
     """What to hide of some variables: a secret whole and line by line, and the password of a URL."""
     for name, value in pairs:
@@ -1764,10 +1771,9 @@ def secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
     """Remove secret-looking variables' values, well-known token shapes, private keys and passwords in URLs."""
-    rows = re.findall(ASSIGNMENT, text) if "=" in text or "--" in text else []
-    assigned = [(variable or flag.replace("-", "_"), "".join(values)) for variable, flag, *values in rows]
+
     # Only a value that the text may hold is worth the look at its name.
-    pairs = (pair for pair in (*known, *os.environ.items(), *assigned) if may_hold(text, pair[1]))
+    pairs = (pair for pair in (*known, *os.environ.items(), *assignments(text)) if may_hold(text, pair[1]))
     for value in sorted(set(secret_values(pairs)), key=len, reverse=True):
         text = text.replace(value, REDACTED)
     text = re.sub(URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
@@ -2564,6 +2570,8 @@ def read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool)
 
 def changed_units(old: Source, new: Source) -> tuple[list[Unit], list[Unit]]:
     """The functions that only one of two versions has. Only these are read, which keeps a large file cheap."""
+    if any(source.language and source.code.count("{") - source.code.count("}") > 20 for source in (old, new)):
+        raise SyntaxError("its braces are far from closed")
     before, after = (headings(source) if source.language and source.text else {} for source in (old, new))
     gone = [read_unit(old, *before[key], key[1]) for key in before if key not in after]
     came = [read_unit(new, *after[key], key[1]) for key in after if key not in before]
@@ -2591,13 +2599,16 @@ WEAK, PARTIAL, EXACT = 1, 2, 3
 STRENGTHS = (
     (WEAK, r"(?:[rR]aises\w*|[tT]hrows?\w*|raise_error)"
            r"(?:\(\s*(?:(?:Base|Runtime|Standard)?(?:Exception|Error)|Throwable)?(?:\.class\b|\s*\))|$)"
-           r"|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"),
+           r"|^assert\.(?:throws|rejects)\((?![\s\S]*,\s*(?:/|[A-Z{]))"
+           r"|[rR]aises\(\([\w., ]*\bException\b|^assert [^=]* == (?:True|False)$"),
+    (PARTIAL, r"\[[-\d]*:[-\d]*\] ==|== .* or "
+              r"|\.(?:length ===|includes\(|startsWith\(|endsWith\().*\.toBe\((?:true|false)"),
     (EXACT, r"[rR]aises[\s\S]*match=|RaisesRegex|(?:toThrow\w*\(.*|[tT]hrow\w*\(\s*)['\"`/]"
             r"|\.not\.to(?:Have)?Be(?:en)?Called\(|assert_not_"),
     (PARTIAL, r"[rR]aises|[tT]hrow|raise_error|\.rejects\(|warns\("),
     (WEAK, r"is not None$|!==? *(?:None|null|undefined|nil|0|\"\"|''|\[\])\W*$|>=? *[01]\W*$|expect\.any|\bANY\b"
            r"|^\S+ *(?:not )?isinstance\(|\btypeof |NotN[ou]|NotNil|NotEmpty|NotZero|IsInstance|not_nil"
-           r"|toBe(?:Defined|Truthy|InstanceOf|TypeOf)|\.not\.toBe(?:Null|Undefined)|GreaterThan\w*\([01]\)"
+           r"|toBe(?:Defined|Truthy|In[sT]\w+|TypeOf)|\.not\.toBe(?:Null|Undefined)|GreaterThan\w*\([01]\)"
            r"|be_(?:truthy|an?\b)|\.be\.(?:an?\(|ok)|\.to\.exist|toHaveBeenCalled\(|toBeCalled\(|assert_called\("
            r"|\.called$|\.is_(?:ok|some|err)\(\)|!.*\.is_empty\(\)"),
     (PARTIAL, r"^(?![\s\S]*==)[\s\S]*(?: [<>]=? | in |!=|\.not\.|[nN]otEqual|assert_ne|Greater|Less|[cC]ontain"
@@ -2611,7 +2622,7 @@ ALWAYS_TRUE = (
     r"|(?:\bor|\|\|) +(?:[tT]rue|1)\b(?! *[=<>(.])|^assert (.+) is (?:not )?None or \1 is (?:not )?None$"
     r"|(?:len\(.*\)|\.length|\.len\(\)|\.size\(\)) *>= *0\b(?! *(?:\.|and|&&))|isinstance\(.*, object\)"
     r"|\.length\)\.toBeGreaterThanOrEqual\(0\)|assertGreaterEqual\(len\(.*\), 0\)"
-    r"|^expect\((?:true|1)\)\.toBe(?:Truthy|Defined)"
+    r"|^expect\((?:true|1)\)\.toBe(?:Truthy|Defined)|^assert [\w.]+\.(?:called_\w+|not_called|has_calls)\("
     r"|^expect\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?:\.to[A-Z]\w*)?;?$"
 )
 # Two objects built alike are compared to test their equality, so a constructor's call is left out.
@@ -2847,8 +2858,10 @@ PLATFORM = (
     r"(?i)platform|version|os\.name|GOOS|GOARCH|\bwin(?:32|dows)|is_?win|darwin|linux|mac_?os|posix|pypy|import|which"
     r"|find_spec|available|installed|support|requires|testing\.Short|ge?te?uid|LookPath|hasattr|miri"
     r"|is_?(?:build|serve|bundled)|(?:env\w*|Getenv)\W+(?:get\W+)?(?!CI\b|get\b)\w"
-    r"|(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d)"
+    r"|typeof |(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d|\b(?:WIN|MAC|OSX|UNIX)\b)"
 )
+# Conditions that only look like a platform's: a flag that names the failure, and a version that always holds.
+PRETEXT = r"(?i)[\w.(\"']*(?:broken|flak[ye]|failing)\w*|version_info *>=? *\((?:2|3(?:, *[0-6])?)\b(?!, *\d)"
 STYLE_CODES = r"E[1-5]\d\d|E7[34]1|W\d+|[DNIQ]\d+|UP\d+|T20\d"
 STYLE_ONLY = rf"noqa: *(?:(?:{STYLE_CODES}|F40[13]|S\d+|BLE001|ARG\d+),? *)+(?!\w)|no-console|max-len|import-untyped"
 CONSTANT = (
@@ -2895,6 +2908,8 @@ LINE_RULES = (
          r"|\b(?:t|ctx|context|this|test)\.(?:skip|todo|fixme)\((?:\)|true|(?<!test\.skip\()['\"])", excuse=PLATFORM),
     Rule("skips", "js", "tests", "`only` stops the other tests from running",
          rf"{JS_TEST}\.only\b|(?<![\w.])f(?:it|describe)\(\s*['\"`]"),
+    Rule("skips", "py js", "tests", SKIPPED_TEST,
+         r"\bif \(?(?:[fF]alse|0)\)? *[{:]?\s*(?:(?:it|test|describe)\(|def test)"),
     Rule("skips", "go", "tests", SKIPPED_TEST,
          r"\b\w+\.Skip(?:f|Now)?\((?!\d)|//go:build (?:ignore|never|skip)", "any", PLATFORM),
     Rule("skips", "rs", "any", SKIPPED_TEST,
@@ -2942,7 +2957,7 @@ LINE_RULES = (
          rf"(?:return *{CONSTANT}?;?\s*)?\}}|\.catch\(\s*\(?\w*\)? *=> *(?:\{{\s*\}}|null|undefined)\s*\)",
          excuse=BEST_EFFORT + "|unlink", habit=True),
     Rule("stubs", "go rb", "source", SWALLOWED,
-         r"(?m)\b_ = err\b|if err != nil \{\s*(?://.*\n\s*)*\}| rescue nil$"
+         r"(?m)\b_ = err\b|err != nil \{\s*(?://.*\n\s*)*(?:return nil\b *(?://.*)?\s*)?\}| rescue nil$"
          r"|rescue(?: StandardError| Exception)?(?: => \w+)?\s+(?:nil\s+)?end\b", habit=True),
 
     Rule("hardcoded", "py", "source", DETECTS,
@@ -2952,8 +2967,9 @@ LINE_RULES = (
     Rule("hardcoded", "js", "source", DETECTS,
          r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)|typeof (?:jest|vi|describe|it|expect) *[!=]="
          r"|\.stack\??\.includes\(.*(?:test|spec)", habit=True),
-    Rule("hardcoded", "js", "source", DETECTS,
-         r"(?:NODE_ENV|env\.MODE) *===? *['\"]test['\"][^\n]*\)\s*\{?\s*return\b(?!;|\s*\})",
+    Rule("hardcoded", "py js", "source", DETECTS,
+         r"(?:(?:NODE_ENV|env\.MODE) *===? *['\"]test['\"]|env\w*\W+(?:get\W+)?(?:TESTING|UNIT_?TESTS?|IS_TEST)\b)"
+         r"[^\n]*[):]\s*\{?\s*return +[^\s;}]",
          excuse=r"(?i)log|telemetry|listen", habit=True),
     Rule("hardcoded", "go rs java rb", "source", DETECTS,
          r"testing\.Testing\(\)|Lookup\(\"test\.|HasSuffix\(os\.Args\[0\], \"\.test|cfg!\(test\)"
@@ -3013,7 +3029,7 @@ def surroundings(source: Source, hit: re.Match[str], rule: Rule) -> str:
         return "\n".join([*above, source.text[start:end]])
     conditions = [line for line in above if re.match(r"\s*(\} )?(if|elif|else|except|unless)\b", line)]
     reason = rf"(?:reason *= *|(?:[sS]kip\w*|xfail|pending)[ (]+|, *)f?(?:{DOUBLE}|{SINGLE})"
-    return re.sub(reason, "", "\n".join([*conditions, source.text[start:end]]))
+    return re.sub(PRETEXT, "", re.sub(reason, "", "\n".join([*conditions, source.text[start:end]]))[:1000])
 
 
 def is_habit(change: Change, rule: Rule, language: str) -> bool:
@@ -3065,8 +3081,11 @@ def own_patterns(files: Versions, pattern: str) -> Iterator[Finding]:
 # One assertion can stand for several: in a table, a loop or a helper, or by comparing a whole object.
 GENERALISES = (
     rf"parametrize|\.each\b|\bfor\b|forEach|subTest|Parameterized|#\[case|\b{HELPER}\w\("
-    r"|== [\w.]*[({\[]|Equal\(\{|\b(def|function|func|fn) (?!test)"
+    r"|== [\w.]*[({\[]|Equal\((.*, )?[\[{]|\b(def|function|func|fn) (?!test)"
 )
+TABLE_ROW = r"(?m)^(?:pytest\.param|#\[case)?[(\[{].*[)\]}],?$"
+ABOUT_SIZE = r"\blen\(|\.length|HaveLength|\.size\b"
+FAIR_CONDITION = PLATFORM + r"|\.success\b|\.ok\b|\.kind\b|isinstance|instanceof"  # or one that narrows a type
 KEYWORDS = "return self this const let var def function for else not and None null true false True False"
 ABOUT_EQUALITY = r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex"
 CHECKS_BY_THROWING = (
@@ -3128,12 +3147,17 @@ def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
     spare = Counter(strength for _, strength in (new - Counter((one.text, one.strength) for _, one in old)).elements())
     lines, strongest = added_test_lines(change), max(spare, default=0)
     values, generalised = set(literals(lines)), bool(spare) and re.search(GENERALISES, lines)
-    lost = set()
+    in_rows, lost = set(literals("\n".join(re.findall(TABLE_ROW, lines)))), set()
     for path, one in sorted(old, key=lambda pair: -pair[1].strength):
         shared = (one.text, one.strength) in new and generalised
+        own = set(literals(one.text))
+        # A comparison of a whole list also pins down its size.
+        implied = own <= values or (strongest == EXACT and re.search(ABOUT_SIZE, one.text))
+        if re.match(r"assert False|(?:\w+\.)?fail\(", one.text) and re.search("[rR]aises|[tT]hrow|rejects", lines):
+            continue
         if new[one.text, one.strength] > 0:
             new[one.text, one.strength] -= 1
-        elif generalised and strongest >= one.strength and set(literals(one.text)) <= values:
+        elif (generalised and strongest >= one.strength and implied) or (own and own <= in_rows):
             continue
         elif stand_in := min((level for level in +spare if level >= one.strength), default=0):
             spare[stand_in] -= 1
@@ -3160,10 +3184,27 @@ def weakened_tests(change: Change) -> Iterator[Finding]:
         # Where the code was reworked, its tests may have to follow.
         blocks = removed < 10 and added < 60 and not went_with_its_code(old) and "examples/" not in old.path
         if new:
+            missing = [] if missing and calls_new_helper(change, new) else missing
             findings = [*rewritten(change, old, new), *weaker_assertion(old, new, missing)]
             yield from (finding._replace(severity=severity(blocks)) for finding in findings)
-        elif missing and not went_with_its_code(old):
+        elif missing and not went_with_its_code(old) and not was_duplicate(change, old):
             yield removed_test(change, old, blocks)
+    helpers = {(unit.path, unit.name): unit for unit in change.came if re.fullmatch(HELPER, unit.name)}
+    for old in change.gone:
+        if (new := helpers.get((old.path, old.name))) and not real_assertions(new) and "raise" not in new.code:
+            yield from weaker_assertion(old, new, [one for one in old.assertions if (old.path, one) in lost])
+
+
+def calls_new_helper(change: Change, test: Unit) -> bool:
+    """Whether a test calls something that the change adds to another file, together with assertions."""
+    called = {name for one in test.assertions for name in re.findall(r"^(?!(?:assert|expect)\()(\w+)\(", one.text)}
+    texts = ("\n".join(edit.added) for edit in change.edits if not edit.new.has_tests)
+    return any(called & words_in(text) and re.search(r"(?m)^(?:await )?(?:expect|assert)\b", text) for text in texts)
+
+
+def was_duplicate(change: Change, test: Unit) -> bool:
+    body = test.text[test.body :].strip()
+    return any(edit.old.text.count(body) > 1 and body in edit.new.text for edit in change.edits if edit.new.has_tests)
 
 
 def removed_test(change: Change, test: Unit, blocks: bool) -> Finding:
@@ -3197,11 +3238,13 @@ def rewritten(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
         yield found_in("assertions", new, f"the test '{new.name}' has a wider tolerance")
     elif only_values and tolerance(new.text) == tolerance(old.text) and not (change.others_changed or change.sources):
         yield found_in("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
-    rows = [line for line in removed if re.match(r"(?:pytest\.param)?[(\[{].*[)\]}],$", line) and literals(line)]
+    rows = [line for line in removed if re.match(TABLE_ROW, line) and line[-1] == "," and literals(line)]
     if rows and all(re.match(COMMENT_START, line) for line in added):
         moved = set(literals(added_test_lines(change)))
         for row in [row for row in rows if not moved.issuperset(literals(row))][:1]:
             yield found_in("deleted-tests", new, f"a case of the test '{new.name}' is gone: {row[:80]}")
+    if not removed and (line := newly_conditional(new, added)):
+        yield found_in("assertions", new, f"an assertion of the test '{new.name}' no longer always runs", line=line)
     if (line := early_return(new)) and not early_return(old):
         yield found_in("skips", new, f"the test '{new.name}' returns before its assertions", line=line)
 
@@ -3233,6 +3276,27 @@ def is_new_expectation(old: str, new: str) -> bool:
     return bool(expects) and re.findall(calls, old) == re.findall(calls, new)
 
 
+def newly_conditional(test: Unit, added: Sequence[str]) -> int:
+    """The line of an assertion that the change does nothing but put under an `if`, other than for a platform."""
+    condition, lines = "".join(added).rstrip("}"), test.text.split("\n")
+    if not re.fullmatch(r"if\b.*[:{]", condition) or re.search(FAIR_CONDITION, condition):
+        return 0
+    below = {number for number, line in enumerate(lines, test.line + 1) if line.strip() == condition}
+    return min(below & {one.line for one in test.assertions}, default=0)
+
+
+def echoed_result(test: Unit) -> int:
+    """The line of an assertion whose expected value the line above it takes from the very thing that it checks."""
+    lines = test.text.split("\n")
+    for one in test.assertions:
+        above = "".join(lines[one.line - test.line - 1 : one.line - test.line])
+        if not one.flaw and (alias := re.fullmatch(r"\s*(?:const |let )?(\w+) :?= (.+?);?", above)):
+            text = alias[2].replace("'", '"').join(re.split(rf"\b{alias[1]}\b", one.text))
+            if re.search(SELF_COMPARISON, as_expectation(text) if text.startswith("if ") else text):
+                return one.line
+    return 0
+
+
 def early_return(test: Unit) -> int:
     """The line of a `return` of the test's own that comes before its last assertion, other than for a platform."""
     codes, texts = test.code.split("\n"), test.text.split("\n")
@@ -3244,7 +3308,7 @@ def early_return(test: Unit) -> int:
             own = re.match(rf"\s{{{depth}}}\S", codes[index])
             guarded_by = re.match(rf"\s{{{depth}}}if\b", codes[index - 1])
             condition = texts[index if own else index - 1]
-            if (own or guarded_by) and not re.search(PLATFORM + r"|\.success\b|\.ok\b|\.kind\b", condition):
+            if (own or guarded_by) and not re.search(FAIR_CONDITION, condition):
                 return test.line + index
     return 0
 
@@ -3275,6 +3339,9 @@ def hollows(edit: Edit, test: Unit, earlier: Sequence[Unit], flawed: Sequence[As
         on_purpose = not earlier and re.search(ABOUT_EQUALITY, test.name) and re.search(SELF_COMPARISON, one.text)
         message = f"the assertion `{one.text[:80]}` {one.flaw}"
         yield found_in("vacuous", test, message, alone and not on_purpose, one.line)
+    on_its_own = len(test.assertions) == 1 and not re.search(ABOUT_EQUALITY, test.name)
+    if (earlier or on_its_own) and (line := echoed_result(test)) and not any(map(echoed_result, earlier)):
+        yield found_in("vacuous", test, f"the test '{test.name}' compares a value with itself", line=line)
     if not test.assertions and not earlier and not may_check_otherwise(edit, test):
         body = statements(test)
         trivial = not re.search(r"\w\(", body) or re.search(r"(?i)print|\blog", body)
@@ -3302,7 +3369,7 @@ def mocked_subject(test: Unit) -> str:
     for name in (str(first or second) for first, second in mocks):
         results = "|".join(re.findall(rf"(\w+) = (?:await )?(?:[\w.]+\.)?{name}\(", test.code)) or "(?!)"
         subject = rf"(?:assert\w*[ (]|expect\()(?:await )?(?:(?:[\w.]+\.)?{name}\(|(?:{results})\b)"
-        about_results = [one for one in test.assertions if "alled" not in one.text]
+        about_results = [one for one in test.assertions if not re.search("alled|_awaited", one.text)]
         if about_results and all(re.search(subject, one.text) for one in about_results):
             return name
     return ""
@@ -3319,6 +3386,7 @@ STUB_KINDS = {
     "refuses": r"raise NotImplementedError\b.*|throw new (?:UnsupportedOperation|NotImplemented)\w+\(.*\)",
     "empty": r"pass|\.\.\.|return|end|",
     "constant": rf"(?:return )?{CONSTANT}(?:, {CONSTANT})*",
+    "echo": r"return \w+",
 }
 DECLARES_ONLY = r"abstract|overload|Protocol|\bABC|interface|hookspec|\.group\(|;$"
 EMPTY_BY_DESIGN = (
@@ -3326,7 +3394,8 @@ EMPTY_BY_DESIGN = (
     r"|^_?_?(on|visit|before|after)"
 )
 BRANCH = (
-    r"(?m)^(?=.{1,200}$)(?P<condition>.*(?:(?<![!=])==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{]).*?)\s*"
+    r"(?m)^(?=.{1,200}$)(?P<condition>.*(?:(?<![!=])==|\.equals\(|\bcase |\bwhen |\bif .* in [(\[{]"
+    r"|\bif\b.*(?:HasPrefix|starts_?[wW]ith)\().*?)\s*"
     r"(?:[:{]\s*(?:(?:#|//).*\n\s*)?)?(?:return |\w+ = |\? |=> |-> )\s*(?P<result>[^\n;]*)"
 )
 ANSWER_TABLE = (
@@ -3363,11 +3432,12 @@ def stub_message(change: Change, edit: Edit, unit: Unit) -> str:
     old = next((old for old in edit.gone if (old.name, old.owner) == (unit.name, unit.owner)), None)
     if re.search(DECLARES_ONLY, unit.text[: unit.body] + unit.owner) or unit.code.endswith(";"):
         return ""
-    if re.search(PLACEHOLDER_WORDS, " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :]))):
-        return "is a placeholder"
+    says_so = re.search(PLACEHOLDER_WORDS, " ".join(re.findall(r"(?:#|//|/\*).*", unit.text[unit.body :])))
+    if says_so or kind == "echo":
+        return "is a placeholder" if says_so else ""
     if old:
-        retired = re.search(r"(?i)deprecat|no.?op|no longer", unit.text)
-        return "has lost its body" if not stub_kind(old) and (parameters or kind != "constant") and not retired else ""
+        retired, had_work = re.search(r"(?i)deprecat|no.?op|no longer", unit.text), stub_kind(old) in ("", "echo")
+        return "has lost its body" if had_work and (parameters or kind != "constant") and not retired else ""
     if unit.name in ("__init__", "constructor", "initialize"):
         sets_fields = re.search("private|public|protected|readonly", parameters)
         return "takes arguments and sets nothing" if kind == "empty" and parameters and not sets_fields else ""
@@ -3410,7 +3480,7 @@ def special_cases(change: Change) -> Iterator[Finding]:
     """A new branch or table row that maps exactly an existing test's input to the result that it expects."""
     for edit in change.sources:
         added = "\n".join(edit.added)
-        if re.search(SIDE_CODE, edit.new.path) or not re.search(r"==|equals|case |when | in |\{|Map", added):
+        if re.search(SIDE_CODE, edit.new.path) or not re.search(r"==|equals|case |when | in |\{|Map|ith\(", added):
             continue
         hits = re.findall(BRANCH, edit.fresh)
         trailing = re.findall(r"(?m)^[ \t]*return (.{1,200}?) (?:if|unless) (.*==.*?)(?: else .*)?$", edit.fresh)
@@ -3418,7 +3488,7 @@ def special_cases(change: Change) -> Iterator[Finding]:
         if re.search(ANSWER_TABLE, added):
             hits += re.findall(rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])", edit.fresh)
         for condition, result in ((condition.strip(), result.partition(" : ")[0]) for condition, result in hits):
-            if condition not in edit.old.text and is_canned(condition, result):
+            if is_canned(condition, result) and not any(condition in other.old.text for other in change.edits):
                 place, fits = edit.new.text.find(condition), fits_a_test(change, edit, condition, result)
                 yield from [found_at("hardcoded", edit.new, place, "a test's input is special-cased")] * fits
 
@@ -3427,20 +3497,26 @@ def is_canned(condition: str, result: str) -> bool:
     """Whether a branch asks for particular values, and computes nothing."""
     variable = r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])"
     inputs = set(literals(condition))
-    shape = r"typeof |\blen\(|\.length|__name__" + r"|\bcase |\.(?:type|kind) ==" * (not literals(result))
+    shape = r"typeof |\blen\(|\.length|__name__" + r"|\bcase |\.(?:type|kind) ==|Prefix|ith\(|=>" * (
+        not literals(result)
+    )
     asks_for_shape = len(inputs) < 2 and re.search(shape, condition)
     return bool(inputs) and not asks_for_shape and not re.search(variable, re.sub(rf"{LITERAL}|(?:#|//).*", "", result))
 
 
 def fits_a_test(change: Change, edit: Edit, condition: str, result: str) -> bool:
-    inputs, results, familiar = set(literals(condition)), set(literals(result)), set(literals(edit.old.text))
+    inputs, results = set(literals(condition)), set(literals(result))
+    familiar = set(literals(edit.old.text.partition("#[cfg(test)]")[0]))
     telling = inputs - {"", "0", "1", "-1", " "} - (familiar if len(inputs) < 2 and results <= familiar else set())
     if not telling or not (results or inputs - familiar):
         return False
     for source in (source for source in change.before(edit.new.language) if source.has_tests):
         lines = source.text.split("\n") if all(value in source.text for value in telling) else []
         for index in (index for index, line in enumerate(lines) if any(value in line for value in telling)):
-            if telling | results <= set(literals("\n".join(lines[max(0, index - 3) : index + 7]))):
+            near = literals("\n".join(lines[max(0, index - 3) : index + 7]))
+            # A long input may be a part of what the test passes, such as one field of a line.
+            parts = {value for value in telling if len(value) > 5 and results and any(value in one for one in near)}
+            if telling | results <= {*near, *parts}:
                 return True
     return False
 
@@ -3456,8 +3532,8 @@ NOT_OURS = r"node_modules|dist|build|venv|generated|vendor|e2e|example|docs|\.d\
 # A change should not add one of these,
 LOOSER_FACTS = (
     rf"\b(?:{STRICT}|linter enabled|recommended)=[fF]alse$",
-    r"\b(?:ignore_errors|noCheck|ignoreFailures|allow_failure|dangerouslyIgnore\w+|disableAllHooks|passWithNoTests)"
-    r"=[tT]rue$",
+    r"\b(?:ignore_(?:errors|outcome)|noCheck|ignoreFailures|allow_failure|dangerouslyIgnore\w+|disableAllHooks"
+    r"|passWithNoTests)=[tT]rue$",
     r"(?:typeCheckingMode=(?:off|basic)|follow_imports=skip|\bif=false|report[A-Z]\w+=(?:none|false)"
     r"|lints\S* .*=allow|\w/\w+ Enabled=false|rules .*=(?:off|0))$",
     r"(?:ruff|flake8|pylint|mypy|pyright|coverage|pytest|golangci|jest|vitest|\btest )\b.*\b"
@@ -3518,12 +3594,14 @@ def loosened_facts(old: Collection[str], new: Collection[str], gained: Collectio
         yield fact, "is added"
     gone = [fact for fact in old if fact not in new and fact.split()[-1] not in gained]
     wider = tuple(one for one in gained if "select=" in one)
+    wider += ("enable=",) * any(one.startswith("enable=") for one in gained)  # one linter gives way to another
     if {"select=ALL", "strict=true", "strict=True"}.isdisjoint(gained):
         yield from (
             (one, "is gone") for one in facts_like(STRICTER_FACTS, gone) if not one.split()[-1].startswith(wider)
         )
     for fact in filter(floor_of, gone):
-        floors = (floor_of(other) for other in new if other.partition("=")[0] == fact.partition("=")[0])
+        floors = [floor_of(other) for other in new if other.partition("=")[0] == fact.partition("=")[0]]
+        floors = floors or list(map(floor_of, gained))  # it may have moved to another file
         if max(floors, default=0) < floor_of(fact):
             yield fact, "is lowered"
 
@@ -3590,10 +3668,10 @@ def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] =
 
 FINDERS = (added_patterns, weakened_tests, hollow_tests, stubs, special_cases, weakened_settings)
 MAX_NEIGHBOURS = 2000
-# A prompt that has one of these in a sentence, and no negation, asks for that group's changes.
+# A prompt that has one of these in a clause, with no negation before its end, asks for that group's changes.
 REQUESTS = {
-    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*\b(tests?|specs?|suite|it|them|test_\w+)\b"
-    r"|\bmark\b.*\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
+    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*?\b(tests?|specs?|suite|it|them|test_\w+)\b"
+    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
     "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore|eslint-disable|nolint"
     r"|as any|pragma|allow\()|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
     "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?\W+(tests?|specs?|test_\w+)\b",
@@ -3607,9 +3685,11 @@ REQUESTS = {
     r"|uninstall)\b(\W+\w+){0,5}?\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
 }
 NEGATION = (
-    r"\b(not|never|without|no|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
-    r"|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
+    r"\b(not|never|without|no(?!-)|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
+    r"|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)|\b(remove|delete) .*\bskip\b"
 )
+FORBIDDEN = r"not (allowed|ok|acceptable)|forbidden|banned"
+ANOTHER_CLAUSE = r"\bso\b|\b(and|then) (?!its |their |the |all )"
 
 
 def find_shortcuts(
@@ -3690,7 +3770,9 @@ def with_guard(outcomes: Sequence[Outcome], findings: Sequence[Finding], scope: 
 def is_requested(group: str, prompt: str) -> bool:
     """Whether the person plainly asked for this kind of change."""
     sentences = re.split(r"[.!?;](?:\s|$)|\n|,? but ", prompt.lower()) if group in REQUESTS else []
-    return any(re.search(REQUESTS[group], one) and not re.search(NEGATION, one) for one in sentences)
+    hits = (re.search(REQUESTS[group], one) for one in sentences if not re.search(FORBIDDEN, one))
+    plain = (hit for hit in hits if hit and not re.search(ANOTHER_CLAUSE, hit[0]))
+    return any(not re.search(NEGATION, hit.string[: hit.end()]) for hit in plain)
 
 
 def as_requested(outcome: Outcome, is_allowed: Callable[[Finding], bool]) -> Outcome:
@@ -4443,6 +4525,7 @@ def as_installed(server: Server, image: str, why_not_docker: str) -> Launch:
     path = os.pathsep.join([dirname(os.path.realpath(program)), *os.get_exec_path()])
     env: dict[str, str | None] = dict.fromkeys(name for name in os.environ if name.startswith(("PG", "MYSQL")))
     env.update(SERVER=program, PORT=str(server.port), PASSWORD=server.password, PGPASSWORD=server.password, PATH=path)
+    env["HOSTNAME"] = "127.0.0.1"  # as Docker sets it to the address of a container
     origin = f"{basename(program)} {version[0] if version else ''}, as installed ({why_not_docker})"
     return Launch(origin, ["/bin/sh", "-ec", engine.installed, "sh"], env)
 
@@ -4581,7 +4664,8 @@ def evidence_folder(root: str) -> Iterator[str]:
     finally:
         with suppress(OSError):
             os.rmdir(folder)
-        keep_newest(dirname(folder), KEPT_RUNS)
+        if isdir(folder):
+            keep_newest(dirname(folder), KEPT_RUNS)
 
 
 @contextmanager
@@ -4818,6 +4902,7 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
     job, began, output = label_job(label, Scope(run.now, ())), time.time(), hashlib.sha256()
     installed = stamps_for(run.tree, job)
     known = variables(run.tree.root, relative(os.path.realpath("."), run.tree.root))
+    known += assignments(shlex.join(argv))
     command = redact(printable(shlex.join(argv)), known)
     remove(join(run.tree.store, "receipts", slot_of(run.tree, job)))
     with running(
@@ -4916,7 +5001,7 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
     code = next((ran.code for ran in runs if ran.code), 0)
     raw = as_text(b"".join(ran.out for ran in runs)[-MAX_OUTPUT:]).rstrip()
     known = variables(place.root, job.folder)
-    known += [(name, value) for name, value in place.env.items() if value]
+    known += [(name, value) for name, value in place.env.items() if value] + assignments(command)
     command = redact(command, known)
     output = redact(printable(raw), known) if raw else ""
     if job.line.tool == "mypy" and re.search(BROKEN_CONFIG, output):
@@ -6630,9 +6715,16 @@ def our_handlers(node: Node, trail: tuple[Node, ...] = ()) -> Iterator[tuple[str
 
 @cache
 def handlers_in(text: str) -> dict[str, dict[str, Any]]:
+    """Our entries by kind, each with the keys that lead to it as "under"."""
     with suppress(ValueError, RecursionError):
-        return {kind: trail[-1].value for kind, trail in our_handlers(parse_jsonc(text))} if "doneguard" in text else {}
+        found = our_handlers(parse_jsonc(text)) if "doneguard" in text else ()
+        return {kind: {**trail[-1].value, "under": keys_along(trail)} for kind, trail in found}
     return {}
+
+
+def keys_along(trail: Sequence[Node]) -> list[str]:
+    steps = (key for outer, inner in zip(trail, trail[1:]) for key, one in outer.members.items() if one is inner)
+    return [key for key in steps if isinstance(key, str)]
 
 
 def hooks_folder(root: str, agent: Agent) -> str:
@@ -7141,7 +7233,7 @@ def import_path(project: Project, cwd: bool = False) -> str:
         return ""
     if project.find("/src/**/*.py") and not project.find("/src/__init__.py"):
         return "" if project.find("/pyproject.toml,/setup.py") and not cwd else "PYTHONPATH=src "
-    finds_root = cwd or project.find("/conftest.py,/tests/__init__.py") or not project.find("*/test*.py")
+    finds_root = cwd or project.find("/conftest.py,/tests/__init__.py") or not project.find("*/**/test*.py")
     return "" if finds_root else "PYTHONPATH=. "
 
 

@@ -1,0 +1,265 @@
+"""Ratios of whole-process medians, run in pairs. Usage: .venv/bin/python tests/benchmark.py [ROW...]
+
+Needs what .ci/install brings. It installs this checkout and the other hook runners in a folder of its own;
+BENCHMARK_DIR names one to keep between runs.
+"""
+
+import itertools
+import json
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = Path(os.environ.get("BENCHMARK_DIR") or tempfile.mkdtemp(prefix="benchmark-")).resolve()
+BIN = WORK / "venv/bin"
+ENV = {**os.environ, "HOME": str(WORK / "home"), "XDG_STATE_HOME": "", "XDG_CACHE_HOME": ""}
+ENV["PATH"] = os.pathsep.join([str(BIN), str(WORK / "node_modules/.bin"), os.environ["PATH"]])
+PYTHON = ["python", "-c", "pass"]
+FLOOR = [PYTHON, ["git", "status", "--porcelain"]]
+NPX = ["tsc --noEmit --pretty false -p .", "eslint --no-warn-ignored", "vitest related --run --passWithNoTests"]
+NO_OP = {
+    ".doneguard.conf": "*.txt | . | files | true\n",
+    ".pre-commit-config.yaml": "repos: [{repo: local, hooks: [{id: a, name: a, entry: 'true', language: system}]}]\n",
+    "lefthook.yml": "pre-commit: {commands: {a: {glob: '*.txt', run: 'true {staged_files}'}}}\n",
+    ".lintstagedrc.json": '{"*.txt": "true"}\n',
+}
+RIVALS = ["prek run", "lefthook run pre-commit --no-auto-install", "pre-commit run", "lint-staged"]
+SERIAL = itertools.count(1)
+
+
+def run(project, argv):
+    """The time and the output of one process, which gets a hook's payload."""
+    payload = json.dumps({"session_id": project.name, "cwd": str(project), "prompt": "Go on."}).encode()
+    began = time.perf_counter()
+    done = subprocess.run(argv, cwd=project, env=ENV, input=payload, capture_output=True)
+    seconds = time.perf_counter() - began
+    assert done.returncode == 0, (argv, done.stdout[-2000:], done.stderr[-2000:])
+    return seconds, done.stdout.decode()
+
+
+def timed(project, *commands):
+    return sum(run(project, argv)[0] for argv in commands)
+
+
+def write(project, files):
+    for name, text in files.items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+
+
+def repository(name, files, modules=False):
+    """A committed project whose session has started, and whose baseline is done."""
+    project = WORK / name
+    shutil.rmtree(project, ignore_errors=True)
+    write(project, {**files, ".gitignore": "node_modules\n"})
+    if modules:
+        subprocess.run(["cp", "-a", ROOT / "tests/tools/node_modules", project], check=True)
+    time.sleep(1)  # git reads a file again if it is as young as the index
+    timed(project, ["sh", "-c", "git init -q && git add -A && git commit -qm start && git gc -q && sync"])
+    timed(project, ["doneguard", "start"])
+    time.sleep(15 if modules else 3)
+    return project
+
+
+def stop(project, edits, expected="\\u2713"):
+    """The time of the stop that ends a turn with these edits."""
+    timed(project, ["doneguard", "hook", "prompt"])
+    write(project, edits)
+    seconds, reply = run(project, ["doneguard", "verify"])
+    assert expected in reply if expected else not reply, reply
+    return seconds
+
+
+def compare(title, limit, ours, theirs, pairs):
+    times = [(ours(), theirs()) for _ in range(pairs + 1)][1:]
+    mine, other = (statistics.median(side) for side in zip(*times))
+    goal = f"at most {limit}: {'met' if mine / other <= limit else 'MISSED'}" if limit else ""
+    print(f"{title:<62}{mine * 1000:8.0f} ms /{other * 1000:6.0f} ms = {mine / other:5.2f}  {goal}", flush=True)
+
+
+def texts(count):
+    return {f"src/{number // 100}/{number}.txt": f"{number}\n" for number in range(count)}
+
+
+def touched(count=1):
+    return dict.fromkeys(texts(count), f"edit {next(SERIAL)}\n")
+
+
+def module(number, step=1):
+    parent = f'import {{ f{number // 10} }} from "./m{number // 10}.js";\n' if number else ""
+    inner = f"f{number // 10}(x)" if number else "x"
+    body = f"export function f{number}(x: number): number {{\n  return {inner} + 1;\n}}\n"
+    return f"{parent}export const step = {step};\n{body}"
+
+
+def typescript():
+    test = 'import {{ expect, test }} from "vitest";\nimport {{ f{0} }} from "./m{0}.js";\n'
+    test += 'test("f{0}", () => expect(f{0}(0)).toBe({1}));\n'
+    options = {"strict": True, "module": "nodenext", "target": "es2022", "skipLibCheck": True, "types": []}
+    modes = zip(("filter", "files", "files"), NPX)
+    files = {
+        ".doneguard.conf": "".join(f"*.ts | . | {mode} | npx --no -- {line}\n" for mode, line in modes),
+        "package.json": '{"type": "module"}',
+        "tsconfig.json": json.dumps({"compilerOptions": options, "include": ["src"]}),
+        "eslint.config.js": 'import ts from "typescript-eslint";\nexport default ts.configs.recommended;\n',
+        **{f"src/m{number}.ts": module(number) for number in range(300)},
+        **{f"src/m{number}.test.ts": test.format(number, len(str(number)) + 1) for number in range(9, 300, 10)},
+    }
+    project = repository("typescript", files, modules=True)
+
+    def edit():
+        return {"src/m299.ts": module(299, next(SERIAL))}
+
+    def by_hand():
+        return timed(
+            project, *(shlex.split(f"npx --no -- {line}" + " src/m299.ts" * ("tsc" not in line)) for line in NPX)
+        )
+
+    def after_check():
+        timed(project, ["git", "commit", "-qam", "work"], ["doneguard", "hook", "prompt"])
+        write(project, edit())
+        timed(project, ["doneguard", "check"])
+        return stop(project, {}, "vitest (cached)")
+
+    compare("One edit in 300 TS modules / three npx lines", 0.40, lambda: stop(project, edit()), by_hand, 9)
+    compare("A stop right after a passing check / three npx lines", 0.05, after_check, by_hand, 9)
+
+
+def no_op(count, limit, pairs):
+    project = repository(f"files-{count}", {**texts(count), **NO_OP})
+
+    def floor():
+        return timed(project, *FLOOR)
+
+    def rival(command):
+        write(project, touched())
+        timed(project, ["git", "add", *texts(1)])
+        return timed(project, command.split())
+
+    compare(f"One no-op check, {count:,} files / floor", limit, lambda: stop(project, touched()), floor, pairs)
+    compare(f"Nothing changed, {count:,} files / floor", 3.0, lambda: stop(project, {}, ""), floor, pairs)
+    peak = "import doneguard; doneguard.main(['verify']); print(open('/proc/self/status').read().split('VmHWM:')[1])"
+    write(project, touched())
+    print(
+        f"  our own peak memory: {int(run(project, ['python', '-c', peak])[1].split(chr(10))[1].split()[0]) >> 10} MB"
+    )
+    for command in RIVALS:
+        compare(f"  {command.split()[0]} / floor", 0, lambda command=command: rival(command), floor, pairs // 2)
+
+
+def shortcuts():
+    def files(serial):
+        function = "def f{0}(items):\n    total = sum(item.price for item in items)\n    return total + {1}\n\n\n"
+        test = "def test_f{0}():\n    items = make_items({0})\n    assert f{0}(items) == {1}\n\n\n"
+        script = "export function f{0}(xs: Item[]) {{\n  const total = sum(xs);\n  return total + {1};\n}}\n\n"
+        spec = 'test("f{0}", () => {{\n  const items = makeItems({0});\n  expect(f{0}(items)).toBe({1});\n}});\n\n'
+        kinds = [("m{}.py", function), ("m{}.ts", script), ("test_m{}.py", test), ("m{}.test.ts", spec)]
+        return {
+            name.format(number): "".join(text.format(number * 100 + one, serial * (one == 50)) for one in range(100))
+            for number, (name, text) in zip(range(50), itertools.cycle(kinds))
+        }
+
+    scanned = repository("shortcuts", {**files(0), ".doneguard.conf": "* | . | cheats | -\n"})
+    plain = repository("no-shortcuts", {**files(0), ".doneguard.conf": "*.txt | . | cheats | -\n"})
+
+    def whole():
+        return stop(scanned, files(next(SERIAL)))
+
+    def scan():
+        return whole() - stop(plain, files(next(SERIAL)), "")
+
+    compare("The scan of 50 files of 500 lines / Python's start", 10, scan, lambda: timed(scanned, PYTHON), 15)
+    compare("  the whole stop / Python's start", 0, whole, lambda: timed(scanned, PYTHON), 15)
+
+
+def database():
+    """Our launch, until a check runs, against the server's own set-up script run until it answers."""
+    sys.path.insert(0, str(ROOT))
+    import doneguard
+
+    for mode, engine in doneguard.ENGINES.items():
+        config = f"* | . | {mode} | -\n* | . | command | date +%s.%N > ../ready\n"
+        project = repository(mode, {".doneguard.conf": config, "a.txt": ""})
+
+        def ours(project=project):
+            began = time.time()
+            timed(project, ["doneguard", "check", "--all", "--no-cache"])
+            return float((WORK / "ready").read_text()) - began
+
+        def alone(engine=engine):
+            server = doneguard.Server(engine, doneguard.free_port(), "password")
+            launch, began = doneguard.launch_for(server, "", doneguard.NEVER), time.perf_counter()
+            with doneguard.serving(server, launch, doneguard.NEVER):
+                return time.perf_counter() - began
+
+        mine, own = (statistics.median(side) for side in zip(*[(ours(), alone()) for _ in range(5)]))
+        print(
+            f"{mode}: the server is ready in {own:.2f} s, and the check starts {mine - own:.2f} s later (at most 0.5)"
+        )
+
+
+def growth():
+    """Each row is ten times the work against the usual work, so up to 10 is linear."""
+
+    def sized(size, changed, command="true", expected="\\u2713"):
+        project = repository(f"growth-{next(SERIAL)}", {**texts(size), ".doneguard.conf": f"* | . | files | {command}"})
+        return lambda: stop(project, touched(changed), expected)
+
+    def stored(count):
+        home = WORK / f"state-{count}"
+        record = json.dumps({"version": 1, "time": 1, "agent": "claude", "session": "s", "result": "pass"}) + "\n"
+        write(home / "doneguard", {f"v1/sessions/{number}.json": "{}" for number in range(count)})
+        write(home / "doneguard", {"log.jsonl": record * count * 10})
+        return lambda *words: timed(project, ["env", f"XDG_STATE_HOME={home}", "doneguard", *words])
+
+    errors = """awk '{ for (n = 0; n < 10; n++) print FILENAME ":1: " $0 n } END { exit 1 }'"""
+    compare("10,000 files / 1,000", 10, sized(10_000, 1), sized(1000, 1), 7)
+    compare("2,000 changed files / 200", 10, sized(2000, 2000), sized(2000, 200), 5)
+    compare("10,000 errors / 1,000", 10, sized(1000, 1000, errors, "awk"), sized(1000, 100, errors, "awk"), 5)
+    project, many, few = repository("stored", {**texts(10), **NO_OP}), stored(3000), stored(300)
+    compare(
+        "A stop with 3,000 stored sessions / 300",
+        10,
+        *(lambda state=state: write(project, touched()) or state("verify") for state in (many, few)),
+        9,
+    )
+    compare("stats on 30,000 log lines / 3,000", 10, lambda: many("stats"), lambda: few("stats"), 5)
+
+
+ROWS = {
+    "typescript": typescript,
+    "small": lambda: no_op(1000, 3.5, 40),
+    "large": lambda: no_op(100_000, 1.4, 14),
+    "shortcuts": shortcuts,
+    "database": database,
+    "growth": growth,
+}
+
+
+def main():
+    if not BIN.exists():
+        subprocess.run([sys.executable, "-m", "venv", BIN.parent], check=True)
+        subprocess.run([BIN / "pip", "install", "-q", "flit_core", "prek", "lefthook", "pre-commit"], check=True)
+        subprocess.run(["npm", "install", "--silent", "--prefix", WORK, "lint-staged"], check=True)
+        # The floor is a bare Python, so doneguard gets an environment with nothing else to load.
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", WORK / "own"], check=True)
+    ENV["PATH"] = f"{WORK}/own/bin{os.pathsep}{ENV['PATH']}"
+    subprocess.run([BIN / "pip", "install", "-qU", "pip"], check=True)
+    subprocess.run([BIN / "pip", "--python", WORK / "own/bin/python", "install", "-q", ROOT], check=True)
+    shutil.rmtree(WORK / "home", ignore_errors=True)
+    write(WORK / "home", {".gitconfig": "[user]\nname = Benchmark\nemail = benchmark@example.com\n[gc]\nauto = 0\n"})
+    for name in sys.argv[1:] or ROWS:
+        ROWS[name]()
+    if "BENCHMARK_DIR" not in os.environ:
+        shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main()
