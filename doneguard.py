@@ -8,6 +8,7 @@ A hook starts on every turn, so patterns stay text until they are used, and a ra
 from __future__ import annotations
 
 import fcntl
+import gc
 import hashlib
 import json
 import os
@@ -25,17 +26,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import chain, islice
+from operator import itemgetter
 from os.path import basename, dirname, exists, isdir, isfile, join
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional, TypeVar
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import argparse
     import ast
     from contextlib import AbstractContextManager
+    from typing import Any, Literal, TypeVar
+
+    T = TypeVar("T")
 
 __version__ = "0.1.0"
-
-T = TypeVar("T")
 
 # --- Errors ---
 
@@ -55,6 +58,32 @@ def suggestion(word: str, valid: Iterable[str]) -> str:
     choices = list(valid)
     nearest = difflib.get_close_matches(word.lower(), choices, 1, 0.5)
     return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Choose from: {', '.join(choices)}."
+
+
+# --- Records ---
+
+if TYPE_CHECKING:
+    from typing import NamedTuple
+else:
+
+    class NamedTuple(tuple):
+        """The part of typing.NamedTuple that we use. That one compiles code for each field: a fifth of a whole stop."""
+
+        def __init_subclass__(cls) -> None:
+            cls._fields = tuple(cls.__annotations__)
+            cls._defaults = {name: vars(cls)[name] for name in cls._fields if name in vars(cls)}
+            for index, name in enumerate(cls._fields):
+                setattr(cls, name, property(itemgetter(index)))
+
+        def __new__(cls, *values: Any, **named: Any) -> Any:
+            rest = (named[name] if name in named else cls._defaults[name] for name in cls._fields[len(values) :])
+            return tuple.__new__(cls, (*values, *rest))
+
+        def _replace(self, **changes: Any) -> Any:
+            return tuple.__new__(type(self), map(changes.get, self._fields, self))
+
+        def _asdict(self) -> dict[str, Any]:
+            return dict(zip(self._fields, self))
 
 
 # --- Files ---
@@ -349,10 +378,9 @@ def json_delete(text: str, container: Node, member: Node) -> str:
 MAX_OUTPUT = 8 * MB
 MAX_ARGUMENTS = 100_000
 # What `git rev-parse --local-env-vars` lists. A test that inherits these from a git hook writes to the real repository.
-GIT_VARIABLES = (
-    r"GIT_(ALTERNATE_OBJECT_DIRECTORIES|CONFIG(_PARAMETERS|_COUNT)?|OBJECT_DIRECTORY|(COMMON_)?DIR|GRAFT_FILE"
-    r"|(IMPLICIT_)?WORK_TREE|INDEX_FILE|NO_REPLACE_OBJECTS|REPLACE_REF_BASE|(INTERNAL_SUPER_)?PREFIX|SHALLOW_FILE)"
-)
+GIT_VARIABLES = """GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_CONFIG GIT_CONFIG_PARAMETERS GIT_CONFIG_COUNT
+    GIT_DIR GIT_COMMON_DIR GIT_GRAFT_FILE GIT_WORK_TREE GIT_IMPLICIT_WORK_TREE GIT_INDEX_FILE GIT_NO_REPLACE_OBJECTS
+    GIT_REPLACE_REF_BASE GIT_PREFIX GIT_INTERNAL_SUPER_PREFIX GIT_SHALLOW_FILE GIT_OBJECT_DIRECTORY"""
 # Runs its arguments with no input, beside a watcher that ends the whole group when our end of a pipe closes.
 # The kernel closes it however we die, so even `kill -9` leaves nothing running.
 TETHER = """exec 3<&0 </dev/null
@@ -375,14 +403,10 @@ def spawn(argv: Sequence[str], cwd: str, env: Mapping[str, str | None], **option
 
     `env` is laid over ours, and None unsets a variable.
     """
-    ours = {name: value for name, value in os.environ.items() if name[:4] != "GIT_" or not is_git_variable(name)}
-    merged = {name: value for name, value in {**ours, **env}.items() if value is not None}
+    layers = {**os.environ, **dict.fromkeys(GIT_VARIABLES.split()), **env}
+    merged = {name: value for name, value in layers.items() if value is not None}
     options = {**dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL), **options}
     return subprocess.Popen(argv, cwd=cwd, env=merged, start_new_session=True, **options)
-
-
-def is_git_variable(name: str) -> bool:
-    return bool(re.fullmatch(GIT_VARIABLES, name))
 
 
 def number_from(variable: str, default: int) -> int:
@@ -2537,10 +2561,21 @@ def unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, i
     return opening.end(), closer_of(code, opening.start()) if opening[0] == "{" else opening.end()
 
 
-def headings(source: Source) -> dict[tuple[str, bool], tuple[re.Match[str], str]]:
+def changed_span(source: Source, same_start: int, same_end: int) -> tuple[int, int]:
+    """The top-level blocks that reach into a text between its unchanged start and end. A blank line parts them."""
+    code, start = source.code, same_start
+    while (start := code.rfind("\n\n", 0, start)) > 0 and not code[start + 2 : start + 3].isalpha():
+        start += 1
+    end = re.compile(r"\n\n(?=[a-z])").search(code, len(code) - same_end)
+    return max(0, start), end.start() if end else len(code)
+
+
+def headings(source: Source, start: int, end: int) -> dict[tuple[str, bool], tuple[re.Match[str], str]]:
     """Each function's heading and class, by the text up to its next sibling and by whether it runs as a test."""
     syntax, has_tests = SYNTAXES[source.language], source.has_tests
-    found = list(re.finditer(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading})", source.code)) if syntax.heading else []
+    found = list(
+        re.compile(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading or '(?!)'})").finditer(source.code, start, end)
+    )
     depths = [len(heading["indent"]) for heading in found]
     sections, is_test = {}, re.compile(syntax.is_test).search
     enclosing: list[tuple[int, str]] = []
@@ -2551,7 +2586,7 @@ def headings(source: Source) -> dict[tuple[str, bool], tuple[re.Match[str], str]
         after = index + 1
         while after < len(found) and depths[after] > depth:
             after += 1
-        text = source.text[heading.start() : found[after].start() if after < len(found) else None].rstrip()
+        text = source.text[heading.start() : found[after].start() if after < len(found) else end].rstrip()
         enclosing.append((depth, text[:400].partition("\n")[0]))
         if heading.lastgroup != "owner":
             collected = source.language != "py" or not owner or re.match(r"\s*class (Test|\w+\(.*\w)", owner)
@@ -2568,11 +2603,13 @@ def read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool)
     return Unit(source.path, name, source.text.count("\n", 0, start) + 1, text, code, body - start, owner, is_test)
 
 
-def changed_units(old: Source, new: Source) -> tuple[list[Unit], list[Unit]]:
+def changed_units(old: Source, new: Source, same: tuple[int, int] = (0, 0)) -> tuple[list[Unit], list[Unit]]:
     """The functions that only one of two versions has. Only these are read, which keeps a large file cheap."""
     if any(source.language and source.code.count("{") - source.code.count("}") > 20 for source in (old, new)):
         raise SyntaxError("its braces are far from closed")
-    before, after = (headings(source) if source.language and source.text else {} for source in (old, new))
+    before, after = (
+        headings(one, *changed_span(one, *same)) if one.language and one.text else {} for one in (old, new)
+    )
     gone = [read_unit(old, *before[key], key[1]) for key in before if key not in after]
     came = [read_unit(new, *after[key], key[1]) for key in after if key not in before]
     return without_twins(gone, came), without_twins(came, gone)
@@ -2739,7 +2776,7 @@ GENERATED_HEADER = r"(?i)@generated|do not (?:edit|modify)|auto-?generated|code 
 SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*|typing_\w+)/"
 MAY_BE_STUB = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
 COMMENT_START = r"#(?!\[)|//|/?\*"
-Versions = Mapping[str, tuple[Optional[bytes], Optional[bytes]]]  # old and new; b"" is absent, None unreadable
+Versions = Mapping[str, "tuple[bytes | None, bytes | None]"]  # old and new; b"" is absent, None unreadable
 
 
 class Edit(NamedTuple):
@@ -2750,6 +2787,7 @@ class Edit(NamedTuple):
     added: list[str]
     removed: list[str]
     fresh: str
+    same: tuple[int, int]  # how many characters at its start and at its end are surely unchanged
     gone: Sequence[Unit] = ()
     came: Sequence[Unit] = ()
 
@@ -2792,11 +2830,12 @@ def edit_of(old: Source, new: Source) -> Edit:
     before, after = old.text.split("\n"), new.text.split("\n")
     start, end = len(os.path.commonprefix([before, after])), len(os.path.commonprefix([before[::-1], after[::-1]]))
     start, end = max(0, start - 4), max(0, min(end, len(before) - start, len(after) - start) - 4)
+    same = len("\n".join(after[:start])), len("\n".join(after[len(after) - end :]))
     before, after = before[start : len(before) - end], after[start : len(after) - end]
     pairs = set(zip(["", *before], before))
     touched = [index for index, pair in enumerate(zip(["", *after], after)) if pair not in pairs]
     near = sorted({line for index in touched for line in range(max(0, index - 3), min(len(after), index + 4))})
-    return Edit(old, new, *line_changes(before, after), "".join(after[line] + "\n" for line in near))
+    return Edit(old, new, *line_changes(before, after), "".join(after[line] + "\n" for line in near), same)
 
 
 def unreadable(data: bytes | None) -> str:
@@ -2818,7 +2857,7 @@ def read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[Edit | N
     if not may_hold_tests and not edit.removed[1:] and not re.search(MAY_BE_STUB, "\n".join(edit.added)):
         return edit, ""
     try:
-        gone, came = changed_units(edit.old, edit.new)
+        gone, came = changed_units(edit.old, edit.new, edit.same)
         return edit._replace(gone=with_assertions(edit.old, gone), came=with_assertions(edit.new, came)), ""
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return edit, "its tests do not parse"
@@ -3209,7 +3248,8 @@ def was_duplicate(change: Change, test: Unit) -> bool:
 
 def removed_test(change: Change, test: Unit, blocks: bool) -> Finding:
     edit = next(edit for edit in change.edits if edit.old.path == test.path)
-    if re.search(rf"(?m)(?:^\s*(?:#|//|/\*)|/\*\s+).*{re.escape(test.name)}", "\n".join(edit.added)):
+    places = (match.start() for match in re.finditer(re.escape(test.name or "\0"), edit.new.text))
+    if any(edit.new.code[place] == "¬" for place in places):
         return found_in("skips", test, f"the test '{test.name}' is commented out", blocks)
     old_names = {unit.name for unit in edit.gone}
     successors = (unit for unit in edit.came if unit.is_test and unit.name not in old_names)
@@ -6095,7 +6135,7 @@ def stop_lines(watch: Watch, turn: Scope, keeps_lost: bool) -> tuple[list[Line],
 def check_turn(event: Event, run: Run, watch: Watch, scope_since: Callable[[str], Scope]) -> list[Outcome]:
     """Run the checks of a stop. What the person's prompt asked for is no shortcut."""
     turn = scope_since(watch.turn)
-    asked = is_requested("guardrails", watch.prompt) and bool(re.search("(?i)doneguard", watch.prompt))
+    asked = "doneguard" in watch.prompt.lower() and is_requested("guardrails", watch.prompt)
     lines, about_config = stop_lines(watch, turn, keeps_lost=not asked)
     end_baseline(run.tree)
 
@@ -8490,6 +8530,7 @@ def complain(cause: str, code: int) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.freeze()  # what has been loaded is never garbage, and the exit need not look at it
     words = list(sys.argv[1:] if argv is None else argv)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, interrupt)

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import shlex
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 DONEGUARD = Path(__file__).resolve().parent.parent / "doneguard.py"
@@ -60,6 +62,11 @@ def finish(project: Path, action: str, files: dict[str, str]) -> bool:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--pause", type=float, default=0, metavar="SECONDS", help="wait before each of the agent's edits"
+    )
+    pause = parser.parse_args().pause
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch, "shop").resolve()
         project.mkdir()
@@ -70,7 +77,9 @@ def main() -> int:
         hook(project, "start")
         hook(project, "hook", "prompt", prompt="Simplify total() in cart.py.")
         say("you", 35, "Simplify total() in cart.py.")
+        time.sleep(pause)
         broken = finish(project, "Rewrites total()", {"cart.py": CART.format("sum(prices) - discount")})
+        time.sleep(2 * pause)
         fixed = finish(project, "Fixes the bug", {"cart.py": CART.format("sum(prices) * (100 - discount) // 100")})
     return 0 if fixed and not broken else 1
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -308,3 +309,46 @@ def test_a_hook_whose_path_lacks_git_still_checks(started, tmp_path):
         session="s2", env={"PATH": f"{tmp_path}/bin"}
     )
     assert "✗ c" in started.write(BAD).blocked(session="s2", env={"PATH": f"{tmp_path}/bin"})
+
+
+DATABASE, TESTS = "* | . | redis=no-such-image | -\n", "* | . | command name=tests | touch ../reached\n"
+OTHER = "* | . | command name=other | true\n"
+
+
+@pytest.mark.parametrize(
+    "edited", [TESTS.replace("touch", "touch -a") + OTHER, OTHER + DATABASE], ids=["database removed", "reordered"]
+)
+def test_a_check_stays_below_its_database_in_the_turn_that_edits_the_config(repo, tmp_path, edited):
+    repo.commit({CONFIG: DATABASE + TESTS + OTHER}).start()
+    repo.prompt()
+    repo.write({CONFIG: edited}).stop(env={"DOCKER_HOST": f"unix://{tmp_path}/no-engine"})
+    assert not (tmp_path / "reached").exists()
+
+
+def test_narrowing_a_line_that_had_only_exclusions_weakens_it(linted):
+    linted.commit({CONFIG: "!*.py,!.* | . | files name=lint | python3 lint.py\n"}).start()
+    linted.prompt()
+    linted.write({CONFIG: "*.md,!*.py,!.* | . | files name=lint | python3 lint.py\n", "a.txt": "BAD\n"})
+    assert "a.txt:1: BAD" in linted.blocked()
+
+
+def test_a_call_that_overlaps_a_pass_does_not_share_it_after_an_edit(linted, home):
+    wait = f"touch {home}/checked; until [ -e {home}/go ]; do sleep 0.05; done"
+    linted.commit({CONFIG: f"*.txt | . | files name=lint | python3 lint.py {{files}} || exit; {wait}\n"})
+    (home / "payload").write_text(json.dumps({"session_id": "s1", "cwd": str(linted.root)}))
+
+    def launch():
+        with open(home / "payload") as stdin:
+            return subprocess.Popen(["doneguard", "verify"], stdin=stdin, stdout=subprocess.PIPE, text=True)
+
+    linted.write({"a.txt": "better\n"})
+    first = launch()
+    wait_for((home / "checked").exists)
+    (fired,) = state().glob("*/trees/*/fired/claude")
+    fired.unlink()
+    linted.write({"b.txt": "BAD\n"})
+    second = launch()
+    wait_for(fired.exists)
+    (home / "go").touch()
+    assert "✓" in json.loads(first.communicate()[0])["systemMessage"]
+    assert "b.txt:1: BAD" in second.communicate()[0]

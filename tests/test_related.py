@@ -293,3 +293,10 @@ def test_a_workspace_also_tests_the_packages_that_depend_on_a_changed_one(repo, 
         repo.write({f"packages/{name}/{path}": text for path, text in files.items()})
     repo.commit()
     assert ran(change)[1] == expected
+
+
+def test_prose_that_pytest_collects_is_tested(repo):
+    settings = "[pytest]\naddopts = --doctest-glob=*.md\n"
+    config = "* | . | tests | python3 -m pytest -q {tests}\n"
+    repo.commit({".doneguard.conf": config, "pytest.ini": settings, "README.md": ">>> 1 + 1\n2\n"})
+    assert repo.write({"README.md": ">>> 1 + 1\n3\n"}).check()["pytest"]["status"] == "failed"

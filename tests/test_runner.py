@@ -2,6 +2,7 @@
 
 import fcntl
 
+import conftest
 import pytest
 from conftest import state, wait_for
 
@@ -231,3 +232,45 @@ def test_old_errors_are_known_without_git(folder):
     folder.write({".doneguard.conf": config, "lint.py": LINT, "old.txt": OLD}).start()
     reason = folder.write({"a.txt": "BAD berry\n"}).blocked()
     assert "BAD berry" in reason and "BAD apple" not in reason
+
+
+def with_old_error(project, command, files=None):
+    """A whole-project linter, and an error of its own in a file that no test touches."""
+    config = f"* | . | filter name=lint | {command}\n"
+    return project.commit({".doneguard.conf": config, "lint.py": conftest.LINT, "old.txt": "BAD\n", **(files or {})})
+
+
+def test_a_new_error_in_a_file_without_an_ending_is_not_hidden_by_an_old_one(repo):
+    with_old_error(repo, "python3 lint.py old.txt bin/deploy", {"bin/deploy": "fine\n"})
+    lint = repo.write({"bin/deploy": "BAD\n"}).check()["lint"]
+    assert (lint["status"], lint["output"]) == ("failed", "bin/deploy:1: BAD")
+
+
+def test_a_new_error_counts_when_its_path_holds_a_secret(repo):
+    files = {".env": "DB_PASSWORD=book_shop\n", "book_shop/a.txt": "fine\n"}
+    with_old_error(repo, "python3 lint.py old.txt book_shop/a.txt", files)
+    lint = repo.write({"book_shop/a.txt": "BAD\n"}).check()["lint"]
+    assert (lint["status"], lint["output"]) == ("failed", "[redacted]/a.txt:1: BAD")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param("make -s lint", marks=pytest.mark.needs("make")), "python3 lint.py old.txt&&python3 lint.py a.txt"],
+)
+def test_steps_that_an_old_error_cuts_short_have_not_passed(repo, command):
+    makefile = b"lint:\n\tpython3 lint.py old.txt\n\tpython3 lint.py a.txt\n"
+    with_old_error(repo, command, {"Makefile": makefile, "a.txt": "fine\n"})
+    assert repo.write({"a.txt": "BAD\n"}).check()["lint"]["status"] == "skipped"
+
+
+def test_a_command_that_leaves_the_copy_cannot_show_that_an_error_is_old(repo):
+    with_old_error(repo, f"cd {repo.root} && python3 lint.py a.txt", {"a.txt": "fine\n"})
+    assert repo.write({"a.txt": "BAD\n"}).check("--base", "main")["lint"]["status"] == "failed"
+
+
+def test_a_failing_test_that_prints_the_words_for_a_missing_tool_has_failed(repo):
+    test = "import shell\ndef test_run():\n    assert shell.run('ls') == 0\n"
+    config = "*.py | . | tests | python3 -m pytest -q {tests}\n"
+    repo.commit({".doneguard.conf": config, "test_shell.py": test, "shell.py": "def run(name):\n    return 0\n"})
+    repo.write({"shell.py": "def run(name):\n    print(f'Command not found: {name}')\n    return 1\n"})
+    assert repo.check()["pytest"]["status"] == "failed"
