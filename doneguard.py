@@ -1498,7 +1498,7 @@ class Problem(NamedTuple):
 
     @property
     def heading(self) -> str:
-        return self.text.strip().partition("\n")[0]
+        return self.text.strip().partition("\n")[0].rstrip(" ─")
 
 
 class Finding(NamedTuple):

@@ -3,7 +3,7 @@ Output demo/demo.gif
 Set Shell bash
 Set FontSize 14
 Set Width 1000
-Set Height 720
+Set Height 640
 Set Padding 16
 Set Framerate 12
 Type "python3 demo/run.py --pause 2.5"
