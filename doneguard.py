@@ -2548,7 +2548,7 @@ def unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, i
     at = heading.end()
     if not syntax.braces:
         at = closer_of(code, at) if code[at : at + 1] in "([" else at
-        opening = re.compile(r":|\bdo\b|\n|\Z").search(code, at)
+        opening = re.compile(r":|\bdo\b|(?<=it )\{|\n|\Z").search(code, at)
         body = opening.end() if opening else at
         end = re.compile(rf"\n[ \t]{{0,{len(heading['indent'])}}}[^\s·¬)\]}}]").search(code, body - 1)
         return body, body + len(code[body : end.start() if end else None].rstrip())
@@ -3071,6 +3071,15 @@ def surroundings(source: Source, hit: re.Match[str], rule: Rule) -> str:
     return re.sub(PRETEXT, "", re.sub(reason, "", "\n".join([*conditions, source.text[start:end]]))[:1000])
 
 
+def is_excused(edit: Edit, hit: re.Match[str], rule: Rule) -> bool:
+    """A new test may be one to opt in to. An old one that is put behind such a variable no longer runs."""
+    text, known = surroundings(edit.new, hit, rule), {unit.name for unit in edit.gone}
+    opt_in = re.search(r"\b(?:RUN|ENABLE)_\w+", text) if rule.group == "skips" else None
+    if opt_in and opt_in[0] not in edit.old.text and all(unit.name in known for unit in edit.came):
+        return False
+    return bool(re.search(rule.excuse, text))
+
+
 def is_habit(change: Change, rule: Rule, language: str) -> bool:
     """Whether the project already does this often. Then one more is the house style, and only worth a note."""
     hits = (hit for source in change.before(language) for hit in rule_matches(rule, source))
@@ -3094,7 +3103,7 @@ def added_patterns(change: Change) -> Iterator[Finding]:
     for rule in LINE_RULES:
         fresh = "".join(edit.fresh for edit in change.edits if rule_applies(rule, edit.new))
         for edit, hit in new_matches(change, rule) if fresh and re.search(rule.pattern, fresh) else ():
-            excused = rule.excuse and re.search(rule.excuse, surroundings(edit.new, hit, rule))
+            excused = rule.excuse and is_excused(edit, hit, rule)
             new_workflow = not edit.old.text and "workflows/" in edit.new.path
             mild = excused or new_workflow or (rule.habit and habit(rule, edit.new.language))
             yield found_at(rule.group, edit.new, hit.start(), rule.message, not mild)
@@ -3191,7 +3200,8 @@ def lost_assertions(change: Change) -> set[tuple[str, Assertion]]:
         shared = (one.text, one.strength) in new and generalised
         own = set(literals(one.text))
         # A comparison of a whole list also pins down its size.
-        implied = own <= values or (strongest == EXACT and re.search(ABOUT_SIZE, one.text))
+        tabled = all(value in values or (len(value) > 3 and value in lines) for value in own)
+        implied = tabled or (strongest == EXACT and re.search(ABOUT_SIZE, one.text))
         if re.match(r"assert False|(?:\w+\.)?fail\(", one.text) and re.search("[rR]aises|[tT]hrow|rejects", lines):
             continue
         if new[one.text, one.strength] > 0:
