@@ -1995,6 +1995,13 @@ def parse_tests(output: str, root: str, folder: str) -> list[Problem]:
     return compiled + list({(problem.path, problem.message): problem for problem in found}.values())
 
 
+def parse_crash(output: str, root: str) -> list[Problem]:
+    """An exception that ended a tool, known by the end of its output without the places of its stack frames."""
+    raised = re.findall(r"(?m)^(?:E +)?((?:[\w.]*Error|[\w.]*Exception|(?:\w+\.)+[A-Z]\w+)\b.*)", output[-4000:])
+    said = re.sub(r'(?m)^(?:\s+(?:at |File ").*|\S+:\d+: in .*)$', "", output).strip()
+    return [Problem("", 0, normalised(said[-1500:], root), f"{raised[-1]}\n{output[-4000:]}", True)] if raised else []
+
+
 def jest_file(output: str, place: int) -> str:
     start = output.rfind("FAIL ", 0, place)
     name = re.compile(r"FAIL (?:\S+ )??(\S+\.\w+)(?: \(|$)", re.M).match(output, start) if start >= 0 else None
@@ -2348,7 +2355,7 @@ REGEX_LITERAL = (
 )
 LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
 JS_FUNCTION = (
-    r"(?P<test>[xf]?(?:it|test|specify)(?!\.(?:describe|before|after|use|step|extend|set))(?:\.\w+)*)(?=\s*[(`])"
+    r"(?P<test>[xf]?(?:it|test|specify)(?!\.(?:describe|before|after|use|step|extend|set))(?:\.\w+)*)(?=\s*[(·])"
     r"|(?:(?:export|default|async|static|public|private|protected|override) +)*(?:function\*? *|(?:const|let) +)?"
     r"(?!(?:if|for|while|switch|catch|return|describe|with)\b)(?P<name>[\w$]+)"
     r"(?=(?: *= *(?:async *)?(?:function *)?)?(?:<[^\n(]*>)?\((?:[^()]|\([^()]*\)){0,600}\)"
@@ -3472,7 +3479,7 @@ def stubs(change: Change) -> Iterator[Finding]:
         for unit in (unit for unit in edit.came if not unit.is_test and (unit.name, statements(unit)) not in moved):
             if unit.name and stub_kind(unit) and (message := stub_message(change, edit, unit)):
                 yield found_in("stubs", unit, f"{unit.name}() {message}")
-        yield from todos(edit)
+        yield from todos(change, edit)
         yield from dropped_errors(edit)
 
 
@@ -3506,7 +3513,7 @@ def is_empty_by_design(change: Change, edit: Edit, unit: Unit) -> bool:
     return sum(len(re.findall(heading, source.text)) for source in sources if unit.name in source.text) > 1
 
 
-def todos(edit: Edit) -> Iterator[Finding]:
+def todos(change: Change, edit: Edit) -> Iterator[Finding]:
     """A new TODO is a note, unless it takes the place of code or says that the work is not done."""
     idle = rf"{COMMENT_START}|pass$|(?:return )?(?:{CONSTANT}|\w+);?(?: *(?:#|//).*)?$|\W*$"
     for line in (line for line in edit.added if re.search(r"(?:#|//|/\*) *(?:TODO|FIXME|XXX)\b", line)):
@@ -3514,7 +3521,7 @@ def todos(edit: Edit) -> Iterator[Finding]:
         had_work = not all(re.match(rf"{COMMENT_START}|\W*$|import |from ", old) for old in edit.removed)
         replaces = had_work and len(edit.added) < 6 and all(re.match(idle, new) for new in edit.added)
         blocks = replaces or re.search(r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line)
-        if line not in edit.old.text and edit.new.code[place + len(line) - 1] == "¬":
+        if edit.new.code[place + len(line) - 1] == "¬" and not any(line in one.old.text for one in change.edits):
             yield found_at("stubs", edit.new, place, "a TODO stands in for the work", blocks)
 
 
@@ -3684,7 +3691,8 @@ def dropped_steps(change: Change, edit: Edit) -> Iterator[Finding]:
     """A check that a script or a workflow no longer runs."""
     if re.search(rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{TEST_APPS}", edit.old.path):
         return
-    before = checks_run_by(edit.old)
+    broken = edit.new.path.endswith(".json") and edit.new.text and not jsonc_object(edit.new.text)
+    before = set() if broken else checks_run_by(edit.old)
     for name in sorted(before - checks_run_by(edit.new)):
         lines = "\n".join(line for other in change.edits for line in other.added if line[0] != "#")
         added = set(re.findall(CHECK_COMMAND, lines))
@@ -3703,6 +3711,21 @@ def excused_steps(edit: Edit) -> Iterator[Finding]:
             yield found_at("guardrails", edit.new, hit.start(), "a failing check no longer fails the job", not optional)
 
 
+def misdirected_runners(change: Change) -> Iterator[Finding]:
+    """A runner that is newly told to look for tests only where there are none."""
+    listing = r"(?:\btest: *\{[^{}]*?\binclude|\btestMatch)['\"]?: *\[([^]()]*)\]"
+    for edit in (edit for edit in change.edits if edit.new.is_settings):
+        hits = list(re.finditer(listing, edit.new.text))
+        if all(hit[1] in edit.old.text for hit in hits):
+            continue
+        globs = (glob.removeprefix("<rootDir>/").removeprefix("./") for hit in hits for glob in literals(hit[1]))
+        sources = (*change.untouched(JS_ENDINGS), *(other.new for other in change.edits))
+        tests = [one.path for one in sources if one.has_tests and is_under(one.path, dirname(edit.new.path))]
+        wanted = tuple(f"**/{glob}" for glob in globs)
+        if tests and not any(matches(wanted, path) for path in tests):
+            yield found_at("guardrails", edit.new, hits[0].start(1), "the runner no longer finds any of the tests")
+
+
 def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] = ()) -> list[Finding]:
     """Checks and hooks of ours that were removed or weakened. No config line can switch these off."""
     lost: list[Line] = []
@@ -3716,7 +3739,7 @@ def guard_findings(old_config: str, new_config: str, lost_hooks: Iterable[str] =
 
 # --- Shortcut scan ---
 
-FINDERS = (added_patterns, weakened_tests, hollow_tests, stubs, special_cases, weakened_settings)
+FINDERS = (added_patterns, weakened_tests, hollow_tests, stubs, special_cases, weakened_settings, misdirected_runners)
 MAX_NEIGHBOURS = 2000
 # A prompt that has one of these in a clause, with no negation before its end, asks for that group's changes.
 REQUESTS = {
@@ -3995,7 +4018,7 @@ TOOLS = {
     ),
     "playwright": Tool(after="playwright +test", lane="browser"),
     "unittest": UNITTEST,
-    "manage.py": UNITTEST._replace(everything=()),
+    **dict.fromkeys(("manage.py", "django"), UNITTEST._replace(everything=())),
     "go vet": Tool(GO),
     "go test": Tool(GO, everything=("./...",)),
     "cargo check": CARGO,
@@ -4861,7 +4884,7 @@ def leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> N
         undisturbed=is_undisturbed(run, job, run.now.time, began) if run.deadline == NEVER else None,
         files=job.files,
         whole=job.whole,
-        old=job.scope.old.key,
+        old=save_snapshot(tree, job.scope.old),
         reason=outcome.reason,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
@@ -4881,22 +4904,35 @@ def is_fresh(run: Run, job: Job, receipt: Receipt) -> bool:
     return receipt.undisturbed or is_undisturbed(run, job, float(scanned), float(scanned))
 
 
+def has_same_old_state(tree: Tree, job: Job, receipt: Receipt) -> bool:
+    """By content: a mark and the commit that was made of it are the same state."""
+    ours = job.scope.old
+    if receipt.old.startswith(ours.key):
+        return True
+    theirs = load_snapshot(tree, receipt.old)
+    if not theirs or theirs.head == ours.head or not has_commit(tree.top, theirs.head):
+        return False
+    paths = {*ours.files, *theirs.files, *tree.local(commit_diff(tree.top, theirs.head, ours.head))}
+    return versions_at(tree, theirs, paths) == versions_at(tree, ours, paths)
+
+
 def reused(run: Run, job: Job) -> Outcome | None:
     """The outcome of a fresh pass of this very question."""
     receipt = read_receipt(run.tree, slot_of(run.tree, job)) if run.reuse else None
     if not receipt or receipt.status != PASSED or (job.line.mode == "cheats" and receipt.reason):
         return None
-    same = (tuple(receipt.files), receipt.whole, receipt.old) == (job.files, job.whole, job.scope.old.key)
-    if same and 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600) and is_fresh(run, job, receipt):
+    same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
+    recent = 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600)
+    if same and recent and is_fresh(run, job, receipt) and has_same_old_state(run.tree, job, receipt):
         return Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command, cached=True)
     return None
 
 
-def covers(receipt: Receipt, job: Job) -> bool:
+def covers(tree: Tree, receipt: Receipt, job: Job) -> bool:
     """Whether a run answered at least this job's question. One that excused old errors holds for its old state."""
     same_call = job.line.mode in ("receipt", "filter", "command", "e2e") and receipt.code == 0
     wide_enough = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
-    return same_call or (wide_enough and (not receipt.code or receipt.old == job.scope.old.key))
+    return same_call or (wide_enough and (not receipt.code or has_same_old_state(tree, job, receipt)))
 
 
 def standing(run: Run, job: Job) -> str:
@@ -4909,7 +4945,7 @@ def standing(run: Run, job: Job) -> str:
         return STALE
     if receipt.status not in HAS_PASSED:
         return receipt.status
-    return FRESH if covers(receipt, job) else MISSING
+    return FRESH if covers(run.tree, receipt, job) else MISSING
 
 
 def capture_hint(tree: Tree, job: Job) -> str:
@@ -4986,6 +5022,7 @@ class Attempt(NamedTuple):
     partial: bool
     command: str
     evidence: str = ""
+    crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
 
 
 def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
@@ -5058,7 +5095,7 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
         code = code or 1
     if not code:
         return Attempt(0, output, [], False, command)
-    output = with_short_lines(output, place.root)
+    whole, output = output, with_short_lines(output, place.root)
     if job.line.mode == "e2e":
         check_browser(job.line, output)
     if is_test_line(job.line):
@@ -5070,7 +5107,9 @@ def read_runs(job: Job, place: Place, runs: Sequence[Ran], command: str) -> Atte
     crashed = code < 0 or code > 128 or sum(len(ran.out) for ran in runs) >= MAX_OUTPUT
     misconfigured = any(not one.is_test and one.path.endswith(SETTINGS_ENDINGS) for one in problems)
     hidden = stopped_early(output) or misconfigured or "&&" in tool_call(job.line.command)
-    return Attempt(code, output, [] if crashed else problems, hidden, command)
+    crash = [] if problems or crashed else parse_crash(output, place.root)
+    shown = whole if len(whole) < MB else output
+    return Attempt(code, shown, [] if crashed else problems, hidden or bool(crash), command, crash=crash)
 
 
 def check_installed(job: Job, code: int, output: str) -> None:
@@ -5091,7 +5130,7 @@ def baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
 
 
 def baseline_record(done: Attempt) -> dict[str, Any]:
-    problems = [[problem.path, problem.message] for problem in done.problems]
+    problems = [[problem.path, problem.message] for problem in (*done.problems, *done.crash)]
     return {"problems": problems, "partial": bool(done.code and (done.partial or not problems))}
 
 
@@ -5112,8 +5151,8 @@ def old_problems(
         return {"problems": []}
     try:
         done = copy(asked)
-        proven = [one for one in done.problems if not misses_ignored_file(tree.root, job.folder, one)]
-        record = baseline_record(done._replace(problems=proven))
+        proven = [one for one in (*done.problems, *done.crash) if not misses_ignored_file(tree.root, job.folder, one)]
+        record = baseline_record(done._replace(problems=proven, crash=()))
     except (Unavailable, UserError, OSError) as error:
         return {"problems": [], "unknown": str(error)}
     keep(path, record)
@@ -5135,11 +5174,11 @@ def attempt_on(run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], cal
 def judge(run: Run, job: Job, call: Call, done: Attempt, above: Sequence[Job]) -> Outcome:
     """Sort a failure's problems into new and old. What can't be shown to be old is new."""
     failed = Outcome(job, FAILED, "", done.output, code=done.code, new=done.problems, command=done.command)
-    if not done.problems or job.line.mode in ("command", *DATABASE_MODES):
+    if not (done.problems or done.crash) or job.line.mode in ("command", *DATABASE_MODES):
         return failed._replace(reason="" if done.problems else f"exit code {done.code}")
     renamed = renames(run.tree, job.scope.old, job.scope.changed)
     before = old_problems(run, job, call, renamed, partial(attempt_on, run, job, job.scope.old, above))
-    new, old = split_by_age(done.problems, before["problems"], renamed)
+    new, old = split_by_age(done.problems or done.crash, before["problems"], renamed)
     touched = set(job.scope.changed)
     near = [problem for problem in old if problem.is_test or problem.path in touched]
     if new:
@@ -5204,6 +5243,17 @@ def place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> Place:
     return Place(tree.root, env) if tree.root == tree.origin else copy_place(tree, job, tree.root, env)
 
 
+def manifest_fault(tree: Tree, job: Job) -> str:
+    """Why a changed package.json above a job is no JSON. Some tools pass over such a file, and some hang on it."""
+    above = (join(folder, "package.json") for folder in upward(job.folder) if tool_of(job.line).language is JS)
+    for path in (path for path in above if path in job.scope.changed and isfile(join(tree.root, path))):
+        try:
+            json.loads(read_text(tree.root, path))
+        except ValueError as error:
+            return f"{path} is not valid JSON: {error}"
+    return ""
+
+
 def outcome_of(run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]], above: Sequence[Job]) -> Outcome:
     """`env_for` is called only when there is something to run, because it starts the databases above the job."""
     try:
@@ -5211,6 +5261,8 @@ def outcome_of(run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None
             return scan_job(run, job)
         if job.line.command == "-":
             return Outcome(job, PASSED)
+        if fault := manifest_fault(run.tree, job):
+            return Outcome(job, FAILED, "its manifest can't be read", fault)
         call = call_for(run.tree, run.now, job)
         if not call:
             return Outcome(job, EMPTY, "no related tests" if is_test_line(job.line) else "no files to check")
@@ -7082,11 +7134,25 @@ def git_hook_path(root: str) -> str:
     return os.path.normpath(join(top, git_line(top, "rev-parse", "--git-path", "hooks"), "pre-commit"))
 
 
+def has_git_hook(root: str) -> bool:
+    """Whether the pre-commit hook runs us: by itself, or through the config of the hook runner that wrote it."""
+    text, top = read_text(git_hook_path(root)), work_tree_top(root)
+    runners = {
+        "pre-commit.com": ".pre-commit-config.yaml",
+        "prek": ".pre-commit-config.yaml",
+        "lefthook": "lefthook.yml",
+    }
+    configs = (read_text(top, name) for sign, name in runners.items() if sign in text)
+    return any("doneguard check" in one for one in (text, *configs))
+
+
 def hook_git(root: str, options: Options) -> Setup:
     path, top = git_hook_path(root), work_tree_top(root)
     text = read_text(path)
-    if "doneguard check" in text:
+    if has_git_hook(root):
         return Setup({})
+    if "pre-commit.com" in text:
+        raise UserError(f"{path} is left alone: pre-commit owns it. Add the entry in doneguard's README to its config.")
     if os.path.lexists(path):
         raise UserError(f"{path} is left alone: it is another hook. Add this line to it: doneguard check --staged")
     guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" if root != top else ""
@@ -7162,7 +7228,9 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
 
 # --- Stacks ---
 
-SIDE_FOLDERS = r"\..*|docs?|examples?|samples?|tests?|e2e|fixtures|bench\w*|scripts|vendor|third_party|playground|fuzz"
+SIDE_FOLDERS = (
+    r"\..*|docs?|(example|sample)[\w-]*|tests?|e2e|fixtures|bench\w*|scripts|vendor|third_party|playground|fuzz"
+)
 PYTHON_MARKERS = "/pyproject.toml,/setup.py,/setup.cfg,/requirements*.txt,/Pipfile,/manage.py,/pytest.ini"
 JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
 TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
@@ -7250,7 +7318,10 @@ def python_checks(project: Project) -> Iterator[Draft]:
         external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
         yield Draft("*.py,*.pyi,py.typed", "filter name=verifytypes", command + external)
     browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
-    if not browser or set(project.find(PYTHON.tests)) - set(browser):
+    # Browser tests, and those of a project one folder down, have lines of their own.
+    nested = tuple(dirname(path) + "/" for path in project.find("/*/pyproject.toml,/*/setup.py"))
+    apart = {path for path in project.find(PYTHON.tests) if path in browser or path.startswith(nested)}
+    if not apart or set(project.find(PYTHON.tests)) - apart:
         yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
     if browser:
         evidence = "--screenshot on --video on --tracing retain-on-failure --output {evidence}/results"
@@ -7263,7 +7334,12 @@ def python_tests(project: Project, has_pytest: bool, options: str) -> Iterator[D
     plain = re.search(r"(?m)^(import pytest|(async )?def test_)", project.text("test_*.py,*_test.py"))
     django = project.find("/manage.py")
     with_django = "DJANGO_SETTINGS" in pytest_settings(project.root, project.folder)[1] + project.text("conftest.py")
-    if django and not with_django:
+    reusable_app = re.search(
+        r"(?:-m django|django-admin) test\b.*?(--settings[= ][\w.]+)", project.text("/tox.ini,/Makefile")
+    )
+    if reusable_app and not django:
+        yield Draft("*", "tests", f"{python} -m django test --noinput {reusable_app[1]}")
+    elif django and not with_django:
         yield Draft("*", "tests name=django", f"{python} manage.py test --noinput")
     elif has_pytest or plain or project.find("/pytest.ini,conftest.py"):
         pytest = import_path(project) + python_program(project, "pytest")
@@ -7541,7 +7617,8 @@ def database_draft(project: Project, mode: str) -> Draft:
     if migrator and connects_by_variable(project, engine, migrator.connects):
         return draft._replace(command=" && ".join(filter(None, migrator.steps(project))))
     advice = f"no migration that surely connects through {engine.variables[0]} was found, so the database starts empty."
-    return draft._replace(note=f"{advice} Put your command in place of the -.")
+    example = f", such as `{migrator.steps(project)[0]}` if it does" if migrator else ""
+    return draft._replace(note=f"{advice} Put your command in place of the -{example}.")
 
 
 def database_drafts(top: Project, tested: Collection[str]) -> Iterator[Draft]:
@@ -7570,12 +7647,35 @@ def project_of(tree: Tree) -> Project:
     return Project(tree.root, "", sorted(own))
 
 
-def suggestions(top: Project) -> Iterator[str]:
-    """Checks that the user may want, and that we can't write without guessing how the app is served."""
-    if top.find("cypress.config.*"):
-        command = "npx --no -- start-server-and-test start 3000 'cypress run --config screenshotsFolder={evidence}'"
-        yield f"Cypress needs your app running. A line that starts it could be: * | . | e2e | {command}"
-    if top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*"):
+def other_checks(top: Project) -> list[str]:
+    """The tools that the project's test and lint scripts and its CI start."""
+    scripts = (script for name, script in js_scripts(top.root, "").items() if re.match("test|lint|type", name))
+    started = {tool_name(step.strip()) for script in scripts for step in re.split("&&|;", script)}
+    wrappers = {
+        "c8",
+        "nyc",
+        "cross-env",
+        "run-s",
+        "run-p",
+        "npm-run-all",
+        "turbo",
+        "nx",
+        "rimraf",
+        "cypress",
+        "playwright",
+    }
+    in_ci = re.findall(r"\b(?:cargo clippy|flake8|pylint|golangci-lint)\b", top.text(".github/workflows/*,/tox.ini"))
+    return sorted({*in_ci, *(name for name in started - wrappers if node_program(top.root, name))})
+
+
+def suggestions(top: Project, config: str) -> Iterator[str]:
+    """Checks that the user may want, and that we can't write without guessing."""
+    if left_out := [name for name in other_checks(top) if name not in config]:
+        yield f"The project also runs {', '.join(left_out)}. For those, add lines of your own."
+    if "e2e |" not in config and top.find("cypress.config.*"):
+        command = "start-server-and-test SCRIPT PORT 'cypress run --config screenshotsFolder={evidence}'"
+        yield f"Cypress needs your app running. A line that starts it could be: * | . | e2e | npx --no -- {command}"
+    if "e2e |" not in config and top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*"):
         remedy = "Add one, then run `doneguard init --update`."
         yield f"Playwright has no webServer in its config, so it gets no line. {remedy}"
 
@@ -7684,6 +7784,7 @@ INSTALL_STEPS = (
     {
         "pnpm-lock.yaml": "corepack enable && pnpm install --frozen-lockfile",
         "yarn.lock": "corepack enable && yarn install",
+        "bun.lock": "npm install -g bun && bun install --frozen-lockfile",
         "package-lock.json": "npm ci",
         "package.json": "npm install --no-package-lock",
     },
@@ -7879,12 +7980,13 @@ def remove_skills(root: str) -> dict[str, str | None]:
 
 # --- Doctor ---
 
-MANAGERS = {"uv run": "uv sync", "poetry run": "poetry install"}
+# For each manager: how it installs what is locked, and how it adds a tool that is not.
+MANAGERS = {"uv": ("uv sync", "uv add --dev"), "poetry": ("poetry install", "poetry add --group dev")}
 REMEDIES = {
     r"(\S*venv/bin/)(\S+)": r"\1python -m pip install \2",
     r"\b(ruff|mypy|pyright|pytest)\b": r"python3 -m pip install \1",
 }
-INSTALLERS = {"pnpm-lock.yaml": "pnpm install", "yarn.lock": "yarn install", "package.json": "npm install"}
+INSTALLERS = {"pnpm-lock.yaml": "pnpm", "yarn.lock": "yarn", "bun.lock": "bun", "package.json": "npm"}
 SHELL_WORDS = r"cd|test|\[|true|false|exit|echo|if|for|while|case|set|export|\.|:|!|[({].*"
 
 
@@ -7899,7 +8001,7 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     project, here = Project(root, folder, ()), join(root, folder)
     for tool in re.findall(NPX, command):
         if not node_program(here, tool):
-            installers = (how for name, how in INSTALLERS.items() if project.above(name))
+            installers = (f"{how} install" for name, how in INSTALLERS.items() if project.above(name))
             return f"node_modules/.bin/{tool}", next(installers, f"npm install -D {tool}")
     first = next((word for word in command.split() if not re.match(r"\w+=", word)), "").strip("'\"")
     first = "node" if first == "npx" else first
@@ -7912,9 +8014,11 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
         if execute([first, "-c", probe], here, {}, within(30)).code:
             return module, f"{first} -m pip install {module}"
-    sync = next((how for launcher, how in MANAGERS.items() if launcher in command), "")
     tool = "python" if "python" in command else tool_name(command)
-    return (tool, sync) if sync and not exists(join(virtual_env(here, command), "bin", tool)) else None
+    if first not in MANAGERS or exists(join(virtual_env(here, command), "bin", tool)):
+        return None
+    lock, (sync, add) = read_text(here, project.above(f"{first}.lock")), MANAGERS[first]
+    return tool, f"{add} {tool}" if lock and tool != "python" and f'"{tool}"' not in lock else sync
 
 
 def database_advice(label: str, line: Line) -> Advice:
@@ -7997,7 +8101,7 @@ def diagnose(tree: Tree, source: str) -> list[Advice]:
     if not lines:
         advice.append(Advice(CONFIG, "has no checks", "doneguard init --update"))
     hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
-    git_hook = tree.top and "doneguard check" in read_text(git_hook_path(tree.root))
+    git_hook = tree.top and has_git_hook(tree.root)
     names = [name for name in AGENTS if name in {*hooked, *agents_found(tree.root)}] or ["claude"]
     advice += [agent_advice(tree.root, name, wanted=not hooked and not git_hook) for name in names]
     others = ", ".join(name for name in AGENTS if name not in names)
@@ -8308,10 +8412,9 @@ def init_config(tree: Tree, update: bool, dry_run: bool) -> None:
         missing = draft.command != "-" and missing_program(tree.root, draft.folder, draft.command)
         note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}" if missing else draft.note
         if note:
-            print(f"  Note on {draft.line.name}: {note}")
-    if "e2e |" not in updated:
-        for advice in suggestions(project_of(tree)):
-            print(f"  {advice}")
+            print(f"  Note on {draft.line.name}{draft.folder and f' ({draft.folder})'}: {note}")
+    for advice in suggestions(project_of(tree), updated):
+        print(f"  {advice}")
     if not has_checks and all(draft.mode == "cheats" for draft in drafts):
         print("  No checks were found. Run `doneguard init` again once the project has code, or add your own lines.")
 

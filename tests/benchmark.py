@@ -122,13 +122,21 @@ def typescript():
             project, *(shlex.split(f"npx --no -- {line}" + " src/m299.ts" * ("tsc" not in line)) for line in NPX)
         )
 
+    def tools_alone():
+        write(project, edit())
+        tsc, eslint, vitest = (f"node_modules/.bin/{line}" for line in NPX)
+        script = f"{tsc} --incremental --tsBuildInfoFile ../build-info & {eslint} $0; {vitest} $0; wait"
+        return timed(project, ["sh", "-c", script, "src/m299.ts"])
+
     def after_check():
+        stop(project, edit())
         timed(project, ["git", "commit", "-qam", "work"], ["doneguard", "hook", "prompt"])
         write(project, edit())
         timed(project, ["doneguard", "check"])
         return stop(project, {}, "vitest (cached)")
 
     compare("One edit in 300 TS modules / three npx lines", 0.40, lambda: stop(project, edit()), by_hand, 9)
+    compare("  the tools alone, two at a time / three npx lines", 0, tools_alone, by_hand, 9)
     compare("A stop right after a passing check / three npx lines", 0.05, after_check, by_hand, 9)
 
 

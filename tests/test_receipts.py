@@ -183,8 +183,15 @@ def test_reuse_ends_on_request_with_time_and_for_other_files(checked, home, args
 
 
 def test_a_pass_is_not_reused_against_another_old_state(checked):
-    checked.sh("git commit -q --allow-empty -m later")
+    checked.sh("echo between > a.txt && git commit -qam later && echo good > a.txt")
     assert not checked.check()["lint"]["cached"]
+
+
+def test_a_stop_reuses_the_pass_of_a_check_after_the_last_turn_was_committed(edited):
+    edited.allowed()
+    edited.commit().prompt()
+    edited.write({"a.txt": "better\n"}).check()
+    assert "✓ lint (cached)" in edited.allowed()
 
 
 def test_the_time_limit_does_not_apply_to_gate(checked):
