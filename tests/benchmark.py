@@ -92,7 +92,7 @@ def touched(count=1):
     return dict.fromkeys(texts(count), f"edit {next(SERIAL)}\n")
 
 
-def module(number, step=1):
+def module(number, step=0):
     parent = f'import {{ f{number // 10} }} from "./m{number // 10}.js";\n' if number else ""
     inner = f"f{number // 10}(x)" if number else "x"
     body = f"export function f{number}(x: number): number {{\n  return {inner} + 1;\n}}\n"
