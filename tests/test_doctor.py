@@ -64,6 +64,7 @@ def test_a_healthy_project_passes_and_no_check_is_run(linted):
         (". | files name=c | A=1 .venv/bin/ruff check", [], ".venv/bin/ruff", ".venv/bin/python -m pip install ruff"),
         (". | files name=c | npx --no -- eslint", ["package.json"], "eslint", "npm install"),
         (". | files name=c | npx --no -- eslint", ["package.json", "pnpm-lock.yaml"], "eslint", "pnpm install"),
+        (". | files name=c | npx --no -- eslint", ["package.json", "bun.lock"], "eslint", "bun install"),
         ("@pkg | files name=c | npx --no -- tsc", ["w/pkg", "w/yarn.lock", "w/a.txt"], "tsc", "cd w && yarn install"),
         ("gone | files name=c | cat", [], "gone", CONFIG),
     ],

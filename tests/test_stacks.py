@@ -82,6 +82,14 @@ STACKS = {
     "unittest": ({"setup.py": "", "test_a.py": UNITTEST}, ["tests python3 -m unittest"]),
     "django": ({"manage.py": "", "shop/tests.py": ""}, ["tests python3 manage.py test"]),
     "pytest-django": ({"manage.py": "", "pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = a\n"}, ["tests pytest"]),
+    "django-app": (
+        {
+            "setup.py": "",
+            "tox.ini": "commands = python -m django test --settings=tests.settings\n",
+            "tests/test_a.py": "",
+        },
+        ["tests python3 -m django test --noinput --settings=tests.settings"],
+    ),
     "go": (GO, ["filter go vet ./...", "tests go test {test_dirs}"]),
     "rust": (CARGO, ["filter cargo check --all-targets", "tests cargo test"]),
     "rust-workspace": (
