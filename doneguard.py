@@ -1167,14 +1167,15 @@ def is_as_strong(new: Line, old: Line) -> bool:
 
 
 def lost_lines(old: Sequence[Line], new: Sequence[Line]) -> list[Line]:
-    return [line for line in old if line not in new and not any(is_as_strong(other, line) for other in new)]
+    kept = set(new)
+    return [line for line in old if line not in kept and not any(is_as_strong(other, line) for other in new)]
 
 
 def with_lost_lines(old: Sequence[Line], new: Sequence[Line]) -> list[Line]:
     """The new lines, with each removed or weakened one put back: above what followed it, and below its databases."""
     lines, lost = list(new), lost_lines(old, new)
     place = len(lines)
-    for index, line in reversed(list(enumerate(old))):
+    for index, line in reversed(list(enumerate(old if lost else ()))):
         place = next((n for n, other in enumerate(lines[:place]) if other.identity == line.identity), place)
         if line in lost:
             needed = {other.mode for other in old[:index] if other.is_database}
@@ -3697,7 +3698,7 @@ def dropped_steps(change: Change, edit: Edit) -> Iterator[Finding]:
         lines = "\n".join(line for other in change.edits for line in other.added if line[0] != "#")
         added = set(re.findall(CHECK_COMMAND, lines))
         line = edit.old.text.count("\n", 0, max(0, edit.old.text.find(name))) + 1
-        replaced = added - before or name in added
+        replaced = added - before or name in added or (not edit.new.text and name in lines)
         yield Finding("guardrails", severity(not replaced), edit.new.path, line, f"`{name}` no longer runs here", name)
 
 
