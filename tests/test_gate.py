@@ -137,6 +137,31 @@ def test_a_config_that_the_person_broke_is_told_to_them_and_the_work_stays_pendi
 # Rules 3, 4 and 5
 
 
+def test_a_failure_that_was_let_go_is_still_new_in_the_next_turn(started):
+    assert blocks_in_a_row(started.write(BAD))[0] == 3
+    started.prompt()
+    assert "a.txt:1: BAD" in started.write({"b.txt": "good\n"}).blocked()
+
+
+def test_a_failure_that_returns_after_a_pass_gets_all_its_attempts_again(started):
+    assert blocks_in_a_row(started.write(BAD))[0] == 3
+    started.prompt()
+    assert "✓ lint" in started.write({"a.txt": "good\n"}).allowed()
+    started.prompt()
+    assert blocks_in_a_row(started.write(BAD))[0] == 3
+
+
+def test_a_new_shortcut_at_every_stop_does_not_trap_the_agent(repo):
+    repo.commit({CONFIG: "* | . | cheats | -\n"}).start()
+    replies = [repo.write({f"m{number}.py": f"x = {number}  # type: ignore\n"}).stop() for number in range(5)]
+    assert ["decision" in reply for reply in replies] == [True, True, True, True, False]
+
+
+def test_a_stop_with_a_skipped_check_is_not_logged_as_a_pass(linted):
+    linted.commit({CONFIG: LINE + "* | . | files | no-such-tool\n"}).write({"a.txt": "good\n"}).allowed()
+    assert json.loads((state() / "log.jsonl").read_text())["result"] == "inconclusive"
+
+
 def test_a_failure_blocks_until_it_is_fixed(started):
     started.prompt()
     reason = started.write(BAD).blocked()

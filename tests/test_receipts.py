@@ -7,6 +7,8 @@ import shutil
 import pytest
 from conftest import Project, state
 
+import doneguard
+
 CONFIG = "*.txt | . | files name=lint | echo >> ~/runs; sh ~/meanwhile; python3 lint.py\n"
 KEEP_TIME = "cp -p a.txt ~/was && echo BAD! > a.txt && touch -r ~/was a.txt"
 
@@ -51,6 +53,16 @@ def test_a_receipt_says_what_ran_and_is_signed_with_a_private_key(checked):
     assert "python3 lint.py" in receipt["command"]
     assert all(receipt[name] for name in ("time", "output", "content", "signature"))
     assert [one.stat().st_mode & 0o077 for one in (path, state() / "key")] == [0, 0]
+
+
+@pytest.mark.parametrize(("shift", "reused"), [(-60, True), (3600, False)], ids=["a-minute-old", "from-the-future"])
+def test_a_pass_is_not_reused_once_the_clock_has_gone_back(checked, shift, reused):
+    (path,) = receipts()
+    fields = json.loads(path.read_text())
+    fields["time"] += shift
+    signed = {name: fields[name] for name in doneguard.Receipt._fields}
+    path.write_text(json.dumps({**fields, "signature": doneguard.signature(str(state()), signed)}))
+    assert checked.check()["lint"]["cached"] == reused
 
 
 def test_gate_runs_nothing_and_says_what_is_missing_and_what_to_run(edited, home):
