@@ -2834,9 +2834,13 @@ def line_changes(before: Iterable[str], after: Iterable[str]) -> tuple[list[str]
     return list(filter(None, (new - old).elements())), list(filter(None, (old - new).elements()))
 
 
+def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    return next((index for index, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
+
+
 def edit_of(old: Source, new: Source) -> Edit:
     before, after = old.text.split("\n"), new.text.split("\n")
-    start, end = len(os.path.commonprefix([before, after])), len(os.path.commonprefix([before[::-1], after[::-1]]))
+    start, end = shared_start(before, after), shared_start(before[::-1], after[::-1])
     start, end = max(0, start - 4), max(0, min(end, len(before) - start, len(after) - start) - 4)
     same = len("\n".join(after[:start])), len("\n".join(after[len(after) - end :]))
     before, after = before[start : len(before) - end], after[start : len(after) - end]
@@ -3802,7 +3806,7 @@ def neighbours(run: Run, changed: Collection[str], endings: tuple[str, ...]) -> 
     """The unchanged files of one language, the nearest to the change first."""
     paths = (path for path in all_versions(run.tree, run.now) if path.endswith(endings) and path not in changed)
     first = min(changed)
-    nearest = sorted(filter(is_scanned, paths), key=lambda path: -len(os.path.commonprefix([path, first])))
+    nearest = sorted(filter(is_scanned, paths), key=lambda path: -shared_start(path, first))
     read = ((path, read_bytes(join(run.tree.root, path))) for path in nearest[:MAX_NEIGHBOURS])
     return [source_of(path, as_text(data)) for path, data in read if not unreadable(data)]
 
