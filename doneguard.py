@@ -5030,6 +5030,17 @@ class Attempt(NamedTuple):
     crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
 
 
+def build_info_folder(run: Run, job: Job, place: Place, home: str) -> str:
+    """tsc keeps stale results when an unchanged import leads to another file, so its cache holds for one layout."""
+    versions = all_versions(run.tree, run.now)
+    sources = sorted(path for path in versions if path.endswith(JS_ENDINGS) and not re.search(r"\.(test|spec)\.", path))
+    routes = {path: version for path, version in versions.items() if path.endswith(".json") or version.startswith(LINK)}
+    layout = digest(place.root, sources, routes, installed_stamps(run.tree.origin, job))
+    for name in set(entries(home)) - {layout}:
+        remove(join(home, name))
+    return join(home, layout)
+
+
 def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
     """Run a job's command in one place. Raises Unavailable if its tool is missing or its time runs out."""
     tree, tool = run.tree, tool_of(job.line)
@@ -5038,6 +5049,7 @@ def attempt(run: Run, job: Job, call: Call, place: Place) -> Attempt:
     home, folder = join(tree.store, "caches", name), join(place.root, job.folder).rstrip("/")
     if not isdir(folder):
         raise Unavailable(f"its folder {job.folder} does not exist")
+    home = build_info_folder(run, job, place, home) if tool is TSC else home
     calls, env = tool.calls(call, folder, home), {**CHECK_ENV, ACTIVE: tree.origin}
     with ExitStack() as stack:
         if real and calls[0].builds:

@@ -90,6 +90,36 @@ def test_incremental_tsc_sees_an_unseen_edit_and_keeps_its_cache_elsewhere(repo,
     assert leftovers(repo) == []
 
 
+@pytest.mark.parametrize("tsc", [TSC5, TSC7])
+@pytest.mark.parametrize(
+    ("away", "back"),
+    [
+        ("sed -i.bak s/cents/words/ package.json", "mv package.json.bak package.json"),
+        ("cp words.ts made.ts", "rm made.ts"),
+        ("mv made/ .git/", "mv .git/made ."),
+    ],
+    ids=["retargeted", "shadowed", "ignored-and-absent"],
+)
+def test_tsc_does_not_trust_its_cache_when_an_import_leads_elsewhere(repo, tsc, away, back):
+    files = {
+        ".gitignore": "node_modules\n/made/\n",
+        "package.json": '{"imports": {"#price": "./cents.ts"}}',
+        "tsconfig.json": tsconfig({"module": "esnext", "moduleResolution": "bundler", "strict": True}),
+        "cents.ts": "export const price: number = 1;\n",
+        "words.ts": "export const price: string = '';\nexport const taxes: string[] = [];\n",
+        "made/index.ts": "export const taxes: number[] = [];\n",
+        "both.ts": 'export { price } from "#price";\nexport { taxes } from "./made";\n',
+        "all.ts": 'export * from "./both";\n',
+        "use.ts": 'import { price, taxes } from "./all";\nexport const sums: number[] = [price].map((p) => p * taxes[0]);\n',
+    }
+    typescript(repo, tsc, files)
+    for step in ("true", away, back, away, back):
+        repo.sh(step)
+        plain = repo.sh(f"{tsc} --noEmit --pretty false -p . || true")
+        ours = repo.check("--all", "--no-cache")["it"]
+        assert (ours["status"] == "passed", ours["output"].strip()) == (step != away, plain.strip())
+
+
 @pytest.mark.parametrize(
     ("command", "missing"),
     [
