@@ -110,7 +110,7 @@ def test_tsc_does_not_trust_its_cache_when_an_import_leads_elsewhere(repo, tsc, 
         "made/index.ts": "export const taxes: number[] = [];\n",
         "both.ts": 'export { price } from "#price";\nexport { taxes } from "./made";\n',
         "all.ts": 'export * from "./both";\n',
-        "use.ts": 'import { price, taxes } from "./all";\nexport const sums: number[] = [price].map((p) => p * taxes[0]);\n',
+        "use.ts": 'import { price, taxes } from "./all";\nexport const sum = price * taxes[0];\n',
     }
     typescript(repo, tsc, files)
     for step in ("true", away, back, away, back):
