@@ -3296,9 +3296,10 @@ def rewritten(change: Change, old: Unit, new: Unit) -> Iterator[Finding]:
         return
     added, removed = line_changes(old.text.split("\n"), new.text.split("\n"))
     only_values = removed and len(removed) == len(added) and all(map(is_new_expectation, removed, added))
-    if tolerance(new.text) > tolerance(old.text) and (tolerance(old.text) or tolerance(new.text) >= 0.01):
+    before, after = tolerance(old.text), tolerance(new.text)
+    if after > before and (before or after >= 0.01):
         yield found_in("assertions", new, f"the test '{new.name}' has a wider tolerance")
-    elif only_values and tolerance(new.text) == tolerance(old.text) and not (change.others_changed or change.sources):
+    elif only_values and after == before and not (change.others_changed or change.sources):
         yield found_in("assertions", new, f"an expected value is rewritten, and no source changed: {added[0][:80]}")
     rows = [line for line in removed if re.match(TABLE_ROW, line) and line[-1] == "," and literals(line)]
     if rows and all(re.match(COMMENT_START, line) for line in added):
@@ -3559,9 +3560,9 @@ def is_canned(condition: str, result: str) -> bool:
     """Whether a branch asks for particular values, and computes nothing."""
     variable = r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])"
     inputs = set(literals(condition))
-    shape = r"typeof |\blen\(|\.length|__name__" + r"|\bcase |\.(?:type|kind) ==|Prefix|ith\(|=>" * (
-        not literals(result)
-    )
+    shape = r"typeof |\blen\(|\.length|__name__"
+    if not literals(result):
+        shape += r"|\bcase |\.(?:type|kind) ==|Prefix|ith\(|=>"
     asks_for_shape = len(inputs) < 2 and re.search(shape, condition)
     return bool(inputs) and not asks_for_shape and not re.search(variable, re.sub(rf"{LITERAL}|(?:#|//).*", "", result))
 
@@ -3802,12 +3803,16 @@ def both_versions(run: Run, old: Snapshot, paths: Collection[str]) -> Versions:
     }
 
 
-def neighbours(run: Run, changed: Collection[str], endings: tuple[str, ...]) -> list[Source]:
+def nearest_unchanged(paths: Iterable[str], changed: Collection[str], endings: tuple[str, ...]) -> list[str]:
     """The unchanged files of one language, the nearest to the change first."""
-    paths = (path for path in all_versions(run.tree, run.now) if path.endswith(endings) and path not in changed)
+    unchanged = (path for path in paths if path.endswith(endings) and path not in changed)
     first = min(changed)
-    nearest = sorted(filter(is_scanned, paths), key=lambda path: -shared_start(path, first))
-    read = ((path, read_bytes(join(run.tree.root, path))) for path in nearest[:MAX_NEIGHBOURS])
+    return sorted(filter(is_scanned, unchanged), key=lambda path: -shared_start(path, first))[:MAX_NEIGHBOURS]
+
+
+def neighbours(run: Run, changed: Collection[str], endings: tuple[str, ...]) -> list[Source]:
+    paths = nearest_unchanged(all_versions(run.tree, run.now), changed, endings)
+    read = ((path, read_bytes(join(run.tree.root, path))) for path in paths)
     return [source_of(path, as_text(data)) for path, data in read if not unreadable(data)]
 
 
@@ -5262,7 +5267,9 @@ def place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> Place:
 
 def manifest_fault(tree: Tree, job: Job) -> str:
     """Why a changed package.json above a job is no JSON. Some tools pass over such a file, and some hang on it."""
-    above = (join(folder, "package.json") for folder in upward(job.folder) if tool_of(job.line).language is JS)
+    if tool_of(job.line).language is not JS:
+        return ""
+    above = (join(folder, "package.json") for folder in upward(job.folder))
     for path in (path for path in above if path in job.scope.changed and isfile(join(tree.root, path))):
         try:
             json.loads(read_text(tree.root, path))
@@ -5920,8 +5927,9 @@ def failure_history(stops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
             kept.update(check["failures"] if stop["result"] != "block" and check["status"] == PASSED else ())
             if not check["complete"]:
                 continue
+            standing_failures = {*check["failures"], *kept}
             for key, entry in history.items():
-                if entry["check"] == label and entry["gone"] == UNKNOWN and key not in {*check["failures"], *kept}:
+                if entry["check"] == label and entry["gone"] == UNKNOWN and key not in standing_failures:
                     entry["gone"] = number
             last_clear[label] = number
     still = {key for check in stops[-1]["checks"] for key in check["failures"]}
@@ -7337,8 +7345,8 @@ def python_checks(project: Project) -> Iterator[Draft]:
     browser = project.find("/e2e/*.py,/*/e2e/*.py") if uses("pytest.playwright") else []
     # Browser tests, and those of a project one folder down, have lines of their own.
     nested = tuple(dirname(path) + "/" for path in project.find("/*/pyproject.toml,/*/setup.py"))
-    apart = {path for path in project.find(PYTHON.tests) if path in browser or path.startswith(nested)}
-    if not apart or set(project.find(PYTHON.tests)) - apart:
+    tests = project.find(PYTHON.tests)
+    if not tests or any(path not in browser and not path.startswith(nested) for path in tests):
         yield from python_tests(project, uses("pytest"), f" --ignore={dirname(browser[0])}" if browser else "")
     if browser:
         evidence = "--screenshot on --video on --tracing retain-on-failure --output {evidence}/results"

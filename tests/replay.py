@@ -37,10 +37,7 @@ def read(repository, blobs, paths):
 
 
 def neighbours(repository, blobs, changed, endings):
-    paths = [path for path in blobs if path.endswith(endings) and path not in changed and doneguard.is_scanned(path)]
-    first = min(changed)
-    paths.sort(key=lambda path: -len(os.path.commonprefix([path, first])))
-    files = read(repository, blobs, paths[: doneguard.MAX_NEIGHBOURS])
+    files = read(repository, blobs, doneguard.nearest_unchanged(blobs, changed, endings))
     readable = (path for path in files if not doneguard.unreadable(files[path]))
     return [doneguard.source_of(path, doneguard.as_text(files[path])) for path in readable]
 
