@@ -14,6 +14,8 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 MODULES = ROOT / "tests/tools/node_modules"
 PAYLOADS = ROOT / "tests/payloads"
+DEBIAN_JARS = Path("/usr/share/maven-repo")
+OPTIONS = {}  # this run's, for the code that has no `request`
 
 
 def pytest_addoption(parser):
@@ -22,7 +24,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*tools): programs on PATH, npm:PACKAGE or py:MODULE")
+    kinds = "programs on PATH, npm:PACKAGE, py:MODULE or maven:GROUP/ARTIFACT/VERSION"
+    config.addinivalue_line("markers", f"needs(*tools): {kinds}")
+    OPTIONS["config"] = config
 
 
 def is_installed(tool):
@@ -31,6 +35,9 @@ def is_installed(tool):
         return (MODULES / name).exists() and bool(shutil.which("node"))
     if kind == "py":
         return subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode == 0
+    if kind == "maven":  # Maven runs offline, so only this very version will do
+        group, artifact, version = name.split("/")
+        return DEBIAN_JARS.joinpath(*group.split("."), artifact, version, f"{artifact}-{version}.jar").exists()
     return bool(shutil.which(name))
 
 
@@ -108,6 +115,8 @@ class Project:
 
     def with_node_modules(self):
         """Use the JavaScript tools of tests/tools as if they were installed here."""
+        if not MODULES.is_dir():
+            unavailable(OPTIONS["config"], "needs the packages of tests/tools; .ci/install brings them")
         (self.root / "node_modules").mkdir()
         for package in MODULES.iterdir():
             (self.root / "node_modules" / package.name).symlink_to(package)

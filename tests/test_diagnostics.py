@@ -1,10 +1,10 @@
 """Reading each real tool's failures, and telling the old ones from the new."""
 
 import json
-import os
 from collections import namedtuple
 
 import pytest
+from conftest import DEBIAN_JARS
 
 needs = pytest.mark.needs
 
@@ -26,7 +26,7 @@ DJANGO = {
     """,
     "settings.py": "SECRET_KEY = 'test'\n",
 }
-DEBIAN_JARS = "/usr/share/maven-repo"
+PLUGINS = {"resources": "3.3.0", "compiler": "3.10.1", "surefire": "2.22.3"}
 PLUGIN = "<plugin><artifactId>maven-{}-plugin</artifactId><version>{}</version></plugin>"
 MAVEN = {
     ".mvn/maven.config": f"-o\n-Dmaven.repo.local={DEBIAN_JARS}\n",
@@ -37,10 +37,14 @@ MAVEN = {
         </properties>
         <dependencies><dependency><groupId>junit</groupId><artifactId>junit</artifactId><version>4.x</version>
         </dependency></dependencies>
-        <build><plugins>{PLUGIN.format("resources", "3.3.0")}{PLUGIN.format("compiler", "3.10.1")}
-        {PLUGIN.format("surefire", "2.22.3")}</plugins></build></project>""",
+        <build><plugins>{"".join(PLUGIN.format(*plugin) for plugin in PLUGINS.items())}</plugins>
+        </build></project>""",
 }
-HAS_JARS = pytest.mark.skipif(not os.path.isdir(DEBIAN_JARS), reason="needs Debian's Maven repository")
+HAS_JARS = needs(
+    "javac",
+    "maven:junit/junit/4.x",
+    *(f"maven:org.apache.maven.plugins/maven-{name}-plugin/{at}" for name, at in PLUGINS.items()),
+)
 
 TSC = "filter | npx --no -- tsc --noEmit --pretty false -p ."
 TSC7 = "filter | node_modules/typescript7/bin/tsc --noEmit --pretty false -p ."

@@ -230,7 +230,9 @@ def js(repo, runner):
     load = 'import "./[id]/cart.js";' if runner == "vitest" else 'require("./[id]/cart.js");'
     files = {"package.json": "{}", "app/index.js": load, "app/[id]/cart.js": "", "lonely.js": ""}
     tests = {"a.test.js": js_test(runner, "a", "./app/index.js"), "other.test.js": js_test(runner, "other")}
-    return repo.with_node_modules().commit({".doneguard.conf": f"* | . | {JS_RUNNERS[runner]}\n", **files, **tests})
+    if runner != "node":
+        repo.with_node_modules()
+    return repo.commit({".doneguard.conf": f"* | . | {JS_RUNNERS[runner]}\n", **files, **tests})
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

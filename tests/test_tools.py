@@ -175,9 +175,10 @@ def test_ruff_set_to_fix_reports_the_error_and_rewrites_nothing(repo, setting):
 )
 def test_a_file_that_the_linter_ignores_or_that_is_deleted_does_not_fail(repo, tool, config):
     manifest = json.dumps({"devDependencies": {tool: "*"}, "scripts": {"lint": f"{tool} --max-warnings 0"}})
-    repo.with_node_modules().write({"package.json": manifest, "gone.js": "", "gone.py": "", **config}).run(
-        "init", "claude"
-    )
+    if tool != "ruff":
+        repo.with_node_modules()
+    repo.write({"package.json": manifest, "gone.js": "", "gone.py": "", **config})
+    repo.run("init", "claude")
     repo.commit().write({"made/a.js": "(((\n", "made/a.py": "(((\n", "gone.js": None, "gone.py": None})
     check = repo.check("--only", tool)[tool]
     assert check["status"] == "passed", check["output"]
