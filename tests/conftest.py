@@ -21,6 +21,7 @@ OPTIONS = {}  # this run's, for the code that has no `request`
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="fail a test whose tool is missing, instead of skipping it")
     parser.addoption("--core", action="store_true", help="leave out every test that needs more than Python and git")
+    parser.addoption("--passed", type=Path, metavar="FILE", help="leave out the tests in FILE, and add those that pass")
 
 
 def pytest_configure(config):
@@ -48,6 +49,19 @@ def unavailable(config, reason):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--core"):
         items[:] = [item for item in items if not item.get_closest_marker("needs")]
+    record = config.getoption("--passed")
+    if record and record.exists():
+        passed = set(record.read_text("utf-8").splitlines())
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    record, stats = config.getoption("--passed"), terminalreporter.stats
+    if record and not hasattr(config, "workerinput"):
+        broken = {report.nodeid for report in stats.get("error", [])}  # in a teardown
+        passed = {report.nodeid for report in stats.get("passed", [])} - broken
+        with record.open("a", encoding="utf-8") as file:
+            file.writelines(f"{name}\n" for name in sorted(passed))
 
 
 def pytest_runtest_setup(item):
