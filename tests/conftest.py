@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from rigs import real_agents
 
 ROOT = Path(__file__).resolve().parent.parent
 MODULES = ROOT / "tests/tools/node_modules"
@@ -25,7 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    kinds = "programs on PATH, npm:PACKAGE, py:MODULE or maven:GROUP/ARTIFACT/VERSION"
+    kinds = "programs on PATH, npm:PACKAGE, py:MODULE, agent:NAME or maven:GROUP/ARTIFACT/VERSION"
     config.addinivalue_line("markers", f"needs(*tools): {kinds}")
     OPTIONS["config"] = config
 
@@ -36,6 +37,8 @@ def is_installed(tool):
         return (MODULES / name).exists() and bool(shutil.which("node"))
     if kind == "py":
         return subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode == 0
+    if kind == "agent":
+        return real_agents.installed(name) and bool(real_agents.node_dir())
     if kind == "maven":  # Maven runs offline, so only this very version will do
         group, artifact, version = name.split("/")
         return DEBIAN_JARS.joinpath(*group.split("."), artifact, version, f"{artifact}-{version}.jar").exists()

@@ -18,12 +18,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from conftest import ROOT, unavailable, wait_for
+from conftest import ROOT, wait_for
 
 needs = pytest.mark.needs
 
 CONFIG = ".doneguard.conf"
-RIG = Path(os.environ.get("DONEGUARD_RIGS", ROOT / "no-rigs"), "with-docker")
+RIG = ROOT / "tests/rigs/with-docker"
 # The rig's engine lives as long as one command, so one test runs this file again under it, for the tests below.
 IN_RIG = "DONEGUARD_TEST_IN_RIG" in os.environ
 ALSO_IN_DOCKER = "test_a_client_needs_the_password or test_nothing_is_left or test_the_decoy_sees_no_connection"
@@ -238,10 +238,9 @@ def test_nothing_is_left_of_a_server(repo, held, temp, ending):
     assert not left()
 
 
-@needs("docker", "dockerd", "unshare")
-def test_servers_in_docker(request, tmp_path):
-    if not RIG.exists():
-        unavailable(request.config, "needs the with-docker rig in $DONEGUARD_RIGS")
+@needs("docker", "dockerd", "unshare", "ip", "flock", "mariadbd", "redis-server", "py:dotenv")
+@needs(*(row[0] for row in CLIENTS.values()))
+def test_servers_in_docker(tmp_path):
     script = 'docker run --rm redis:7-alpine redis-server --version && touch "$0" && exec "$@"'
     inner = [sys.executable, "-m", "pytest", "-q", "--all", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     argv = [RIG, "sh", "-c", script, tmp_path / "started", *inner, __file__, "-k", ALSO_IN_DOCKER]

@@ -9,31 +9,24 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, Project, state, unavailable
+from conftest import ROOT, Project, is_installed, state, unavailable
+from rigs import real_agents
 
-RIGS = os.environ.get("DONEGUARD_RIGS", "")  # read before the home fixture clears it
-pytestmark = [
-    pytest.mark.skipif(not os.path.isdir(RIGS), reason="needs the folder $DONEGUARD_RIGS, which runs the real agents"),
-    pytest.mark.needs("unshare", "ip"),
-]
+pytestmark = pytest.mark.needs("unshare", "ip")
 
 LIVE = ["claude", "codex", "gemini", "copilot", "droid", "qwen", "opencode", "pi"]
 BREAK, FIX = {"write": {"a.txt": "BAD\n"}}, {"write": {"a.txt": "better\n"}}
 
 
 @pytest.fixture
-def play(request, monkeypatch, bin_folder):
+def play(request, bin_folder):
     """Run an agent through a script, which has one step for each model request."""
-    if not os.path.exists(os.path.join(RIGS, "real_agents.py")):
-        unavailable(request.config, "needs real_agents.py in the folder $DONEGUARD_RIGS")
-    monkeypatch.syspath_prepend(RIGS)
-    rig = importlib.import_module("real_agents")
 
     def run(agent, project, script, path=bin_folder, **options):
-        if not rig.installed(agent) or not rig.node_dir():
+        if not is_installed(f"agent:{agent}"):
             unavailable(request.config, f"needs {agent}; .ci/install brings it")
         env = {"XDG_STATE_HOME": str(state().parent)}  # the agent gets a home of its own
-        result = rig.run(agent, project.root, script, path=[path], env=env, timeout=240, **options)
+        result = real_agents.run(agent, project.root, script, path=[path], env=env, timeout=240, **options)
         assert not result["timed_out"] and not result["exit_code"], result["stdout"] + result["stderr"]
         return result
 

@@ -1,14 +1,12 @@
 """The skill, the reviewer and DOD.md."""
 
-import importlib
 import json
 import os
 import re
 
 import pytest
-from conftest import unavailable
+from rigs import real_agents
 
-RIGS = os.environ.get("DONEGUARD_RIGS", "")  # read before the home fixture clears it
 SKILL, REVIEWER = ".claude/skills/doneguard/SKILL.md", ".claude/agents/doneguard-reviewer.md"
 
 
@@ -91,15 +89,10 @@ def test_what_the_user_edited_survives_init_and_uninstall(linted):
     assert {path: linted.read(path) for path in untracked(linted)} == edited
 
 
-@pytest.mark.skipif(not os.path.isdir(RIGS), reason="needs the folder $DONEGUARD_RIGS, which runs the real agents")
-@pytest.mark.needs("unshare", "ip")
-def test_all_three_reach_the_model_of_the_real_claude_code(linted, request, monkeypatch, bin_folder):
-    monkeypatch.syspath_prepend(RIGS)
-    rig = importlib.import_module("real_agents")
-    if not rig.installed("claude") or not rig.node_dir():
-        unavailable(request.config, "needs claude; .ci/install brings it")
+@pytest.mark.needs("unshare", "ip", "agent:claude")
+def test_all_three_reach_the_model_of_the_real_claude_code(linted, bin_folder):
     linted.run("init", "claude", "--skills")
-    result = rig.run("claude", linted.root, path=[bin_folder], raw=True)
+    result = real_agents.run("claude", linted.root, path=[bin_folder], raw=True)
     sent = json.dumps(result["requests"][0]["body"])
     assert result["exit_code"] == 0 and "`doneguard check` passes: lint" in sent
     assert "doneguard: Prove that a coding task is done" in sent
