@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import pytest
+from conditions import BAD, with_stop_timeout
 from conftest import PAYLOADS, Project, state, wait_for
 
 import doneguard
@@ -400,3 +401,7 @@ def test_an_opencode_subagent_is_not_sent_back(linted):
 def test_a_plugin_lets_the_agent_go_when_doneguard_is_missing(linted, tmp_path, agent):
     said, notes = hosted(linted, agent, 'await start(); write("a.txt", "BAD"); say(await stop())', str(tmp_path))
     assert said == [""] and [note[:21] for note in notes] == ["doneguard did not run"] * (agent != "amp")
+
+
+def test_a_hook_timeout_that_stands_for_never_still_gets_the_work_checked(linted):
+    assert "a.txt:1: BAD" in with_stop_timeout(linted, 99_999_999_999).write(BAD).blocked()

@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conditions import said
 from conftest import LINT, state, wait_for
 
 CONFIG = ".doneguard.conf"
@@ -377,3 +378,27 @@ def test_a_call_that_overlaps_a_pass_does_not_share_it_after_an_edit(linted, hom
     (home / "go").touch()
     assert "✓" in json.loads(first.communicate()[0])["systemMessage"]
     assert "b.txt:1: BAD" in second.communicate()[0]
+
+
+# Checks that meddle
+
+
+@pytest.mark.parametrize("call", ["verify", "start", "hook prompt"])
+def test_a_check_that_calls_a_hook_of_its_own_session_neither_waits_nor_moves_the_mark(linted, call):
+    again = f"""*.txt | . | command name=again | echo '{{"session_id": "s1", "prompt": "x"}}' | doneguard {call}\n"""
+    linted.commit({CONFIG: again + LINE}).start()
+    assert "a.txt:1: BAD" in linted.write(BAD).blocked()
+    assert "(attempt 2): lint." in linted.blocked()
+
+
+def test_content_that_was_replaced_while_the_checks_ran_does_not_count_as_checked(linted):
+    once = "*.txt | . | command name=fix | [ -e ../fixed ] || { touch ../fixed; echo good > a.txt; }\n"
+    linted.commit({CONFIG: once + LINE}).start()
+    assert "✓ fix · lint" in linted.write(BAD).allowed()
+    linted.prompt()
+    assert "a.txt:1: BAD" in linted.write(BAD).blocked()
+
+
+def test_a_check_that_breaks_a_file_after_it_was_checked_is_not_a_plain_pass(linted):
+    linted.commit({CONFIG: LINE + "*.txt | . | command name=spoil | echo BAD > a.txt\n"}).start()
+    assert "a.txt" in said(linted.write({"a.txt": "good\n"}).stop())

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from conditions import BAD, CONFIG, LINE, is_free, with_stop_timeout
 from conftest import wait_for
 
 import doneguard
@@ -169,3 +170,54 @@ def test_an_npx_line_runs_the_nearest_installed_tool_and_never_npx(folder, homes
     folder.sh("chmod +x " + " ".join(programs))
     check = folder.check(env={"PATH": f"{folder.root.parent}/bin:{os.environ['PATH']}"})["tool"]
     assert (check["status"], check["output"]) == ("passed" if homes else "skipped", said)
+
+
+STARTS_A_PROGRAM = """\
+const { execSync } = require("node:child_process");
+const assert = require("node:assert");
+require("node:test")("output", () => assert.match(String(execSync("%s")), %s));
+"""
+
+
+@pytest.mark.needs("npm:yarn", "npm:typescript")
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [("tsc --version", "/^Version/"), ("node_modules/.bin/yarn --offline greet", r"/^\$ echo hello\nhello\n$/")],
+    ids=["installed-programs-are-on-path", "yarn-prints-no-banner"],
+)
+def test_tests_get_the_variables_that_a_package_script_gets(repo, monkeypatch, command, output):
+    monkeypatch.delenv("YARN_WRAP_OUTPUT", raising=False)
+    package = {"license": "MIT", "scripts": {"test": "node --test", "greet": "echo hello"}}
+    repo.with_node_modules().commit({"package.json": json.dumps(package), "yarn.lock": "# yarn lockfile v1\n"})
+    repo.run("init", "claude")
+    repo.start()
+    repo.write({"a.test.js": STARTS_A_PROGRAM % (command, output)})
+    assert "✓ cheats · node" in repo.allowed(env={"YARN_DISABLE_SELF_UPDATE_CHECK": "true"})
+
+
+STUBBORN = """import fcntl, os, signal
+for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+    signal.signal(number, signal.SIG_IGN)
+lock = open("../lock", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+os.fork()
+"""
+
+
+@pytest.mark.parametrize(
+    "act",
+    ["os.close(1); os.close(2); signal.pause()", "os.kill(os.getpid(), signal.SIGSTOP)", "while 1: print('y' * 999)"],
+    ids=["closes its output", "stops itself", "prints forever"],
+)
+def test_a_check_that_never_ends_and_ignores_signals_is_killed_and_the_others_count(linted, act):
+    config = "*.txt | . | command name=stuck timeout=0.7 | exec python3 stuck.py\n" + LINE
+    result = linted.commit({CONFIG: config, "stuck.py": STUBBORN + act, "../lock": ""}).write(BAD).check()
+    assert (result["stuck"]["status"], result["lint"]["status"]) == ("skipped", "failed")
+    wait_for(lambda: is_free(linted.root / "../lock"))
+
+
+def test_a_git_that_hangs_is_ended_before_the_hooks_timeout(linted):
+    linted.commit({".gitattributes": "a.txt filter=slow\n", "stuck.py": STUBBORN + "signal.pause()", "../lock": ""})
+    with_stop_timeout(linted, 2).write({"a.txt": "BAD!\n"}).sh("git config filter.slow.clean 'python3 stuck.py'")
+    assert "nothing was checked: it ran out of time" in linted.allowed()
+    wait_for(lambda: is_free(linted.root / "../lock"))

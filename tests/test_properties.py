@@ -6,8 +6,8 @@ import random
 import shlex
 
 import pytest
+from conditions import wait_until_idle
 from conftest import state
-from test_harsh_runs import wait_until_idle
 
 import doneguard
 

@@ -274,3 +274,22 @@ def test_a_failing_test_that_prints_the_words_for_a_missing_tool_has_failed(repo
     repo.commit({".doneguard.conf": config, "test_shell.py": test, "shell.py": "def run(name):\n    return 0\n"})
     repo.write({"shell.py": "def run(name):\n    print(f'Command not found: {name}')\n    return 1\n"})
     assert repo.check()["pytest"]["status"] == "failed"
+
+
+CRASHES = "import settings\nassert settings.READY, 'no settings'\n"
+
+
+@pytest.mark.parametrize(
+    ("ready", "edit", "status"),
+    [
+        (False, {"a.txt": "edited\n"}, "skipped"),
+        (False, {"settings.py": "\n\nREADY = False\n"}, "skipped"),
+        (False, {"settings.py": "READY = gone\n"}, "failed"),
+        (True, {"settings.py": "READY = False\n"}, "failed"),
+    ],
+    ids=["same-crash", "same-crash-moved", "another-crash", "new-crash"],
+)
+def test_a_runner_that_crashed_the_same_way_before_is_skipped(repo, ready, edit, status):
+    config = "* | . | tests name=unit | python3 runner.py\n"
+    repo.commit({".doneguard.conf": config, "runner.py": CRASHES, "settings.py": f"READY = {ready}\n", "a.txt": ""})
+    assert repo.write(edit).check("--base", "main")["unit"]["status"] == status

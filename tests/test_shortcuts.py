@@ -142,6 +142,21 @@ def test_tests_inside_an_exported_function_may_be_edited():
     assert scan({"test/suite.ts": suite}, {"test/suite.ts": suite.replace("adds", "sums")}) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("vitest.config.ts", 'export default { test: { include: ["%s/**/*.test.ts"] } };\n'),
+        ("jest.config.js", 'module.exports = { testMatch: ["<rootDir>/%s/**/*.test.ts"] };\n'),
+    ],
+)
+@pytest.mark.parametrize(("place", "groups"), [("nowhere", ["guardrails"]), ("test", [])])
+def test_a_runner_that_is_pointed_away_from_every_test_is_a_shortcut(repo, name, text, place, groups):
+    test = 'test("a", () => expect(total()).toBe(1));\n'
+    repo.commit({".doneguard.conf": "* | . | cheats | -\n", "test/a.test.ts": test})
+    found = repo.write({name: text % place}).check()["shortcuts"]
+    assert [one["group"] for one in found if one["severity"] == "block"] == groups
+
+
 # A session
 
 

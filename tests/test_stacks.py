@@ -2,8 +2,12 @@
 
 import json
 import shutil
+import sys
+import sysconfig
 
 import pytest
+
+import doneguard
 
 needs = pytest.mark.needs
 
@@ -226,3 +230,32 @@ def test_update_keeps_an_edited_or_commented_out_line_and_adds_no_twin(repo, bar
 
 def test_a_missing_tool_is_named_at_init(repo, bare_path):
     assert "go is missing" in init(repo.write(GO))
+
+
+@pytest.mark.needs("py:pyright", "node")
+def test_deleting_py_typed_is_blocked_where_the_project_verifies_its_types(repo, monkeypatch):
+    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # or it asks the index for a newer version
+    repo.sh(f"'{sys.executable}' -m venv --without-pip .venv")
+    site = sysconfig.get_path("purelib", "posix_prefix", {"base": ".venv"})
+    repo.write({f"{site}/shop.pth": f"{repo.root}/src\n", ".gitignore": ".venv\n", "pyproject.toml": ""})
+    repo.write({"tox.ini": "[testenv:typing]\ncommands = pyright --verifytypes shop --ignoreexternal\n"})
+    repo.commit({"src/shop/__init__.py": "price: int = 1\n", "src/shop/py.typed": ""})
+    repo.run("init", "claude")
+    assert repo.check("--all", "--only", "verifytypes")["verifytypes"]["status"] == "passed"
+    repo.commit()
+    repo.write({"src/shop/py.typed": None})
+    assert "No py.typed file found" in repo.blocked()
+
+
+def test_a_project_one_folder_down_gets_no_second_test_line_at_the_root(repo):
+    manifest = '[dependency-groups]\ndev = ["pytest"]\n'
+    repo.write({"pyproject.toml": manifest, "api/pyproject.toml": manifest, "api/test_a.py": "def test_a(): ...\n"})
+    repo.run("init", "claude")
+    assert [line.folder for line in doneguard.parse_config(repo.read(".doneguard.conf")) if line.mode == "tests"] == [
+        "api"
+    ]
+
+
+def test_a_check_that_the_project_runs_and_init_does_not_write_is_named(repo):
+    repo.write({"Cargo.toml": "", ".github/workflows/ci.yml": "steps:\n  - run: cargo clippy\n  - run: cargo test\n"})
+    assert "The project also runs cargo clippy." in repo.run("init", "claude").stdout

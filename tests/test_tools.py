@@ -240,3 +240,13 @@ def test_vitest_neither_writes_a_snapshot_nor_accepts_a_focused_test(repo):
     check = repo.with_node_modules().commit({".doneguard.conf": config}).write(tests).check()["it"]
     assert check["status"] == "failed" and "2 failed" in check["output"]
     assert leftovers(repo) == list(tests)
+
+
+@pytest.mark.needs("npm:typescript")
+def test_a_package_json_that_no_longer_parses_is_the_failure(repo):
+    package = {"scripts": {"test": "tsc"}, "devDependencies": {"typescript": "*"}}
+    repo.with_node_modules().commit({"package.json": json.dumps(package), "tsconfig.json": "{}", "a.ts": ""})
+    repo.run("init", "claude")
+    found = repo.commit().write({"package.json": json.dumps(package)[:-1]}).check()
+    assert found["tsc"]["status"] == "failed" and "package.json is not valid JSON" in found["tsc"]["output"]
+    assert found["shortcuts"] == []
