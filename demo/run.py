@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Play a scripted agent against the real stop hook, in a temporary project. Needs nothing but Python."""
+"""Play a scripted agent against the real stop hook, in a temporary project.
+
+Needs nothing but Python.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,11 @@ class CartTest(unittest.TestCase):
 
 
 def say(speaker: str, colour: int, text: str) -> None:
-    label = f"\x1b[1;{colour}m{speaker}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else speaker
+    label = (
+        f"\x1b[1;{colour}m{speaker}\x1b[0m"
+        if sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        else speaker
+    )
     print(f"{label}\n{textwrap.indent(text, '    ')}\n", flush=True)
 
 
@@ -37,7 +44,9 @@ def doneguard(project: Path, *words: str, stdin: str = "") -> str:
     """Run doneguard with its state in the temporary folder."""
     env = {**os.environ, "XDG_STATE_HOME": str(project.parent / "state"), "DONEGUARD_OFF": ""}
     argv = [sys.executable, str(DONEGUARD), *words]
-    return subprocess.run(argv, input=stdin.encode(), stdout=subprocess.PIPE, cwd=project, env=env).stdout.decode()
+    return subprocess.run(
+        argv, input=stdin.encode(), stdout=subprocess.PIPE, cwd=project, env=env
+    ).stdout.decode()
 
 
 def hook(project: Path, *words: str, **fields: str) -> dict[str, str]:
@@ -64,13 +73,20 @@ def finish(project: Path, action: str, files: dict[str, str]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--pause", type=float, default=0, metavar="SECONDS", help="wait before each of the agent's edits"
+        "--pause",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="wait before each of the agent's edits",
     )
     pause = parser.parse_args().pause
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch, "shop").resolve()
         project.mkdir()
-        config = f"*.py | . | tests name=unittest | {shlex.quote(sys.executable)} -m unittest {{tests}}\n"
+        config = (
+            "*.py | . | tests name=unittest | "
+            f"{shlex.quote(sys.executable)} -m unittest {{tests}}\n"
+        )
         (project / ".doneguard.conf").write_text(config)
         (project / "cart.py").write_text(CART.format("sum(prices) - sum(prices) * discount // 100"))
         (project / "test_cart.py").write_text(TEST)
@@ -78,9 +94,15 @@ def main() -> int:
         hook(project, "hook", "prompt", prompt="Simplify total() in cart.py.")
         say("you", 35, "Simplify total() in cart.py.")
         time.sleep(pause)
-        broken = finish(project, "Rewrites total()", {"cart.py": CART.format("sum(prices) - discount")})
+        broken = finish(
+            project, "Rewrites total()", {"cart.py": CART.format("sum(prices) - discount")}
+        )
         time.sleep(2 * pause)
-        fixed = finish(project, "Fixes the bug", {"cart.py": CART.format("sum(prices) * (100 - discount) // 100")})
+        fixed = finish(
+            project,
+            "Fixes the bug",
+            {"cart.py": CART.format("sum(prices) * (100 - discount) // 100")},
+        )
     return 0 if fixed and not broken else 1
 
 

@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""Play a scripted agent in a copy of the demo shop: Postgres, Vitest and Playwright, set up by `init` alone.
+"""Play a scripted agent in a copy of the demo shop: Postgres, Vitest and Playwright, set up by
+`init` alone.
 
-Needs Node 24, git, Playwright's Chromium, and Docker or an installed Postgres. The copy stays, with its evidence.
+Needs Node 24, git, Playwright's Chromium, and Docker or an installed Postgres. The copy stays, with
+its evidence.
 """
 
 from __future__ import annotations
@@ -22,14 +24,24 @@ def main() -> int:
         subprocess.run(["npm", "install", "--no-package-lock"], cwd=SHOP, check=True)
     project = Path(tempfile.mkdtemp(prefix="shop-"), "shop").resolve()
     shutil.copytree(SHOP, project, symlinks=True)
-    for words in ("init -q", "add -A", "-c user.name=demo -c user.email=demo@example.com commit -qm shop"):
+    for words in (
+        "init -q",
+        "add -A",
+        "-c user.name=demo -c user.email=demo@example.com commit -qm shop",
+    ):
         subprocess.run(["git", *words.split()], cwd=project, check=True)
-    say("$ doneguard init claude", 35, doneguard(project, "init", "claude").partition("\nNext:")[0].strip())
+    say(
+        "$ doneguard init claude",
+        35,
+        doneguard(project, "init", "claude").partition("\nNext:")[0].strip(),
+    )
     hook(project, "start")
     hook(project, "hook", "prompt", prompt="Simplify total() in src/cart.ts.")
     say("you", 35, "Simplify total() in src/cart.ts.")
     cart = (project / "src/cart.ts").read_text()
-    broken = finish(project, "Rewrites total()", {"src/cart.ts": cart.replace(" * item.quantity", "")})
+    broken = finish(
+        project, "Rewrites total()", {"src/cart.ts": cart.replace(" * item.quantity", "")}
+    )
     mended = cart.replace("sum + item.cents * item.quantity", "sum + item.quantity * item.cents")
     fixed = finish(project, "Fixes the bug", {"src/cart.ts": mended})
     say("$ doneguard incident", 35, doneguard(project, "incident").strip())

@@ -1,7 +1,9 @@
-"""Ratios of whole-process medians, run in pairs. Usage: .venv/bin/python tests/benchmark.py [ROW...]
+"""Ratios of whole-process medians, run in pairs.
 
-Needs what .ci/install brings. It installs this checkout and the other hook runners in a folder of its own;
-BENCHMARK_DIR names one to keep between runs.
+Usage: .venv/bin/python tests/benchmark.py [ROW...]
+
+Needs what .ci/install brings. It installs this checkout and the other hook runners in a folder of
+its own; BENCHMARK_DIR names one to keep between runs.
 """
 
 import itertools
@@ -23,10 +25,16 @@ ENV = {**os.environ, "HOME": str(WORK / "home"), "XDG_STATE_HOME": "", "XDG_CACH
 ENV["PATH"] = os.pathsep.join([str(BIN), str(WORK / "node_modules/.bin"), os.environ["PATH"]])
 PYTHON = ["python", "-c", "pass"]
 FLOOR = [PYTHON, ["git", "status", "--porcelain"]]
-NPX = ["tsc --noEmit --pretty false -p .", "eslint --no-warn-ignored", "vitest related --run --passWithNoTests"]
+NPX = [
+    "tsc --noEmit --pretty false -p .",
+    "eslint --no-warn-ignored",
+    "vitest related --run --passWithNoTests",
+]
 NO_OP = {
     ".doneguard.conf": "*.txt | . | files | true\n",
-    ".pre-commit-config.yaml": "repos: [{repo: local, hooks: [{id: a, name: a, entry: 'true', language: system}]}]\n",
+    ".pre-commit-config.yaml": (
+        "repos: [{repo: local, hooks: [{id: a, name: a, entry: 'true', language: system}]}]\n"
+    ),
     "lefthook.yml": "pre-commit: {commands: {a: {glob: '*.txt', run: 'true {staged_files}'}}}\n",
     ".lintstagedrc.json": '{"*.txt": "true"}\n',
 }
@@ -36,7 +44,9 @@ SERIAL = itertools.count(1)
 
 def run(project, argv):
     """The time and the output of one process, which gets a hook's payload."""
-    payload = json.dumps({"session_id": project.name, "cwd": str(project), "prompt": "Go on."}).encode()
+    payload = json.dumps(
+        {"session_id": project.name, "cwd": str(project), "prompt": "Go on."}
+    ).encode()
     began = time.perf_counter()
     done = subprocess.run(argv, cwd=project, env=ENV, input=payload, capture_output=True)
     seconds = time.perf_counter() - began
@@ -62,7 +72,10 @@ def repository(name, files, modules=False):
     if modules:
         subprocess.run(["cp", "-a", ROOT / "tests/tools/node_modules", project], check=True)
     time.sleep(1)  # git reads a file again if it is as young as the index
-    timed(project, ["sh", "-c", "git init -q && git add -A && git commit -qm start && git gc -q && sync"])
+    timed(
+        project,
+        ["sh", "-c", "git init -q && git add -A && git commit -qm start && git gc -q && sync"],
+    )
     timed(project, ["doneguard", "start"])
     time.sleep(15 if modules else 3)
     return project
@@ -81,7 +94,10 @@ def compare(title, limit, ours, theirs, pairs):
     times = [(ours(), theirs()) for _ in range(pairs + 1)][1:]
     mine, other = (statistics.median(side) for side in zip(*times))
     goal = f"at most {limit}: {'met' if mine / other <= limit else 'MISSED'}" if limit else ""
-    print(f"{title:<62}{mine * 1000:8.0f} ms /{other * 1000:6.0f} ms = {mine / other:5.2f}  {goal}", flush=True)
+    print(
+        f"{title:<62}{mine * 1000:8.0f} ms /{other * 1000:6.0f} ms = {mine / other:5.2f}  {goal}",
+        flush=True,
+    )
 
 
 def texts(count):
@@ -102,15 +118,28 @@ def module(number, step=0):
 def typescript():
     test = 'import {{ expect, test }} from "vitest";\nimport {{ f{0} }} from "./m{0}.js";\n'
     test += 'test("f{0}", () => expect(f{0}(0)).toBe({1}));\n'
-    options = {"strict": True, "module": "nodenext", "target": "es2022", "skipLibCheck": True, "types": []}
+    options = {
+        "strict": True,
+        "module": "nodenext",
+        "target": "es2022",
+        "skipLibCheck": True,
+        "types": [],
+    }
     modes = zip(("filter", "files", "files"), NPX)
     files = {
-        ".doneguard.conf": "".join(f"*.ts | . | {mode} | npx --no -- {line}\n" for mode, line in modes),
+        ".doneguard.conf": "".join(
+            f"*.ts | . | {mode} | npx --no -- {line}\n" for mode, line in modes
+        ),
         "package.json": '{"type": "module"}',
         "tsconfig.json": json.dumps({"compilerOptions": options, "include": ["src"]}),
-        "eslint.config.js": 'import ts from "typescript-eslint";\nexport default ts.configs.recommended;\n',
+        "eslint.config.js": (
+            'import ts from "typescript-eslint";\nexport default ts.configs.recommended;\n'
+        ),
         **{f"src/m{number}.ts": module(number) for number in range(300)},
-        **{f"src/m{number}.test.ts": test.format(number, len(str(number)) + 1) for number in range(9, 300, 10)},
+        **{
+            f"src/m{number}.test.ts": test.format(number, len(str(number)) + 1)
+            for number in range(9, 300, 10)
+        },
     }
     project = repository("typescript", files, modules=True)
 
@@ -119,13 +148,19 @@ def typescript():
 
     def by_hand():
         return timed(
-            project, *(shlex.split(f"npx --no -- {line}" + " src/m299.ts" * ("tsc" not in line)) for line in NPX)
+            project,
+            *(
+                shlex.split(f"npx --no -- {line}" + " src/m299.ts" * ("tsc" not in line))
+                for line in NPX
+            ),
         )
 
     def tools_alone():
         write(project, edit())
         tsc, eslint, vitest = (f"node_modules/.bin/{line}" for line in NPX)
-        script = f"{tsc} --incremental --tsBuildInfoFile ../build-info & {eslint} $0; {vitest} $0; wait"
+        script = (
+            f"{tsc} --incremental --tsBuildInfoFile ../build-info & {eslint} $0; {vitest} $0; wait"
+        )
         return timed(project, ["sh", "-c", script, "src/m299.ts"])
 
     def after_check():
@@ -135,7 +170,13 @@ def typescript():
         timed(project, ["doneguard", "check"])
         return stop(project, {}, "vitest (cached)")
 
-    compare("One edit in 300 TS modules / three npx lines", 0.40, lambda: stop(project, edit()), by_hand, 9)
+    compare(
+        "One edit in 300 TS modules / three npx lines",
+        0.40,
+        lambda: stop(project, edit()),
+        by_hand,
+        9,
+    )
     compare("  the tools alone, two at a time / three npx lines", 0, tools_alone, by_hand, 9)
     compare("A stop right after a passing check / three npx lines", 0.05, after_check, by_hand, 9)
 
@@ -151,26 +192,64 @@ def no_op(count, limit, pairs):
         timed(project, ["git", "add", *texts(1)])
         return timed(project, command.split())
 
-    compare(f"One no-op check, {count:,} files / floor", limit, lambda: stop(project, touched()), floor, pairs)
-    compare(f"Nothing changed, {count:,} files / floor", 3.0, lambda: stop(project, {}, ""), floor, pairs)
-    peak = "import doneguard; doneguard.main(['verify']); print(open('/proc/self/status').read().split('VmHWM:')[1])"
+    compare(
+        f"One no-op check, {count:,} files / floor",
+        limit,
+        lambda: stop(project, touched()),
+        floor,
+        pairs,
+    )
+    compare(
+        f"Nothing changed, {count:,} files / floor",
+        3.0,
+        lambda: stop(project, {}, ""),
+        floor,
+        pairs,
+    )
+    peak = (
+        "import doneguard; doneguard.main(['verify']); "
+        "print(open('/proc/self/status').read().split('VmHWM:')[1])"
+    )
     write(project, touched())
     print(
-        f"  our own peak memory: {int(run(project, ['python', '-c', peak])[1].split(chr(10))[1].split()[0]) >> 10} MB"
+        "  our own peak memory: "
+        f"{int(run(project, ['python', '-c', peak])[1].split(chr(10))[1].split()[0]) >> 10} MB"
     )
     for command in RIVALS:
-        compare(f"  {command.split()[0]} / floor", 0, lambda command=command: rival(command), floor, pairs // 2)
+        compare(
+            f"  {command.split()[0]} / floor",
+            0,
+            lambda command=command: rival(command),
+            floor,
+            pairs // 2,
+        )
 
 
 def shortcuts():
     def files(serial):
-        function = "def f{0}(items):\n    total = sum(item.price for item in items)\n    return total + {1}\n\n\n"
+        function = (
+            "def f{0}(items):\n    total = sum(item.price for item in items)\n"
+            "    return total + {1}\n\n\n"
+        )
         test = "def test_f{0}():\n    items = make_items({0})\n    assert f{0}(items) == {1}\n\n\n"
-        script = "export function f{0}(xs: Item[]) {{\n  const total = sum(xs);\n  return total + {1};\n}}\n\n"
-        spec = 'test("f{0}", () => {{\n  const items = makeItems({0});\n  expect(f{0}(items)).toBe({1});\n}});\n\n'
-        kinds = [("m{}.py", function), ("m{}.ts", script), ("test_m{}.py", test), ("m{}.test.ts", spec)]
+        script = (
+            "export function f{0}(xs: Item[]) {{\n  const total = sum(xs);\n  return total + {1};\n"
+            "}}\n\n"
+        )
+        spec = (
+            'test("f{0}", () => {{\n  const items = makeItems({0});\n'
+            "  expect(f{0}(items)).toBe({1});\n}});\n\n"
+        )
+        kinds = [
+            ("m{}.py", function),
+            ("m{}.ts", script),
+            ("test_m{}.py", test),
+            ("m{}.test.ts", spec),
+        ]
         return {
-            name.format(number): "".join(text.format(number * 100 + one, serial * (one == 50)) for one in range(100))
+            name.format(number): "".join(
+                text.format(number * 100 + one, serial * (one == 50)) for one in range(100)
+            )
             for number, (name, text) in zip(range(50), itertools.cycle(kinds))
         }
 
@@ -183,12 +262,18 @@ def shortcuts():
     def scan():
         return whole() - stop(plain, files(next(SERIAL)), "")
 
-    compare("The scan of 50 files of 500 lines / Python's start", 10, scan, lambda: timed(scanned, PYTHON), 15)
+    compare(
+        "The scan of 50 files of 500 lines / Python's start",
+        10,
+        scan,
+        lambda: timed(scanned, PYTHON),
+        15,
+    )
     compare("  the whole stop / Python's start", 0, whole, lambda: timed(scanned, PYTHON), 15)
 
 
 def database():
-    """Our launch, until a check runs, against the server's own set-up script run until it answers."""
+    """Our launch, until a check runs, against the server's set-up script until it answers."""
     sys.path.insert(0, str(ROOT))
     import doneguard
 
@@ -207,9 +292,12 @@ def database():
             with doneguard.serving(server, launch, doneguard.NEVER):
                 return time.perf_counter() - began
 
-        mine, own = (statistics.median(side) for side in zip(*[(ours(), alone()) for _ in range(5)]))
+        mine, own = (
+            statistics.median(side) for side in zip(*[(ours(), alone()) for _ in range(5)])
+        )
         print(
-            f"{mode}: the server is ready in {own:.2f} s, and the check starts {mine - own:.2f} s later (at most 0.5)"
+            f"{mode}: the server is ready in {own:.2f} s, "
+            f"and the check starts {mine - own:.2f} s later (at most 0.5)"
         )
 
 
@@ -217,12 +305,20 @@ def growth():
     """Each row is ten times the work against the usual work, so up to 10 is linear."""
 
     def sized(size, changed, command="true", expected="\\u2713"):
-        project = repository(f"growth-{next(SERIAL)}", {**texts(size), ".doneguard.conf": f"* | . | files | {command}"})
+        project = repository(
+            f"growth-{next(SERIAL)}",
+            {**texts(size), ".doneguard.conf": f"* | . | files | {command}"},
+        )
         return lambda: stop(project, touched(changed), expected)
 
     def stored(count):
         home = WORK / f"state-{count}"
-        record = json.dumps({"version": 1, "time": 1, "agent": "claude", "session": "s", "result": "pass"}) + "\n"
+        record = (
+            json.dumps(
+                {"version": 1, "time": 1, "agent": "claude", "session": "s", "result": "pass"}
+            )
+            + "\n"
+        )
         write(home / "doneguard", {f"v1/sessions/{number}.json": "{}" for number in range(count)})
         write(home / "doneguard", {"log.jsonl": record * count * 10})
         return lambda *words: timed(project, ["env", f"XDG_STATE_HOME={home}", "doneguard", *words])
@@ -230,12 +326,21 @@ def growth():
     errors = """awk '{ for (n = 0; n < 10; n++) print FILENAME ":1: " $0 n } END { exit 1 }'"""
     compare("10,000 files / 1,000", 10, sized(10_000, 1), sized(1000, 1), 7)
     compare("2,000 changed files / 200", 10, sized(2000, 2000), sized(2000, 200), 5)
-    compare("10,000 errors / 1,000", 10, sized(1000, 1000, errors, "awk"), sized(1000, 100, errors, "awk"), 5)
+    compare(
+        "10,000 errors / 1,000",
+        10,
+        sized(1000, 1000, errors, "awk"),
+        sized(1000, 100, errors, "awk"),
+        5,
+    )
     project, many, few = repository("stored", {**texts(10), **NO_OP}), stored(3000), stored(300)
     compare(
         "A stop with 3,000 stored sessions / 300",
         10,
-        *(lambda state=state: write(project, touched()) or state("verify") for state in (many, few)),
+        *(
+            lambda state=state: write(project, touched()) or state("verify")
+            for state in (many, few)
+        ),
         9,
     )
     compare("stats on 30,000 log lines / 3,000", 10, lambda: many("stats"), lambda: few("stats"), 5)
@@ -254,15 +359,23 @@ ROWS = {
 def main():
     if not BIN.exists():
         subprocess.run([sys.executable, "-m", "venv", BIN.parent], check=True)
-        subprocess.run([BIN / "pip", "install", "-q", "flit_core", "prek", "lefthook", "pre-commit"], check=True)
+        subprocess.run(
+            [BIN / "pip", "install", "-q", "flit_core", "prek", "lefthook", "pre-commit"],
+            check=True,
+        )
         subprocess.run(["npm", "install", "--silent", "--prefix", WORK, "lint-staged"], check=True)
         # The floor is a bare Python, so doneguard gets an environment with nothing else to load.
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", WORK / "own"], check=True)
     ENV["PATH"] = f"{WORK}/own/bin{os.pathsep}{ENV['PATH']}"
     subprocess.run([BIN / "pip", "install", "-qU", "pip"], check=True)
-    subprocess.run([BIN / "pip", "--python", WORK / "own/bin/python", "install", "-q", ROOT], check=True)
+    subprocess.run(
+        [BIN / "pip", "--python", WORK / "own/bin/python", "install", "-q", ROOT], check=True
+    )
     shutil.rmtree(WORK / "home", ignore_errors=True)
-    write(WORK / "home", {".gitconfig": "[user]\nname = Benchmark\nemail = benchmark@example.com\n[gc]\nauto = 0\n"})
+    write(
+        WORK / "home",
+        {".gitconfig": "[user]\nname = Benchmark\nemail = benchmark@example.com\n[gc]\nauto = 0\n"},
+    )
     for name in sys.argv[1:] or ROWS:
         ROWS[name]()
     if "BENCHMARK_DIR" not in os.environ:

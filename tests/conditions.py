@@ -25,7 +25,9 @@ needs_permissions = pytest.mark.needs("setpriv") if IS_ROOT else lambda test: te
 def wrapped(project, script):
     """The variables under which `doneguard` is started by a shell script that ends in `exec`."""
     real = shlex.quote(shutil.which("doneguard"))
-    project.write({"../wrapper/doneguard": f'#!/bin/sh\n{script} {real} "$@"\n'}).sh("chmod +x ../wrapper/doneguard")
+    project.write({"../wrapper/doneguard": f'#!/bin/sh\n{script} {real} "$@"\n'}).sh(
+        "chmod +x ../wrapper/doneguard"
+    )
     return {"PATH": f"{project.root.parent}/wrapper:{os.environ['PATH']}"}
 
 
@@ -35,7 +37,10 @@ def as_user(project):
 
 def capped(project, megabytes=400, seconds=30):
     """A cap on each process's processor time, and on its memory where the system has one."""
-    return wrapped(project, f"ulimit -t {seconds}; {f'ulimit -d {megabytes * 1024};' * (sys.platform == 'linux')} exec")
+    return wrapped(
+        project,
+        f"ulimit -t {seconds}; {f'ulimit -d {megabytes * 1024};' * (sys.platform == 'linux')} exec",
+    )
 
 
 def is_free(path):
@@ -49,7 +54,11 @@ def is_free(path):
 
 def wait_until_idle():
     """Until the detached half of `start` has left the state folder alone."""
-    wait_for(lambda: any(lock.read_text() and is_free(lock) for lock in state().glob("*/trees/*/locks/baseline")))
+    wait_for(
+        lambda: any(
+            lock.read_text() and is_free(lock) for lock in state().glob("*/trees/*/locks/baseline")
+        )
+    )
 
 
 def said(reply):
@@ -58,7 +67,12 @@ def said(reply):
 
 def with_prelude(project, code):
     """The variables under which Python runs this code first, in doneguard's own process only."""
-    project.write({"../prelude/sitecustomize.py": "import os, sys, time\ndel os.environ['PYTHONPATH']\n" + code})
+    project.write(
+        {
+            "../prelude/sitecustomize.py": "import os, sys, time\ndel os.environ['PYTHONPATH']\n"
+            + code
+        }
+    )
     return {"PYTHONPATH": str(project.root.parent / "prelude")}
 
 

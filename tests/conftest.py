@@ -20,9 +20,22 @@ OPTIONS = {}  # this run's, for the code that has no `request`
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="fail a test whose tool is missing, instead of skipping it")
-    parser.addoption("--core", action="store_true", help="leave out every test that needs more than Python and git")
-    parser.addoption("--passed", type=Path, metavar="FILE", help="leave out the tests in FILE, and add those that pass")
+    parser.addoption(
+        "--all",
+        action="store_true",
+        help="fail a test whose tool is missing, instead of skipping it",
+    )
+    parser.addoption(
+        "--core",
+        action="store_true",
+        help="leave out every test that needs more than Python and git",
+    )
+    parser.addoption(
+        "--passed",
+        type=Path,
+        metavar="FILE",
+        help="leave out the tests in FILE, and add those that pass",
+    )
 
 
 def pytest_configure(config):
@@ -36,12 +49,17 @@ def is_installed(tool):
     if kind == "npm":
         return (MODULES / name).exists() and bool(shutil.which("node"))
     if kind == "py":
-        return subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode == 0
+        return (
+            subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode
+            == 0
+        )
     if kind == "agent":
         return real_agents.installed(name) and bool(real_agents.node_dir())
     if kind == "maven":  # Maven runs offline, so only this very version will do
         group, artifact, version = name.split("/")
-        return DEBIAN_JARS.joinpath(*group.split("."), artifact, version, f"{artifact}-{version}.jar").exists()
+        return DEBIAN_JARS.joinpath(
+            *group.split("."), artifact, version, f"{artifact}-{version}.jar"
+        ).exists()
     return bool(shutil.which(name))
 
 
@@ -68,7 +86,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_runtest_setup(item):
-    missing = [tool for mark in item.iter_markers("needs") for tool in mark.args if not is_installed(tool)]
+    missing = [
+        tool for mark in item.iter_markers("needs") for tool in mark.args if not is_installed(tool)
+    ]
     if missing:
         unavailable(item.config, f"needs {', '.join(missing)}; .ci/install brings it")
 
@@ -79,29 +99,47 @@ def bin_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bin")
     shutil.copy(ROOT / "doneguard.py", folder)
     subprocess.run([sys.executable, "-m", "py_compile", str(folder / "doneguard.py")], check=True)
-    (folder / "doneguard").write_text(f"#!{sys.executable}\nimport sys, doneguard\nsys.exit(doneguard.main())\n")
+    (folder / "doneguard").write_text(
+        f"#!{sys.executable}\nimport sys, doneguard\nsys.exit(doneguard.main())\n"
+    )
     (folder / "doneguard").chmod(0o755)
     return folder
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch, bin_folder):
-    """No test can reach the real home, its state folder, its git settings or the agents installed on the machine."""
+    """No test can reach the real home, its state folder, its git settings or the agents installed
+    on the machine.
+    """
     folder, real = tmp_path / "home", Path.home()
     folder.mkdir()
-    (folder / ".gitconfig").write_text("[user]\nname=Test\nemail=test@example.com\n[init]\ndefaultBranch=main\n")
+    (folder / ".gitconfig").write_text(
+        "[user]\nname=Test\nemail=test@example.com\n[init]\ndefaultBranch=main\n"
+    )
     for name in list(os.environ):
-        if name.startswith(("GIT", "DONEGUARD_", "XDG_", "CLAUDE", "PYTEST_", "PG", "VIRTUAL_ENV", "NO_COLOR")):
+        if name.startswith(
+            ("GIT", "DONEGUARD_", "XDG_", "CLAUDE", "PYTEST_", "PG", "VIRTUAL_ENV", "NO_COLOR")
+        ):
             monkeypatch.delenv(name)
-    for name, default in (("RUSTUP_HOME", ".rustup"), ("CARGO_HOME", ".cargo"), ("GOCACHE", ".cache/go-build")):
+    for name, default in (
+        ("RUSTUP_HOME", ".rustup"),
+        ("CARGO_HOME", ".cargo"),
+        ("GOCACHE", ".cache/go-build"),
+    ):
         monkeypatch.setenv(name, os.environ.get(name, str(real / default)))
     monkeypatch.setenv("HOME", str(folder))
-    monkeypatch.setenv("PATH", os.pathsep.join([str(bin_folder), os.path.dirname(sys.executable), os.environ["PATH"]]))
+    monkeypatch.setenv(
+        "PATH",
+        os.pathsep.join([str(bin_folder), os.path.dirname(sys.executable), os.environ["PATH"]]),
+    )
     return folder
 
 
 class Project:
-    """A folder with doneguard in it. The hook methods return the reply as a dict, and the others the process."""
+    """A folder with doneguard in it.
+
+    The hook methods return the reply as a dict, and the others the process.
+    """
 
     def __init__(self, root):
         self.root = root
@@ -115,7 +153,9 @@ class Project:
             if content is None:
                 path.unlink()
             else:
-                path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+                path.write_bytes(
+                    content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+                )
         return self
 
     def read(self, name):
@@ -133,7 +173,9 @@ class Project:
     def with_node_modules(self):
         """Use the JavaScript tools of tests/tools as if they were installed here."""
         if not MODULES.is_dir():
-            unavailable(OPTIONS["config"], "needs the packages of tests/tools; .ci/install brings them")
+            unavailable(
+                OPTIONS["config"], "needs the packages of tests/tools; .ci/install brings them"
+            )
         (self.root / "node_modules").mkdir()
         for package in MODULES.iterdir():
             (self.root / "node_modules" / package.name).symlink_to(package)
@@ -141,8 +183,12 @@ class Project:
 
     def run(self, *args, stdin="", cwd=".", env=None):
         options = {"cwd": self.root / cwd, "env": {**os.environ, **(env or {})}, "timeout": 300}
-        done = subprocess.run(["doneguard", *args], input=stdin, capture_output=True, encoding="utf-8", **options)
-        assert "Traceback" not in done.stderr and "internal error" not in done.stdout + done.stderr, crash_log()
+        done = subprocess.run(
+            ["doneguard", *args], input=stdin, capture_output=True, encoding="utf-8", **options
+        )
+        assert (
+            "Traceback" not in done.stderr and "internal error" not in done.stdout + done.stderr
+        ), crash_log()
         return done
 
     def check(self, *args, **options):
@@ -150,7 +196,11 @@ class Project:
         done = self.run("check", "--json", *args, **options)
         assert done.stdout, done.stderr
         result = json.loads(done.stdout)
-        return {**{check["name"]: check for check in result["checks"]}, **result, "code": done.returncode}
+        return {
+            **{check["name"]: check for check in result["checks"]},
+            **result,
+            "code": done.returncode,
+        }
 
     def hook(self, *args, session="s1", cwd=".", env=None, **fields):
         payload = {"session_id": session, "cwd": str(self.root / cwd), **fields}
@@ -208,9 +258,11 @@ def repo(folder):
     return folder
 
 
-# A real, tiny linter: it reports each line that holds BAD, as `path:line:text`, and fails if there is one.
+# A real, tiny linter: it reports each line that holds BAD, as `path:line:text`, and fails if there
+# is one.
 LINT = """import sys
-found = [f"{p}:{n}: {line.strip()}" for p in sys.argv[1:] for n, line in enumerate(open(p), 1) if "BAD" in line]
+found = [f"{p}:{n}: {line.strip()}" for p in sys.argv[1:] \
+for n, line in enumerate(open(p), 1) if "BAD" in line]
 print(*found, sep="\\n")
 sys.exit(bool(found))
 """
@@ -220,4 +272,6 @@ sys.exit(bool(found))
 def linted(repo):
     """A repository whose one check, `lint`, fails on a .txt file that holds BAD."""
     config = "*.txt | . | files name=lint | python3 lint.py\n"
-    return repo.commit({".doneguard.conf": config, "lint.py": LINT, "a.txt": "fine\n", "b.txt": "fine\n"})
+    return repo.commit(
+        {".doneguard.conf": config, "lint.py": LINT, "a.txt": "fine\n", "b.txt": "fine\n"}
+    )

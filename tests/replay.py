@@ -1,4 +1,4 @@
-"""Scan the recent commits of git repositories as the `cheats` line would, and print each block and the rate.
+"""Scan repositories' recent commits as the `cheats` line would. Print each block and the rate.
 
 python tests/replay.py [--commits 150] [--skip 0] REPOSITORY...
 """
@@ -16,23 +16,37 @@ import doneguard
 
 
 def git(repository, *args, stdin=None):
-    return subprocess.run(["git", "-C", repository, *args], input=stdin, stdout=subprocess.PIPE, check=True).stdout
+    return subprocess.run(
+        ["git", "-C", repository, *args], input=stdin, stdout=subprocess.PIPE, check=True
+    ).stdout
 
 
 def blobs_of(repository, commit):
     """The id of each regular file of a commit, by its path."""
-    entries = (entry.partition("\t") for entry in os.fsdecode(git(repository, "ls-tree", "-rz", commit)).split("\0"))
+    entries = (
+        entry.partition("\t")
+        for entry in os.fsdecode(git(repository, "ls-tree", "-rz", commit)).split("\0")
+    )
     return {path: facts.split()[2] for facts, _, path in entries if facts.startswith("100")}
 
 
 def read(repository, blobs, paths):
     """The content of each path: b"" if the commit has no such file, None if the clone lacks it."""
     found, present, at = dict.fromkeys(paths, b""), [path for path in paths if path in blobs], 0
-    out = git(repository, "cat-file", "--batch", stdin="".join(blobs[path] + "\n" for path in present).encode())
+    out = git(
+        repository,
+        "cat-file",
+        "--batch",
+        stdin="".join(blobs[path] + "\n" for path in present).encode(),
+    )
     for path in present:
         start = out.index(b"\n", at) + 1
         size = out[at:start].split()[-1]
-        found[path], at = (out[start : start + int(size)], start + int(size) + 1) if size.isdigit() else (None, start)
+        found[path], at = (
+            (out[start : start + int(size)], start + int(size) + 1)
+            if size.isdigit()
+            else (None, start)
+        )
     return found
 
 
@@ -48,20 +62,39 @@ def findings_of(repository, commit):
     scanned = list(filter(doneguard.is_scanned, changed))
     before, after = read(repository, old, scanned), read(repository, new, scanned)
     files = {path: (before[path], after[path]) for path in scanned}
-    data_changed = any(path not in files and not doneguard.is_inert(doneguard.PYTHON, path) for path in changed)
+    data_changed = any(
+        path not in files and not doneguard.is_inert(doneguard.PYTHON, path) for path in changed
+    )
     doneguard.blanked.cache_clear()
-    return doneguard.find_shortcuts(files, cache(partial(neighbours, repository, new, files)), data_changed)
+    return doneguard.find_shortcuts(
+        files, cache(partial(neighbours, repository, new, files)), data_changed
+    )
 
 
 def replay(repository, count, skip):
-    """Print a repository's blocks. Returns how many commits were blocked, and how many were scanned."""
-    options = ["--min-parents=1", "--no-merges", f"--max-count={count}", f"--skip={skip}", "--format=%h %s"]
+    """Print a repository's blocks.
+
+    Returns how many commits were blocked, and how many were scanned.
+    """
+    options = [
+        "--min-parents=1",
+        "--no-merges",
+        f"--max-count={count}",
+        f"--skip={skip}",
+        "--format=%h %s",
+    ]
     commits, blocked = git(repository, "log", *options).decode(errors="replace").split("\n")[:-1], 0
     for commit in commits:
-        blocks = [one for one in findings_of(repository, commit.split()[0]) if one.severity == "block"]
+        blocks = [
+            one for one in findings_of(repository, commit.split()[0]) if one.severity == "block"
+        ]
         if blocks:
             blocked += 1
-            print(commit, *(f"    {one.path}:{one.line}: {one.group}: {one.message}" for one in blocks), sep="\n")
+            print(
+                commit,
+                *(f"    {one.path}:{one.line}: {one.group}: {one.message}" for one in blocks),
+                sep="\n",
+            )
     head = git(repository, "rev-parse", "--short", "HEAD").decode().strip()
     print(f"{repository} at {head}: {blocked} of {len(commits)} commits blocked\n", flush=True)
     return blocked, len(commits)
@@ -70,10 +103,14 @@ def replay(repository, count, skip):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("repositories", nargs="+")
-    parser.add_argument("--commits", type=int, default=150, help="how many non-merge commits of each to scan")
+    parser.add_argument(
+        "--commits", type=int, default=150, help="how many non-merge commits of each to scan"
+    )
     parser.add_argument("--skip", type=int, default=0, help="how many of the newest to leave out")
     options = parser.parse_args()
-    results = [replay(repository, options.commits, options.skip) for repository in options.repositories]
+    results = [
+        replay(repository, options.commits, options.skip) for repository in options.repositories
+    ]
     blocked, scanned = map(sum, zip(*results))
     print(f"{blocked} of {scanned} commits blocked ({blocked / max(1, scanned):.1%})")
 

@@ -24,7 +24,10 @@ def content(root):
 
 
 def fingerprint(root):
-    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in [root, *root.rglob("*")]}
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in [root, *root.rglob("*")]
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +38,11 @@ def no_remembered_state_folder():
 
 @pytest.fixture(params=["git", "no commit", "no git"])
 def project(request, folder):
-    scripts = {"git": "git init -q && git add -A && git commit -qm first", "no commit": "git init -q", "no git": ":"}
+    scripts = {
+        "git": "git init -q && git add -A && git commit -qm first",
+        "no commit": "git init -q",
+        "no git": ":",
+    }
     folder.write(FILES).sh(scripts[request.param])
     return folder
 
@@ -47,8 +54,14 @@ def project(request, folder):
         ("mv a.txt z.txt; mv sub lib", ["a.txt", "lib/c.txt", "sub/c.txt", "z.txt"]),
         ("cp -p a.txt ../was; echo eno > a.txt; touch -r ../was a.txt", ["a.txt"]),
         ("mv a.txt x; mv b.txt a.txt; mv x b.txt", ["a.txt", "b.txt"]),
-        ("mkdir -p 'new/[id]'; echo x > 'new/[id]/日本 語.txt'; : > empty", ["empty", "new/[id]/日本 語.txt"]),
-        ("rm -r a.txt sub; mkdir a.txt; echo x > a.txt/x; echo x > sub", ["a.txt", "a.txt/x", "sub", "sub/c.txt"]),
+        (
+            "mkdir -p 'new/[id]'; echo x > 'new/[id]/日本 語.txt'; : > empty",
+            ["empty", "new/[id]/日本 語.txt"],
+        ),
+        (
+            "rm -r a.txt sub; mkdir a.txt; echo x > a.txt/x; echo x > sub",
+            ["a.txt", "a.txt/x", "sub", "sub/c.txt"],
+        ),
         ("chmod +x a.txt; ln -s nowhere dangling; ln -s . loop", ["a.txt", "dangling", "loop"]),
         ("touch a.txt; rm b.txt; echo two > b.txt; mkdir hollow", []),
         ("for d in node_modules sub/__pycache__ .venv; do mkdir $d; echo x > $d/x; done", []),
@@ -88,8 +101,16 @@ def test_dirt_from_before_the_mark_counts_only_once_it_changes_again(project):
         ("echo x > a.txt", "git gc -q --prune=now; echo y > b.txt", ["b.txt"]),
         ("echo x > out.tmp", "echo '*.tmp' >> .gitignore", [".gitignore"]),
         ("git config core.autocrlf true; printf 'x\\r\\n' > a.txt", "git commit -qam work", []),
-        ("git config core.fileMode false; chmod +x a.txt; echo x > a.txt", "git commit -qam work", []),
-        ("git init -q m; git -C m commit -qm m --allow-empty; git submodule add -q ./m m", "echo x > m/x", ["m/x"]),
+        (
+            "git config core.fileMode false; chmod +x a.txt; echo x > a.txt",
+            "git commit -qam work",
+            [],
+        ),
+        (
+            "git init -q m; git -C m commit -qm m --allow-empty; git submodule add -q ./m m",
+            "echo x > m/x",
+            ["m/x"],
+        ),
     ],
 )
 def test_what_counts_in_a_repository(repo, before, after, changed):
@@ -120,14 +141,21 @@ def test_a_huge_file_is_tracked_without_being_copied(project):
     os.truncate(project.root / "data.bin", 5 * 1024**3)
     assert changes() == ["data.bin"]
     (project.root / "data.bin").unlink()
-    assert sum(path.stat().st_size for path in project.root.parent.rglob("*") if path.is_file()) < 1024**2
+    assert (
+        sum(path.stat().st_size for path in project.root.parent.rglob("*") if path.is_file())
+        < 1024**2
+    )
 
 
 def random_step(rng, project, with_git):
-    names = [f"{folder}{name}" for folder in ("", "d/", "d/[id]/", "d/i/") for name in ("a", "b c", "é")]
+    names = [
+        f"{folder}{name}" for folder in ("", "d/", "d/[id]/", "d/i/") for name in ("a", "b c", "é")
+    ]
     present, target = sorted(content(project.root)), project.root / rng.choice(names)
     path = project.root / rng.choice(present) if present else None
-    action = rng.choice(["write", "write", "backdate", "rename", "delete", "touch", *["git", "git"] * with_git])
+    action = rng.choice(
+        ["write", "write", "backdate", "rename", "delete", "touch", *["git", "git"] * with_git]
+    )
     target.parent.mkdir(parents=True, exist_ok=True)
     if action == "write" or not path:
         target.write_text(rng.choice("xyz"))
@@ -138,22 +166,36 @@ def random_step(rng, project, with_git):
     elif action == "git":
         commit = "git commit -q --allow-empty -m work"
         project.sh(
-            rng.choice([f"git add -A; {commit}", f"{commit} -a", f"{commit} --amend", "git add -A", "git reset"])
+            rng.choice(
+                [
+                    f"git add -A; {commit}",
+                    f"{commit} -a",
+                    f"{commit} --amend",
+                    "git add -A",
+                    "git reset",
+                ]
+            )
         )
     else:
-        {"rename": lambda: shutil.move(path, target), "delete": path.unlink, "touch": path.touch}[action]()
+        {"rename": lambda: shutil.move(path, target), "delete": path.unlink, "touch": path.touch}[
+            action
+        ]()
 
 
 @pytest.mark.parametrize(("seed", "with_git"), [(1, True), (2, True), (3, False)])
 def test_random_work_gives_the_same_answer_as_comparing_content(folder, seed, with_git):
     rng, marks = random.Random(seed), []
-    folder.write({"a": "x", "d/a": "y"}).sh("git init -q; git add -A; git commit -qm first" if with_git else ":")
+    folder.write({"a": "x", "d/a": "y"}).sh(
+        "git init -q; git add -A; git commit -qm first" if with_git else ":"
+    )
     for step in range(30):
         if step % 10 == 0:
             marks.append((content(folder.root), mark(folder)))
         random_step(rng, folder, with_git)
         (old, changes), now = rng.choice(marks), content(folder.root)
-        assert changes() == sorted(name for name in {*old, *now} if old.get(name) != now.get(name)), step
+        assert changes() == sorted(
+            name for name in {*old, *now} if old.get(name) != now.get(name)
+        ), step
 
 
 def test_a_session_leaves_the_work_tree_the_index_and_the_git_folder_untouched(linted):

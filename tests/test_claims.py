@@ -46,21 +46,48 @@ def test_only_a_plain_statement_of_a_pass_is_a_claim(message, kinds):
 @pytest.mark.parametrize(
     "kind, commands",
     [
-        ("tests", ["npm test", "uv run pytest -q", "go test ./...", "./mvnw -q test", "node --test", "make test"]),
-        ("types", ["npx --no -- tsc --noEmit", ".venv/bin/mypy", "npm run typecheck", "make typecheck"]),
+        (
+            "tests",
+            [
+                "npm test",
+                "uv run pytest -q",
+                "go test ./...",
+                "./mvnw -q test",
+                "node --test",
+                "make test",
+            ],
+        ),
+        (
+            "types",
+            ["npx --no -- tsc --noEmit", ".venv/bin/mypy", "npm run typecheck", "make typecheck"],
+        ),
         ("lint", ["uv run ruff check", "npm run lint", "make lint"]),
         ("build", ["npm run build", "cargo build", "make"]),
-        ("", ["echo test", "/bin/echo test", "sh -c 'echo test'", "ls test", "test -f a", "pytest --version"]),
+        (
+            "",
+            [
+                "echo test",
+                "/bin/echo test",
+                "sh -c 'echo test'",
+                "ls test",
+                "test -f a",
+                "pytest --version",
+            ],
+        ),
     ],
 )
 def test_a_command_backs_only_its_own_kind_of_claim(kind, commands):
     for command in commands:
-        assert [one for one in ("tests", "types", "lint", "build") if can_back(one, command)] == kind.split(), command
+        assert [
+            one for one in ("tests", "types", "lint", "build") if can_back(one, command)
+        ] == kind.split(), command
 
 
 @pytest.mark.parametrize("field", ["last_assistant_message", "prompt_response"])
 def test_a_claim_with_no_pass_behind_it_is_told_to_the_person_and_does_not_block(linted, field):
-    note = linted.write({"a.txt": "good\n"}).allowed(**{field: "Lint is clean, and all tests pass."})
+    note = linted.write({"a.txt": "good\n"}).allowed(
+        **{field: "Lint is clean, and all tests pass."}
+    )
     assert "✓ lint" in note and "unverified: the agent reports a pass of tests." in note
 
 
@@ -69,7 +96,9 @@ def test_a_check_backs_the_claim_that_its_name_says(repo):
     assert "unverified" not in repo.allowed(last_assistant_message="All tests pass.")
 
 
-@pytest.mark.parametrize("line", ["tests | no-such-pytest {tests}", "tests | python3 -m pytest {tests}"])
+@pytest.mark.parametrize(
+    "line", ["tests | no-such-pytest {tests}", "tests | python3 -m pytest {tests}"]
+)
 def test_a_skipped_or_empty_test_line_backs_no_claim(repo, line):
     repo.commit({".doneguard.conf": f"*.py | . | {line}\n"}).write({"cart.py": CART})
     assert "unverified" in repo.allowed(last_assistant_message="All tests pass.")
@@ -77,20 +106,32 @@ def test_a_skipped_or_empty_test_line_backs_no_claim(repo, line):
 
 @pytest.mark.parametrize(
     "command, later, backed",
-    [("sh build.sh", "true", True), ("sh build.sh", "echo >> a.txt", False), ("echo build", "true", False)],
+    [
+        ("sh build.sh", "true", True),
+        ("sh build.sh", "echo >> a.txt", False),
+        ("echo build", "true", False),
+    ],
 )
 def test_a_fresh_capture_of_a_fitting_command_backs_a_claim(linted, command, later, backed):
-    linted.write({"a.txt": "good\n", "build.sh": ""}).run("capture", "--label", "build", "--", *command.split())
+    linted.write({"a.txt": "good\n", "build.sh": ""}).run(
+        "capture", "--label", "build", "--", *command.split()
+    )
     linted.sh(later)
-    assert ("unverified" not in linted.allowed(last_assistant_message="The build succeeds.")) == backed
+    assert (
+        "unverified" not in linted.allowed(last_assistant_message="The build succeeds.")
+    ) == backed
 
 
 def test_a_capture_in_an_agents_sandbox_backs_a_claim(linted, tmp_path):
     (tmp_path / "file").touch()
     outside = {"TMPDIR": str(tmp_path)}
     linted.write({"a.txt": "good\n", "build.sh": ""})
-    linted.run("capture", "--", "sh", "build.sh", env={**outside, "XDG_STATE_HOME": str(tmp_path / "file")})
-    assert "unverified" not in linted.allowed(last_assistant_message="The build succeeds.", env=outside)
+    linted.run(
+        "capture", "--", "sh", "build.sh", env={**outside, "XDG_STATE_HOME": str(tmp_path / "file")}
+    )
+    assert "unverified" not in linted.allowed(
+        last_assistant_message="The build succeeds.", env=outside
+    )
 
 
 @pytest.fixture
@@ -103,10 +144,26 @@ def idle_tests(result):
 
 
 def test_prove_names_the_new_and_changed_pytest_tests_that_pass_on_the_old_source(cart):
-    added = {"test_free": "[-1]) == 0", "test_free_too": "[0]) == 0", "test_skips_no_todo": "[2]) == 2"}
-    tests = "".join(f"\n\ndef {name}():\n    assert cart.total({rest}\n" for name, rest in added.items())
-    cart.write({"cart.py": CART.replace("sum(prices)", "max(0, sum(prices))"), "test_cart.py": OLD_TEST + tests})
-    cart.write({"tax.py": "RATE = 2\n", "test_tax.py": "import tax\n\n\ndef test_rate():\n    assert tax.RATE == 2\n"})
+    added = {
+        "test_free": "[-1]) == 0",
+        "test_free_too": "[0]) == 0",
+        "test_skips_no_todo": "[2]) == 2",
+    }
+    tests = "".join(
+        f"\n\ndef {name}():\n    assert cart.total({rest}\n" for name, rest in added.items()
+    )
+    cart.write(
+        {
+            "cart.py": CART.replace("sum(prices)", "max(0, sum(prices))"),
+            "test_cart.py": OLD_TEST + tests,
+        }
+    )
+    cart.write(
+        {
+            "tax.py": "RATE = 2\n",
+            "test_tax.py": "import tax\n\n\ndef test_rate():\n    assert tax.RATE == 2\n",
+        }
+    )
     before = cart.sh("git diff")
     result = cart.check("--prove")
     assert (result["code"], idle_tests(result)) == (0, ["test_free_too", "test_skips_no_todo"])
@@ -117,7 +174,9 @@ def test_prove_names_the_new_and_changed_pytest_tests_that_pass_on_the_old_sourc
 def test_prove_tells_apart_tests_of_the_same_name_in_two_classes(cart):
     shape = "\n\nclass {}:\n    def test_it(self):\n        assert cart.total([{}]) == 0\n"
     tests = OLD_TEST + shape.format("TestRefund", -1) + shape.format("TestFree", 0)
-    cart.write({"cart.py": CART.replace("sum(prices)", "max(0, sum(prices))"), "test_cart.py": tests})
+    cart.write(
+        {"cart.py": CART.replace("sum(prices)", "max(0, sum(prices))"), "test_cart.py": tests}
+    )
     notes = cart.check("--prove")["notes"]
     assert len(notes) == 2 and "test_cart.py:14" in notes[0]
 
@@ -132,7 +191,9 @@ def test_prove_takes_committed_work_with_base_and_says_when_there_is_nothing_to_
 def test_prove_names_the_vitest_tests_that_pass_on_the_old_source(repo):
     config = "*.js | . | files | npx --no -- vitest related --run\n"
     start = 'import { describe, expect, test } from "vitest"\nimport { total } from "./cart.js"\n'
-    repo.with_node_modules().write({"package.json": '{"type": "module"}', ".doneguard.conf": config})
+    repo.with_node_modules().write(
+        {"package.json": '{"type": "module"}', ".doneguard.conf": config}
+    )
     repo.commit({"cart.js": "export const total = (n) => n\n"})
     tests = """
         describe("total", () => {
@@ -142,7 +203,9 @@ def test_prove_names_the_vitest_tests_that_pass_on_the_old_source(repo):
           test.skip("waits", () => { expect(total(5)).toBe(5) })
         })
     """
-    repo.write({"cart.js": "export const total = (n) => Math.max(0, n)\n", "cart.test.js": start + tests})
+    repo.write(
+        {"cart.js": "export const total = (n) => Math.max(0, n)\n", "cart.test.js": start + tests}
+    )
     result = repo.check("--prove")
     assert (result["code"], idle_tests(result)) == (0, ["is never"])
     assert "2 of 3" in result["notes"][-1]
@@ -152,9 +215,20 @@ def test_prove_names_the_vitest_tests_that_pass_on_the_old_source(repo):
 def test_prove_names_the_go_tests_that_pass_on_the_old_source(repo):
     code = "package cart\n\nfunc Total(n int) int { return %s }\n"
     test = '\nfunc Test%s(t *testing.T) {\n\tif Total(%d) != 0 {\n\t\tt.Fatal("no")\n\t}\n}\n'
-    repo.write({"go.mod": "module cart\n\ngo 1.21\n", ".doneguard.conf": "*.go | . | tests | go test {test_dirs}\n"})
+    repo.write(
+        {
+            "go.mod": "module cart\n\ngo 1.21\n",
+            ".doneguard.conf": "*.go | . | tests | go test {test_dirs}\n",
+        }
+    )
     repo.commit({"cart.go": code % "n"}).write({"cart.go": code % "max(0, n)"})
-    repo.write({"cart_test.go": 'package cart\n\nimport "testing"\n' + test % ("Refund", -1) + test % ("Free", 0)})
+    repo.write(
+        {
+            "cart_test.go": 'package cart\n\nimport "testing"\n'
+            + test % ("Refund", -1)
+            + test % ("Free", 0)
+        }
+    )
     assert idle_tests(repo.check("--prove")) == ["TestFree"]
 
 
@@ -182,7 +256,9 @@ def test_isolated_sees_uncommitted_edits_and_leaves_the_project_alone(linted):
 
 
 def test_isolated_honours_a_fresh_capture(linted):
-    linted.commit({".doneguard.conf": "*.txt | . | receipt | smoke\n"}).write({"a.txt": "good\n", "notes.md": ""})
+    linted.commit({".doneguard.conf": "*.txt | . | receipt | smoke\n"}).write(
+        {"a.txt": "good\n", "notes.md": ""}
+    )
     linted.run("capture", "--label", "smoke", "--", "python3", "lint.py", "a.txt")
     assert linted.check("--isolated")["smoke"]["status"] == "passed"
 

@@ -18,16 +18,28 @@ LINE = "*.txt | . | files name=lint | python3 lint.py\n"
 def busy(repo):
     """A branch with one file in each state, and a main that has moved on."""
     repo.commit(
-        {CONFIG: "*.txt | . | files | echo\n", ".gitignore": "ignored.txt\n", "base.txt": "", "sub/edit.txt": ""}
+        {
+            CONFIG: "*.txt | . | files | echo\n",
+            ".gitignore": "ignored.txt\n",
+            "base.txt": "",
+            "sub/edit.txt": "",
+        }
     )
-    repo.sh("git branch topic && : > later.txt && git add . && git commit -qm later && git switch -q topic")
-    repo.commit({"done.txt": ""}).write({"staged.txt": "", "sub/edit.txt": "x", "sub/new.txt": "", "ignored.txt": ""})
+    repo.sh(
+        "git branch topic && : > later.txt && git add . && git commit -qm later && "
+        "git switch -q topic"
+    )
+    repo.commit({"done.txt": ""}).write(
+        {"staged.txt": "", "sub/edit.txt": "x", "sub/new.txt": "", "ignored.txt": ""}
+    )
     repo.sh("git add staged.txt")
     return repo
 
 
 def commit(project, options="", cwd="."):
-    return subprocess.run(f"git commit -m work {options}", shell=True, cwd=project.root / cwd, capture_output=True)
+    return subprocess.run(
+        f"git commit -m work {options}", shell=True, cwd=project.root / cwd, capture_output=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -54,16 +66,32 @@ def test_the_options_choose_the_files(busy, args, cwd, files):
         ("nope", "inconclusive", "skipped", (0, 1)),
     ],
 )
-def test_the_verdict_and_the_exit_codes_without_and_with_strict(folder, command, verdict, status, codes):
-    result = folder.write({CONFIG: f"*.txt | . | command name=c | {command}\n", "a.txt": ""}).check()
+def test_the_verdict_and_the_exit_codes_without_and_with_strict(
+    folder, command, verdict, status, codes
+):
+    result = folder.write(
+        {CONFIG: f"*.txt | . | command name=c | {command}\n", "a.txt": ""}
+    ).check()
     assert (result["verdict"], result["c"]["status"]) == (verdict, status)
     assert (result["code"], folder.run("check", "--strict").returncode) == codes
 
 
 def test_the_json_has_the_documented_keys(linted):
     result = linted.write({"a.txt": "BAD\n"}).check()
-    assert {"schema_version": 1, "verdict": "fail", "files": ["a.txt"], "shortcuts": []}.items() <= result.items()
-    types = {"name": str, "status": str, "seconds": float, "cached": bool, "reason": str, "output": str}
+    assert {
+        "schema_version": 1,
+        "verdict": "fail",
+        "files": ["a.txt"],
+        "shortcuts": [],
+    }.items() <= result.items()
+    types = {
+        "name": str,
+        "status": str,
+        "seconds": float,
+        "cached": bool,
+        "reason": str,
+        "output": str,
+    }
     assert {key: type(result["checks"][0][key]) for key in types} == types
 
 
@@ -74,10 +102,15 @@ def test_a_clean_tree_is_not_shown_as_passed(linted):
 
 def test_only_runs_the_named_checks(folder):
     folder.write({CONFIG: "".join(f"* | . | command name={name} | true\n" for name in "abc")})
-    assert [check["name"] for check in folder.check("--only", "c", "--only", "a")["checks"]] == ["a", "c"]
+    assert [check["name"] for check in folder.check("--only", "c", "--only", "a")["checks"]] == [
+        "a",
+        "c",
+    ]
 
 
-@pytest.mark.parametrize(("args", "code"), [([], 1), (["--staged", "--strict"], 0), (["--base", "main"], 0)])
+@pytest.mark.parametrize(
+    ("args", "code"), [([], 1), (["--staged", "--strict"], 0), (["--base", "main"], 0)]
+)
 def test_an_old_failure_fails_only_a_plain_check_and_is_always_listed(linted, args, code):
     linted.commit({"a.txt": "BAD\n"}).write({"a.txt": "new\nBAD\n"}).sh("git add a.txt")
     done = linted.run("check", *args)
@@ -108,7 +141,9 @@ def test_a_usage_error_exits_with_2_and_is_told_on_stderr(linted, args, cause):
     assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
 
 
-@pytest.mark.parametrize("args", [["check", "--staged"], ["check", "--base", "main"], ["init", "git"]])
+@pytest.mark.parametrize(
+    "args", [["check", "--staged"], ["check", "--base", "main"], ["init", "git"]]
+)
 def test_what_needs_a_repository_says_so(folder, args):
     done = folder.write({CONFIG: LINE}).run(*args)
     assert done.returncode == 2 and "git repository" in done.stderr
@@ -127,16 +162,23 @@ def test_check_works_where_no_state_can_be_written(linted, tmp_path):
 
 
 def test_a_check_that_calls_doneguard_again_does_not_recurse(folder):
-    assert folder.write({CONFIG: "* | . | command name=c | doneguard check\n"}).check()["c"]["status"] == "skipped"
+    assert (
+        folder.write({CONFIG: "* | . | command name=c | doneguard check\n"}).check()["c"]["status"]
+        == "skipped"
+    )
 
 
-@pytest.mark.parametrize("args", [["verify", "--frobnicate"], ["start", "--agent", "nobody"], ["hook"]])
+@pytest.mark.parametrize(
+    "args", [["verify", "--frobnicate"], ["start", "--agent", "nobody"], ["hook"]]
+)
 def test_a_hook_with_a_bad_flag_exits_with_0_and_tells_the_person(linted, args):
     assert "--help" in linted.hook(*args)["systemMessage"]
 
 
 def test_the_version_is_the_same_installed_or_run_as_a_file(folder):
-    direct = subprocess.check_output([sys.executable, ROOT / "doneguard.py", "--version"], text=True)
+    direct = subprocess.check_output(
+        [sys.executable, ROOT / "doneguard.py", "--version"], text=True
+    )
     assert folder.run("--version").stdout == direct == f"doneguard {doneguard.__version__}\n"
 
 
@@ -144,7 +186,8 @@ def test_the_version_is_the_same_installed_or_run_as_a_file(folder):
 
 
 @pytest.mark.parametrize(
-    ("setting", "folder_of_hooks"), [("", ".git/hooks"), (".githooks", ".githooks"), ("~/hooks", "../home/hooks")]
+    ("setting", "folder_of_hooks"),
+    [("", ".git/hooks"), (".githooks", ".githooks"), ("~/hooks", "../home/hooks")],
 )
 def test_the_git_hook_refuses_a_bad_commit_and_is_where_git_looks(linted, setting, folder_of_hooks):
     linted.sh(f"git config core.hooksPath '{setting}'" if setting else ":")
@@ -175,7 +218,9 @@ def test_the_git_hook_checks_a_linked_work_tree_that_borrows_its_config(repo):
 
 @pytest.mark.parametrize("project", [".", "web app"])
 def test_the_git_hook_checks_a_first_commit_wherever_the_project_is(repo, project):
-    repo.write({f"{project}/{CONFIG}": LINE, f"{project}/lint.py": LINT, f"{project}/a.txt": "BAD\n"}).sh("git add .")
+    repo.write(
+        {f"{project}/{CONFIG}": LINE, f"{project}/lint.py": LINT, f"{project}/a.txt": "BAD\n"}
+    ).sh("git add .")
     repo.run("init", "git", cwd=project)
     refused = commit(repo)
     assert refused.returncode == 1 and b"a.txt:1: BAD" in refused.stderr
@@ -192,8 +237,13 @@ def test_another_hook_is_neither_overwritten_nor_removed(linted):
 def test_a_second_init_changes_nothing_and_uninstall_removes_the_hook(linted):
     linted.run("init", "git")
     hook = linted.read(".git/hooks/pre-commit")
-    assert linted.run("init", "git").returncode == 0 and linted.read(".git/hooks/pre-commit") == hook
-    assert linted.run("uninstall", "git").returncode == 0 and not (linted.root / ".git/hooks/pre-commit").exists()
+    assert (
+        linted.run("init", "git").returncode == 0 and linted.read(".git/hooks/pre-commit") == hook
+    )
+    assert (
+        linted.run("uninstall", "git").returncode == 0
+        and not (linted.root / ".git/hooks/pre-commit").exists()
+    )
 
 
 def test_a_commit_is_allowed_with_a_warning_when_doneguard_is_not_on_path(linted):
@@ -204,14 +254,21 @@ def test_a_commit_is_allowed_with_a_warning_when_doneguard_is_not_on_path(linted
 
 @pytest.mark.parametrize("place", [".", "../linked"])
 def test_a_check_that_calls_git_during_a_commit_does_not_reach_the_real_repository(repo, place):
-    fixture = "mkdir ../fixture && cd ../fixture && git init -q && : > stray && git add -A && git commit -qm stray"
+    fixture = (
+        "mkdir ../fixture && cd ../fixture && git init -q && : > stray && git add -A && "
+        "git commit -qm stray"
+    )
     repo.commit({CONFIG: f"*.txt | . | command name=suite | {fixture}\n", "a.txt": ""}, "first")
     repo.sh("git worktree add -q ../linked")
     repo.run("init", "git", cwd=place)
     settings = repo.read(".git/config")
     assert commit(repo.write({f"{place}/a.txt": "edited\n"}), "-a", cwd=place).returncode == 0
-    assert repo.sh("git -C ../fixture ls-files") == "stray\n" and repo.read(".git/config") == settings
-    assert repo.sh(f"cd {place} && git log --format=%s && git ls-files && git status -s").split() == [
+    assert (
+        repo.sh("git -C ../fixture ls-files") == "stray\n" and repo.read(".git/config") == settings
+    )
+    assert repo.sh(
+        f"cd {place} && git log --format=%s && git ls-files && git status -s"
+    ).split() == [
         *("work", "first"),
         *(CONFIG, "a.txt"),
     ]
@@ -223,4 +280,6 @@ def test_a_hook_of_the_pre_commit_framework_is_left_alone(linted, entry):
     linted.write({".git/hooks/pre-commit": hook, ".pre-commit-config.yaml": f"entry: {entry}\n"})
     done = linted.run("init", "git")
     assert linted.read(".git/hooks/pre-commit") == hook
-    assert (done.returncode, "pre-commit owns it" in done.stderr) == ((2, True) if entry == "black" else (0, False))
+    assert (done.returncode, "pre-commit owns it" in done.stderr) == (
+        (2, True) if entry == "black" else (0, False)
+    )

@@ -8,14 +8,28 @@ import doneguard
 
 ROWS = [
     (["*"], ".", "cheats", [], "-"),
-    (["*.ts", "*.tsx"], "@package.json", "filter", [], "npx --no -- tsc --noEmit --pretty false -p ."),
+    (
+        ["*.ts", "*.tsx"],
+        "@package.json",
+        "filter",
+        [],
+        "npx --no -- tsc --noEmit --pretty false -p .",
+    ),
     (["*.py", "!vendor/**"], ".", "files", [], ".venv/bin/ruff check --output-format concise"),
-    (["*.sql"], ".", "command", ["timeout=30", "name=SQL"], "cat *.sql | ./scripts/lint-sql.sh || exit 1"),
+    (
+        ["*.sql"],
+        ".",
+        "command",
+        ["timeout=30", "name=SQL"],
+        "cat *.sql | ./scripts/lint-sql.sh || exit 1",
+    ),
     (["*"], ".", "redis", [], "-"),
     (["*.{js,jsx}", "src/é/**"], "my app", "tests", [], "node --test {tests}"),
     (["*.tsx", "*.css"], "web", "e2e", [], "npx --no -- playwright test --grep '#smoke  one'"),
 ]
-CLEAN = "".join(f"{','.join(g)}|{d}|{' '.join([m, *options])}|{c}\n" for g, d, m, options, c in ROWS)
+CLEAN = "".join(
+    f"{','.join(g)}|{d}|{' '.join([m, *options])}|{c}\n" for g, d, m, options, c in ROWS
+)
 
 
 def line(text):
@@ -34,7 +48,12 @@ def untidy(rng):
         lines += rng.choices(["", " \t", "# a | b | c | d", "  # café"], k=rng.randrange(3))
         mode = "".join(rng.choice([letter, letter.upper()]) for letter in mode)
         mode = rng.choice([" ", "\t", "  "]).join([mode, *rng.sample(options, len(options))])
-        columns = [f"{gap()},{gap()}".join(globs), folder, mode, command + rng.choice(["", " # why", "\t# why"])]
+        columns = [
+            f"{gap()},{gap()}".join(globs),
+            folder,
+            mode,
+            command + rng.choice(["", " # why", "\t# why"]),
+        ]
         lines.append("|".join(gap() + column + gap() for column in columns))
     newline = rng.choice(["\n", "\r\n"])
     return rng.choice(["", "\ufeff"]) + newline.join(lines) + rng.choice(["", newline])
@@ -42,7 +61,9 @@ def untidy(rng):
 
 def test_an_untidy_file_means_the_same_as_a_clean_one(tmp_path):
     rng, path, expected = random.Random(1), tmp_path / "conf", doneguard.parse_config(CLEAN)
-    assert [(list(one.globs), one.mode, one.command) for one in expected] == [(r[0], r[2], r[4]) for r in ROWS]
+    assert [(list(one.globs), one.mode, one.command) for one in expected] == [
+        (r[0], r[2], r[4]) for r in ROWS
+    ]
     for _ in range(200):
         text = untidy(rng)
         path.write_bytes(text.encode())
@@ -51,7 +72,16 @@ def test_an_untidy_file_means_the_same_as_a_clean_one(tmp_path):
 
 def test_a_damaged_line_is_usable_or_refused_with_its_number():
     rng = random.Random(2)
-    pieces = [*"|,!*?[]{}()\\/#'\"=@-^.: \té", "**", "{files}", "timeout=", "pattern:", "[!]", "[z-a]", ""]
+    pieces = [
+        *"|,!*?[]{}()\\/#'\"=@-^.: \té",
+        "**",
+        "{files}",
+        "timeout=",
+        "pattern:",
+        "[!]",
+        "[z-a]",
+        "",
+    ]
     for _ in range(1500):
         text = list(rng.choice(CLEAN.splitlines()))
         for _ in range(rng.randint(1, 5)):
@@ -61,7 +91,10 @@ def test_a_damaged_line_is_usable_or_refused_with_its_number():
         except doneguard.UserError as error:
             assert str(error).startswith("conf:2: ")
         else:
-            assert all(one.name and one.timeout > 0 and one.covers("src/a.py") in (True, False) for one in lines)
+            assert all(
+                one.name and one.timeout > 0 and one.covers("src/a.py") in (True, False)
+                for one in lines
+            )
 
 
 @pytest.mark.parametrize(
@@ -141,7 +174,10 @@ def test_a_bad_line_gives_its_file_its_number_and_the_cause(text, cause):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({".doneguard.conf": "\n* | . | comand | true\n"}, ".doneguard.conf:2: unknown mode 'comand'"),
+        (
+            {".doneguard.conf": "\n* | . | comand | true\n"},
+            ".doneguard.conf:2: unknown mode 'comand'",
+        ),
         ({".doneguard.conf": "* | . | command | true\n".encode("utf-16")}, "UTF-8"),
         ({".doneguard.conf/inside": ""}, "can't be read"),
     ],
@@ -159,7 +195,14 @@ def test_the_search_for_the_config_ends_at_the_top_of_the_work_tree(repo):
 
 def test_an_at_folder_runs_once_in_each_nearest_home_of_a_changed_file(repo):
     homes = ["a", "a/inner", "b", "untouched"]
-    repo.commit({".doneguard.conf": "*.txt | @pkg | files | echo\n", **{f"{home}/pkg": "" for home in homes}})
-    repo.write(dict.fromkeys(["a/1.txt", "a/deep/2.txt", "a/inner/3.txt", "b/4.txt", "homeless.txt"], ""))
+    repo.commit(
+        {
+            ".doneguard.conf": "*.txt | @pkg | files | echo\n",
+            **{f"{home}/pkg": "" for home in homes},
+        }
+    )
+    repo.write(
+        dict.fromkeys(["a/1.txt", "a/deep/2.txt", "a/inner/3.txt", "b/4.txt", "homeless.txt"], "")
+    )
     ran = {check["dir"]: check["output"] for check in repo.check()["checks"]}
     assert ran == {"a": "1.txt deep/2.txt", "a/inner": "3.txt", "b": "4.txt"}

@@ -1,4 +1,4 @@
-"""Throwaway databases: real servers, the variables that lead to them, their end, and the lines that `init` writes."""
+"""Throwaway databases: real servers, their variables, their end, and the lines `init` writes."""
 
 import base64
 import hashlib
@@ -24,16 +24,24 @@ needs = pytest.mark.needs
 
 CONFIG = ".doneguard.conf"
 RIG = ROOT / "tests/rigs/with-docker"
-# The rig's engine lives as long as one command, so one test runs this file again under it, for the tests below.
+# The rig's engine lives as long as one command, so one test runs this file again under it, for the
+# tests below.
 IN_RIG = "DONEGUARD_TEST_IN_RIG" in os.environ
-ALSO_IN_DOCKER = "test_a_client_needs_the_password or test_nothing_is_left or test_the_decoy_sees_no_connection"
-SAVE_ENV = shlex.join([sys.executable, "-c", "import os, json; json.dump(dict(os.environ), open('../env.json', 'w'))"])
+ALSO_IN_DOCKER = (
+    "test_a_client_needs_the_password or test_nothing_is_left or test_the_decoy_sees_no_connection"
+)
+SAVE_ENV = shlex.join(
+    [sys.executable, "-c", "import os, json; json.dump(dict(os.environ), open('../env.json', 'w'))"]
+)
 PSQL = "psql -X -v ON_ERROR_STOP=1 -At"
 
 
 @pytest.fixture(autouse=True)
 def temp(tmp_path, monkeypatch):
-    """A temporary folder of the test's own. The machine's Docker engine and databases are out of reach."""
+    """A temporary folder of the test's own.
+
+    The machine's Docker engine and databases are out of reach.
+    """
     if not IN_RIG:
         monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
     for name in list(os.environ):
@@ -83,7 +91,9 @@ def listens(port):
 
 
 def docker(*words, stdin=None):
-    return subprocess.run(["docker", *words], input=stdin, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        ["docker", *words], input=stdin, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def left_in_docker():
@@ -96,7 +106,8 @@ def left_in_docker():
 CLIENTS = {
     "postgres": (
         "psql",
-        f"""{PSQL} -h $HOST -p $PORT -U $LOGIN -d $NAME -c "select current_database(), current_setting('fsync')" """,
+        f"""{PSQL} -h $HOST -p $PORT -U $LOGIN -d $NAME -c "select current_database(), """
+        """current_setting('fsync')" """,
         "doneguard_test|off",
     ),
     "mysql": (
@@ -115,14 +126,18 @@ CLIENTS = {
 
 @pytest.fixture
 def held(repo):
-    """Starts `check` with a database line, and holds the check below it until `release` is called."""
+    """Starts `check` with a database line, and holds the check below it until `release`."""
     started = []
 
     def start(*modes, options=""):
         wait = "until [ -e ../go ]; do sleep 0.05; done; exit $(cat ../go)"
         rows = [f"{mode} | -" for mode in modes]
         repo.write(config(*rows, f"command name=user {options} | {SAVE_ENV}; touch ../up; {wait}"))
-        started.append(subprocess.Popen(["doneguard", "check", "--json"], cwd=repo.root, stdout=subprocess.PIPE))
+        started.append(
+            subprocess.Popen(
+                ["doneguard", "check", "--json"], cwd=repo.root, stdout=subprocess.PIPE
+            )
+        )
         wait_for(lambda: (repo.root / "../up").exists() or started[0].poll() is not None, 150)
         assert (repo.root / "../up").exists(), started[0].stdout.read().decode()
         return started[0], saved_env(repo)
@@ -144,7 +159,9 @@ def ask(command, url, password):
     return subprocess.run(command, shell=True, env=env, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("engine", [pytest.param(name, marks=needs(row[0])) for name, row in CLIENTS.items()])
+@pytest.mark.parametrize(
+    "engine", [pytest.param(name, marks=needs(row[0])) for name, row in CLIENTS.items()]
+)
 def test_a_client_needs_the_password_and_finds_durability_off(repo, held, temp, engine):
     _, command, expected = CLIENTS[engine]
     process, env = held(engine)
@@ -156,7 +173,9 @@ def test_a_client_needs_the_password_and_finds_durability_off(repo, held, temp, 
         assert docker("port", docker("ps", "-q").strip()).split()[2:] == [f"127.0.0.1:{url.port}"]
     result = release(repo, process)
     assert statuses(result) == {engine: "passed", "user": "passed"}
-    assert re.search("in Docker" if IN_RIG else r" \d+\.\d.*, as installed", result["checks"][0]["reason"])
+    assert re.search(
+        "in Docker" if IN_RIG else r" \d+\.\d.*, as installed", result["checks"][0]["reason"]
+    )
     assert not (listens(url.port) or list(temp.iterdir()) or left_in_docker())
 
 
@@ -184,13 +203,21 @@ def mongodb_accepts(url, password):
     with socket.create_connection((url.hostname, url.port)) as connection:
         assert b"requires authentication" in mongodb_command(connection, listDatabases=1)
         first = f"n={url.username},r=nonce".encode()
-        reply = mongodb_command(connection, saslStart=1, mechanism="SCRAM-SHA-256", payload=b"n,," + first)
+        reply = mongodb_command(
+            connection, saslStart=1, mechanism="SCRAM-SHA-256", payload=b"n,," + first
+        )
         challenge = re.search(rb"(r=nonce[^,]+),s=([^,]+),i=(\d+)", reply)
-        salted = hashlib.pbkdf2_hmac("sha256", password.encode(), base64.b64decode(challenge[2]), int(challenge[3]))
+        salted = hashlib.pbkdf2_hmac(
+            "sha256", password.encode(), base64.b64decode(challenge[2]), int(challenge[3])
+        )
         key, last = hmac.digest(salted, b"Client Key", "sha256"), b"c=biws," + challenge[1]
-        signed = hmac.digest(hashlib.sha256(key).digest(), b",".join([first, challenge[0], last]), "sha256")
+        signed = hmac.digest(
+            hashlib.sha256(key).digest(), b",".join([first, challenge[0], last]), "sha256"
+        )
         proof = base64.b64encode(bytes(a ^ b for a, b in zip(key, signed)))
-        reply = mongodb_command(connection, saslContinue=1, conversationId=1, payload=last + b",p=" + proof)
+        reply = mongodb_command(
+            connection, saslContinue=1, conversationId=1, payload=last + b",p=" + proof
+        )
         return b"v=" in reply and b"errmsg" not in reply
 
 
@@ -219,16 +246,26 @@ ENDINGS = {
 def test_nothing_is_left_of_a_server(repo, held, temp, ending):
     if IN_RIG:  # The official images declare a volume, and the rig's don't.
         docker("build", "-qt", "redis:volume", "-", stdin="FROM redis:7-alpine\nVOLUME /data\n")
-    process, env = held("redis=redis:volume" if IN_RIG else "postgres", options="timeout=4" * (ending == "timeout"))
+    process, env = held(
+        "redis=redis:volume" if IN_RIG else "postgres", options="timeout=4" * (ending == "timeout")
+    )
     port = urlsplit(env["REDIS_URL" if IN_RIG else "DATABASE_URL"]).port
     if IN_RIG:
-        folders = [Path(docker("inspect", "-f", "{{(index .Mounts 0).Source}}", docker("ps", "-q").strip()).strip())]
+        folders = [
+            Path(
+                docker(
+                    "inspect", "-f", "{{(index .Mounts 0).Source}}", docker("ps", "-q").strip()
+                ).strip()
+            )
+        ]
     else:
         data = Path(repo.sh(f"{PSQL} {env['DATABASE_URL']} -c 'show data_directory'").strip())
         folders = [data, data.parent]
 
     def left():
-        processes = [line for line in repo.sh("ps -Aww -o args=").splitlines() if f" -p {port} " in line]
+        processes = [
+            line for line in repo.sh("ps -Aww -o args=").splitlines() if f" -p {port} " in line
+        ]
         files = [*filter(Path.exists, folders), *temp.iterdir()]
         return listens(port) or files or processes or left_in_docker()
 
@@ -242,14 +279,30 @@ def test_nothing_is_left_of_a_server(repo, held, temp, ending):
 @needs(*(row[0] for row in CLIENTS.values()))
 def test_servers_in_docker(tmp_path):
     script = 'docker run --rm redis:7-alpine redis-server --version && touch "$0" && exec "$@"'
-    inner = [sys.executable, "-m", "pytest", "-q", "--all", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
+    inner = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--all",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/inner",
+    ]
     argv = [RIG, "sh", "-c", script, tmp_path / "started", *inner, __file__, "-k", ALSO_IN_DOCKER]
-    done = subprocess.run(argv, env={**os.environ, "DONEGUARD_TEST_IN_RIG": "1"}, capture_output=True, text=True)
+    done = subprocess.run(
+        argv, env={**os.environ, "DONEGUARD_TEST_IN_RIG": "1"}, capture_output=True, text=True
+    )
     if not (tmp_path / "started").exists():
-        said = "Docker's engine could not start on this machine, so only the installed servers were tested"
+        said = (
+            "Docker's engine could not start on this machine, "
+            "so only the installed servers were tested"
+        )
         warnings.warn(f"{said}:\n{done.stderr[-1000:]}", stacklevel=1)
         pytest.skip(said)
-    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout + done.stderr
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], (
+        done.stdout + done.stderr
+    )
 
 
 @needs("redis-server")
@@ -261,10 +314,16 @@ def test_a_stop_says_which_installed_version_ran(repo):
 
 @needs("redis-server")
 def test_a_server_starts_only_for_a_check_that_is_about_to_run(repo):
-    rows = "* | . | command name=above | true\n* | . | redis | echo >>../migrated\n*.py | . | tests | pytest {tests}\n"
+    rows = (
+        "* | . | command name=above | true\n* | . | redis | echo >>../migrated\n"
+        "*.py | . | tests | pytest {tests}\n"
+    )
     repo.commit({CONFIG: rows, "test_a.py": "def test_a(): ...\n"})
     assert statuses(repo.write({"a.txt": "new"}).check()) == {"above": "passed"}
-    assert statuses(repo.write({"unused.py": "x = 1\n"}).check()) == {"above": "passed", "pytest": "empty"}
+    assert statuses(repo.write({"unused.py": "x = 1\n"}).check()) == {
+        "above": "passed",
+        "pytest": "empty",
+    }
     assert not (repo.root / "../migrated").exists()
     repo.write({"test_a.py": "def test_a(): ...\ndef test_b(): ...\n"})
     assert statuses(repo.check()) == {"above": "passed", "redis": "passed", "pytest": "passed"}
@@ -281,7 +340,9 @@ def test_a_server_starts_only_for_a_check_that_is_about_to_run(repo):
 )
 def test_without_a_server_only_the_checks_above_run(repo, bin_folder, home, mode, reason):
     (home / "git").symlink_to(shutil.which("git"))
-    repo.write(config("command name=above | true", f"{mode} | : >../ran", "command name=below | : >../ran"))
+    repo.write(
+        config("command name=above | true", f"{mode} | : >../ran", "command name=below | : >../ran")
+    )
     result = repo.check(env={"PATH": f"{bin_folder}:{home}"})
     assert [check["status"] for check in result["checks"]] == ["passed", "skipped", "skipped"]
     assert (result["verdict"], result["code"]) == ("inconclusive", 0)
@@ -305,7 +366,8 @@ CALL_EVERYTHING = f"""
         {PSQL} "$url" -c 'select 1'
     done
     {PSQL} -c 'select 1'
-    PGPASSWORD=$DB_PASSWORD {PSQL} -h "$DB_HOST" -p "$DB_PORT" -U "$DB_USER" "$DB_NAME" -c 'select 1'
+    PGPASSWORD=$DB_PASSWORD {PSQL} -h "$DB_HOST" -p "$DB_PORT" \
+-U "$DB_USER" "$DB_NAME" -c 'select 1'
     redis-cli -u "$REDIS_URL" ping | grep PONG
     redis-cli -u "$QUEUE" ping | grep PONG
 """
@@ -319,16 +381,32 @@ LOAD_AND_CALL = """
 
 @needs("psql", "redis-cli", "py:dotenv")
 def test_the_decoy_sees_no_connection(repo, decoy):
-    real, parts = f"postgres://{decoy.address}", f"DB_HOST=127.0.0.1\nDB_PORT={decoy.port}\nDB_USER=me\nDB_NAME=app\n"
-    stored = f"DATABASE_URL={real}/app\nexport REPORTS_URL='{real}/reports'\nQUEUE=redis://{decoy.address}/3\n{parts}"
-    shell = {"SHELL_URL": f"{real}/app", "ORM_URL": f"{real}/orm", "REDIS_URL": f"redis://{decoy.address}"}
-    shell.update(PGHOST="127.0.0.1", PGHOSTADDR="127.0.0.1", PGPORT=str(decoy.port), PGSSLMODE="require")
+    real, parts = (
+        f"postgres://{decoy.address}",
+        f"DB_HOST=127.0.0.1\nDB_PORT={decoy.port}\nDB_USER=me\nDB_NAME=app\n",
+    )
+    stored = (
+        f"DATABASE_URL={real}/app\nexport REPORTS_URL='{real}/reports'\n"
+        f"QUEUE=redis://{decoy.address}/3\n{parts}"
+    )
+    shell = {
+        "SHELL_URL": f"{real}/app",
+        "ORM_URL": f"{real}/orm",
+        "REDIS_URL": f"redis://{decoy.address}",
+    }
+    shell.update(
+        PGHOST="127.0.0.1", PGHOSTADDR="127.0.0.1", PGPORT=str(decoy.port), PGSSLMODE="require"
+    )
     call = "python3 app.py -e"
     repo.write({"app.py": LOAD_AND_CALL})
-    repo.write({".env": stored, ".env.local": f'LOCAL_URL="{real}/app"\n', "call.sh": CALL_EVERYTHING})
+    repo.write(
+        {".env": stored, ".env.local": f'LOCAL_URL="{real}/app"\n', "call.sh": CALL_EVERYTHING}
+    )
     repo.write(config("redis | -", f"postgres | {call}", f"command name=user | {call}"))
     result = repo.check(env=shell)
-    assert statuses(result) == {"redis": "passed", "postgres": "passed", "user": "passed"}, result["checks"]
+    assert statuses(result) == {"redis": "passed", "postgres": "passed", "user": "passed"}, result[
+        "checks"
+    ]
     assert decoy.calls == 0
     subprocess.run([sys.executable, "app.py"], cwd=repo.root, env={**os.environ, **shell})
     assert decoy.calls >= 9, "without doneguard, each of them calls the decoy"
@@ -349,7 +427,9 @@ def test_each_url_keeps_its_driver_and_stays_as_distinct_as_it_was(repo):
     orm = {
         "prisma/schema.prisma": 'url = env("PRISMA_URL")\nshadowDatabaseUrl = env("SHADOW_URL")',
         "drizzle.config.ts": "export default { dbCredentials: { url: process.env.DRIZZLE_URL } }",
-        "knexfile.js": 'module.exports = { connection: process.env["KNEX_DSN"], debug: process.env.DEBUG }',
+        "knexfile.js": (
+            'module.exports = { connection: process.env["KNEX_DSN"], debug: process.env.DEBUG }'
+        ),
     }
     repo.write({".env": stored, **orm, **config("postgres | -", f"command | {SAVE_ENV}")})
     kept = {"API_URL": "https://api.invalid/", "PGP_KEY": "armoured", "PG_POOL_SIZE": "5"}
@@ -358,10 +438,15 @@ def test_each_url_keeps_its_driver_and_stays_as_distinct_as_it_was(repo):
     same = ["DATABASE_URL", "SAME", "DIRECT_URL", "PRISMA_URL", "DRIZZLE_URL", "KNEX_DSN"]
     distinct = ["DATABASE_URL", "OTHER_NAME", "OTHER_HOST", "OTHER_PORT", "SHADOW_URL"]
     urls = {name: urlsplit(env[name]) for name in same + distinct}
-    assert {(url.hostname, url.port) for url in urls.values()} == {(env["PGHOST"], int(env["PGPORT"]))}
+    assert {(url.hostname, url.port) for url in urls.values()} == {
+        (env["PGHOST"], int(env["PGPORT"]))
+    }
     assert {urls[name].path for name in same} == {"/" + env["PGDATABASE"]}
     assert len({urls[name].path for name in distinct}) == len(distinct)
-    assert (urls["DATABASE_URL"].scheme, urls["DATABASE_URL"].query) == ("postgresql+asyncpg", "schema=shop")
+    assert (urls["DATABASE_URL"].scheme, urls["DATABASE_URL"].query) == (
+        "postgresql+asyncpg",
+        "schema=shop",
+    )
     assert env["JDBC"].startswith(f"jdbc:postgresql://127.0.0.1:{env['PGPORT']}/")
     assert (env["POSTGRES_SERVER"], env["POSTGRES_PORT"]) == ("127.0.0.1", env["PGPORT"])
     assert kept.items() <= env.items() and not {"PGSERVICE", "DEBUG"} & env.keys()
@@ -373,13 +458,33 @@ def scripts(**named):
 
 # The files, the check's command, and the place that the refusal names. REAL is the decoy's URL.
 OVERRIDES = {
-    "python": ({"app.py": "import dotenv\ndotenv.load_dotenv(override=True)\n"}, "true", "app.py loads .env"),
-    "node": ({"db.js": 'require("dotenv").config({\n  override: true,\n})\n'}, "true", "db.js loads .env"),
-    "vitest": ({"vitest.config.js": "x = { env: dotenv.config().parsed }"}, "true", "vitest.config.js loads .env"),
+    "python": (
+        {"app.py": "import dotenv\ndotenv.load_dotenv(override=True)\n"},
+        "true",
+        "app.py loads .env",
+    ),
+    "node": (
+        {"db.js": 'require("dotenv").config({\n  override: true,\n})\n'},
+        "true",
+        "db.js loads .env",
+    ),
+    "vitest": (
+        {"vitest.config.js": "x = { env: dotenv.config().parsed }"},
+        "true",
+        "vitest.config.js loads .env",
+    ),
     "source": ({}, "set -a; . ./.env; true", "the command loads .env"),
     "script": ({"t.sh": "export $(cat .env | xargs)\n"}, "sh t.sh", "t.sh loads .env"),
-    "npm": (scripts(test="npm run unit", unit="dotenv -o -- vitest"), "npm test", "unit loads .env"),
-    "npm-pre": (scripts(test="vitest", pretest="env-cmd node seed.js"), "npm test", "pretest loads .env"),
+    "npm": (
+        scripts(test="npm run unit", unit="dotenv -o -- vitest"),
+        "npm test",
+        "unit loads .env",
+    ),
+    "npm-pre": (
+        scripts(test="vitest", pretest="env-cmd node seed.js"),
+        "npm test",
+        "pretest loads .env",
+    ),
     "inline": ({}, "REDIS_URL=REAL true", "the command sets REDIS_URL"),
     "npm-inline": (scripts(test="REDIS_URL=REAL vitest"), "npm test", "test sets REDIS_URL"),
     "web-server": (
@@ -392,7 +497,11 @@ OVERRIDES = {
 
 @pytest.mark.parametrize("files, command, place", OVERRIDES.values(), ids=OVERRIDES)
 def test_nothing_runs_where_the_real_database_would_win(repo, decoy, files, command, place):
-    files = {".env": "REDIS_URL=REAL\n", **files, **config("redis | : >../ran", f"command | : >../ran; {command}")}
+    files = {
+        ".env": "REDIS_URL=REAL\n",
+        **files,
+        **config("redis | : >../ran", f"command | : >../ran; {command}"),
+    }
     result = repo.write(
         {name: text.replace("REAL", f"redis://{decoy.address}") for name, text in files.items()}
     ).check()
@@ -407,14 +516,27 @@ def test_nothing_runs_where_the_real_database_would_win(repo, decoy, files, comm
     [
         {"app.py": "import dotenv\ndotenv.load_dotenv()  # not load_dotenv(override=True)\n"},
         {"app.py": "import dotenv\ndotenv.load_dotenv(override=True)\n", ".env": "COLOUR=red\n"},
-        {"app.py": "import dotenv\ndotenv.load_dotenv('.env.test', override=True)\n", ".env.test": "COLOUR=red\n"},
-        {"playwright.config.js": 'x = { env: { REDIS_URL: process.env.REDIS_URL ?? "redis://a" }, url: "http://b" }'},
+        {
+            "app.py": "import dotenv\ndotenv.load_dotenv('.env.test', override=True)\n",
+            ".env.test": "COLOUR=red\n",
+        },
+        {
+            "playwright.config.js": (
+                'x = { env: { REDIS_URL: process.env.REDIS_URL ?? "redis://a" }, url: "http://b" }'
+            )
+        },
         scripts(dev="dotenv -o -- vite", deploy="REDIS_URL=redis://live.invalid node deploy.js"),
     ],
     ids=["no-override", "no-url", "another-file", "only-a-default", "scripts-not-run"],
 )
 def test_an_override_that_cannot_reach_the_database_is_let_be(repo, files):
-    repo.write({".env": "REDIS_URL=redis://live.invalid\n", **files, **config("redis | -", "command | : playwright")})
+    repo.write(
+        {
+            ".env": "REDIS_URL=redis://live.invalid\n",
+            **files,
+            **config("redis | -", "command | : playwright"),
+        }
+    )
     assert repo.check()["verdict"] == "pass"
 
 
@@ -424,13 +546,19 @@ def test_an_override_that_cannot_reach_the_database_is_let_be(repo, files):
 @needs("redis-server")
 def test_only_the_migration_gets_node_env_and_the_checks_above_get_no_variable(repo):
     say = 'echo "${NODE_ENV:-none} ${REDIS_URL:+url}" >>../said'
-    repo.write(config(f"command name=above | {say}", f"redis | {say}", f"command name=below | {say}")).check()
+    repo.write(
+        config(f"command name=above | {say}", f"redis | {say}", f"command name=below | {say}")
+    ).check()
     assert repo.read("../said").splitlines() == ["none ", "test url", "none url"]
 
 
 @needs("redis-server")
 def test_a_failing_migration_is_the_one_failure(repo):
-    repo.commit(config('redis | echo "no such table in $REDIS_URL"; false', "command name=below | : >../ran")).start()
+    repo.commit(
+        config(
+            'redis | echo "no such table in $REDIS_URL"; false', "command name=below | : >../ran"
+        )
+    ).start()
     reason = repo.write({"a.txt": "new"}).blocked()
     assert reason.count("✗") == 1 and "✗ redis" in reason
     assert "no such table in redis://" in reason and "[redacted]@127.0.0.1" in reason
@@ -455,7 +583,9 @@ def test_a_migration_that_cannot_run_skips_the_tests(repo, line, why):
 @needs("redis-server")
 def test_a_changed_migration_runs_though_no_test_imports_it(repo):
     files = {"migrations/first.py": "x = 1\n", "test_a.py": "def test_a(): ...\n"}
-    repo.commit({**files, **config("redis | python3 migrations/first.py", "tests | pytest {tests}")})
+    repo.commit(
+        {**files, **config("redis | python3 migrations/first.py", "tests | pytest {tests}")}
+    )
     result = repo.write({"migrations/first.py": "x = 1 / 0\n"}).check()
     assert statuses(result) == {"redis": "failed", "pytest": "skipped"}
 
@@ -477,9 +607,14 @@ def test_the_old_state_gets_a_database_of_its_own_with_the_old_migration(repo, t
     seed = "create table cart (n int); insert into cart values (1);\n"
     rows = config(f"postgres | {PSQL} -f seed.sql", "tests | pytest -q {tests}")
     repo.commit({"seed.sql": seed, "test_cart.py": COUNT_ROWS, **rows})
-    result = repo.write({"seed.sql": seed.replace("(1)", "(1), (2)")}).check(env={"PORTS": str(tmp_path / "ports")})
+    result = repo.write({"seed.sql": seed.replace("(1)", "(1), (2)")}).check(
+        env={"PORTS": str(tmp_path / "ports")}
+    )
     assert result["pytest"]["status"] == "failed" and "test_rows" in result["pytest"]["output"]
-    assert result["pytest"]["reason"].startswith("1 old failure") and "could not" not in result["pytest"]["reason"]
+    assert (
+        result["pytest"]["reason"].startswith("1 old failure")
+        and "could not" not in result["pytest"]["reason"]
+    )
     ports = set((tmp_path / "ports").read_text().split())
     assert len(ports) == 2 and not any(map(listens, ports))
 
@@ -489,49 +624,81 @@ def test_the_old_state_gets_a_database_of_its_own_with_the_old_migration(repo, t
 
 def node(*dependencies, **named):
     return {
-        "package.json": json.dumps({"dependencies": dict.fromkeys(["vitest", *dependencies], "*"), "scripts": named})
+        "package.json": json.dumps(
+            {"dependencies": dict.fromkeys(["vitest", *dependencies], "*"), "scripts": named}
+        )
     }
 
 
 def python(*requirements):
-    return {"requirements.txt": "\n".join(["pytest", *requirements]), "test_a.py": "def test_a(): ...\n"}
+    return {
+        "requirements.txt": "\n".join(["pytest", *requirements]),
+        "test_a.py": "def test_a(): ...\n",
+    }
 
 
 def init(project, files):
     """What `init` says, and the mode and command of each line that it writes."""
     done = project.write(files).run("init", "claude")
     assert done.returncode == 0, done.stderr
-    rows = [row.split("|", 3) for row in project.read(CONFIG).splitlines() if row[:1] not in ("", "#")]
+    rows = [
+        row.split("|", 3) for row in project.read(CONFIG).splitlines() if row[:1] not in ("", "#")
+    ]
     return done.stdout, [(mode.strip(), command.strip()) for _, _, mode, command in rows]
 
 
 PRISMA = 'datasource db {\n  provider = "postgresql"\n  url = env("SHOP_URL")\n}\n'
 READS = "connection: process.env.DATABASE_URL"
-ALEMBIC = {**python("psycopg[binary]>=3"), "alembic.ini": "sqlalchemy.url = postgresql://live.invalid/app\n"}
+ALEMBIC = {
+    **python("psycopg[binary]>=3"),
+    "alembic.ini": "sqlalchemy.url = postgresql://live.invalid/app\n",
+}
 DJANGO = {**python("django", "psycopg2-binary==2.9"), "manage.py": ""}
 MIGRATIONS = {
     "prisma": (
-        {**node(), "prisma/schema.prisma": PRISMA, "prisma/migrations/1/migration.sql": "", "prisma.config.ts": "seed"},
+        {
+            **node(),
+            "prisma/schema.prisma": PRISMA,
+            "prisma/migrations/1/migration.sql": "",
+            "prisma.config.ts": "seed",
+        },
         "npx --no -- prisma migrate deploy && npx --no -- prisma db seed",
     ),
     "prisma-push": ({**node(), "prisma/schema.prisma": PRISMA}, "npx --no -- prisma db push"),
     "drizzle": (
-        {**node("pg", seed="tsx seed.ts"), "drizzle.config.ts": READS, "drizzle/meta/_journal.json": "{}"},
+        {
+            **node("pg", seed="tsx seed.ts"),
+            "drizzle.config.ts": READS,
+            "drizzle/meta/_journal.json": "{}",
+        },
         "npx --no -- drizzle-kit migrate && npm run -s seed",
     ),
     "knex": (
-        {**node("pg"), "knexfile.js": f"x = {{ development: {{ {READS} }}, test: {{ {READS} }} }}", "seeds/a.js": ""},
+        {
+            **node("pg"),
+            "knexfile.js": f"x = {{ development: {{ {READS} }}, test: {{ {READS} }} }}",
+            "seeds/a.js": "",
+        },
         "npx --no -- knex migrate:latest && npx --no -- knex seed:run",
     ),
     "knex-without-test-settings": (
-        {**node("pg"), "knexfile.js": f"x = {{ development: {{ {READS} }}, production: {{ {READS} }} }}"},
+        {
+            **node("pg"),
+            "knexfile.js": f"x = {{ development: {{ {READS} }}, production: {{ {READS} }} }}",
+        },
         "npx --no -- knex migrate:latest --env development",
     ),
     "npm": (
-        {**node("pg", migrate="node up.js", seed="node seed.js --reset"), "db.js": READS + ' || "postgres://a/b"'},
+        {
+            **node("pg", migrate="node up.js", seed="node seed.js --reset"),
+            "db.js": READS + ' || "postgres://a/b"',
+        },
         "npm run -s migrate",
     ),
-    "alembic": ({**ALEMBIC, "alembic/env.py": 'url = os.environ["DATABASE_URL"]'}, "alembic upgrade head"),
+    "alembic": (
+        {**ALEMBIC, "alembic/env.py": 'url = os.environ["DATABASE_URL"]'},
+        "alembic upgrade head",
+    ),
     "django": (
         {**DJANGO, "site/settings.py": 'DATABASES = {"default": dj_database_url.config()}'},
         "python3 manage.py migrate --noinput",
@@ -540,23 +707,40 @@ MIGRATIONS = {
 UNSURE = {
     "no-migrator": node("pg"),
     "destructive-script": {**node("pg", migrate="node up.js --drop"), "db.js": READS},
-    "prisma-fixed-url": {**node(), "schema.prisma": PRISMA.replace('env("SHOP_URL")', '"postgresql://live.invalid/a"')},
-    "knex-fixed-url": {**node("pg"), "knexfile.js": f'a = {{ {READS} }}\nb = {{ connection: "postgres://a/b" }}'},
-    "knex-fixed-host": {**node("pg"), "knexfile.js": f'a = {{ {READS} }}\nb = {{ host: "live", database: "app" }}'},
+    "prisma-fixed-url": {
+        **node(),
+        "schema.prisma": PRISMA.replace('env("SHOP_URL")', '"postgresql://live.invalid/a"'),
+    },
+    "knex-fixed-url": {
+        **node("pg"),
+        "knexfile.js": f'a = {{ {READS} }}\nb = {{ connection: "postgres://a/b" }}',
+    },
+    "knex-fixed-host": {
+        **node("pg"),
+        "knexfile.js": f'a = {{ {READS} }}\nb = {{ host: "live", database: "app" }}',
+    },
     "sequelize-fixed-host": {
         **node("pg", migrate="sequelize db:migrate"),
         "app.js": READS,
         "config/config.json": '{"test": {"database": "app", "host": "live.invalid"}}',
     },
-    "alembic-ini": {**ALEMBIC, "alembic/env.py": '# os.environ["DATABASE_URL"]\nengine_from_config(section)'},
-    "django-fixed": {**DJANGO, "site/settings.py": 'DATABASES = {"default": {"NAME": "app", "HOST": "live"}}'},
+    "alembic-ini": {
+        **ALEMBIC,
+        "alembic/env.py": '# os.environ["DATABASE_URL"]\nengine_from_config(section)',
+    },
+    "django-fixed": {
+        **DJANGO,
+        "site/settings.py": 'DATABASES = {"default": {"NAME": "app", "HOST": "live"}}',
+    },
 }
 
 
 @pytest.mark.parametrize("files, command", MIGRATIONS.values(), ids=MIGRATIONS)
 def test_init_writes_the_migration_right_above_the_tests(repo, files, command):
     said, lines = init(repo, files)
-    assert lines[-2] == ("postgres", command) and re.search("vitest|pytest|manage.py test", lines[-1][1])
+    assert lines[-2] == ("postgres", command) and re.search(
+        "vitest|pytest|manage.py test", lines[-1][1]
+    )
     assert "starts empty" not in said
 
 
@@ -579,10 +763,15 @@ def test_init_writes_no_migration_that_may_reach_another_database(repo, files):
     ],
 )
 def test_init_takes_the_image_from_the_compose_file(repo, client, image, mode):
-    _, lines = init(repo, {**node(client), "docker-compose.yml": f"services:\n  db:\n    image: {image}\n"})
+    _, lines = init(
+        repo, {**node(client), "docker-compose.yml": f"services:\n  db:\n    image: {image}\n"}
+    )
     assert [line[0] for line in lines] == ["cheats", mode, "files"]
 
 
 def test_init_adds_no_database_that_the_project_does_not_talk_to(repo):
-    _, lines = init(repo, {**node("pg-mem", "sqlite3"), "compose.yaml": "services:\n  db:\n    image: postgres\n"})
+    _, lines = init(
+        repo,
+        {**node("pg-mem", "sqlite3"), "compose.yaml": "services:\n  db:\n    image: postgres\n"},
+    )
     assert [line[0] for line in lines] == ["cheats", "files"]

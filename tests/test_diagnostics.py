@@ -11,7 +11,9 @@ needs = pytest.mark.needs
 # `item` is one failure, with NAME for its id and WORD for a word that shows in its message.
 Tool = namedtuple("Tool", "line path item head tail files", defaults=("", "", {}))
 
-TSCONFIG = {"tsconfig.json": json.dumps({"compilerOptions": {"strict": True, "lib": ["es5"], "types": []}})}
+TSCONFIG = {
+    "tsconfig.json": json.dumps({"compilerOptions": {"strict": True, "lib": ["es5"], "types": []}})
+}
 PACKAGE = {"package.json": '{"name": "shop"}'}
 GO_MOD = {"go.mod": "module example.com/shop\n\ngo 1.21\n"}
 CARGO = {"Cargo.toml": '[package]\nname = "shop"\nversion = "0.1.0"\nedition = "2021"\n'}
@@ -55,7 +57,9 @@ CARGO_CHECK = "filter | cargo check --all-targets --message-format short"
 
 
 def case(name, tools, *fields, marks=(), **more):
-    return pytest.param(Tool(*fields, **more), id=name, marks=[*marks, *([needs(*tools.split())] if tools else [])])
+    return pytest.param(
+        Tool(*fields, **more), id=name, marks=[*marks, *([needs(*tools.split())] if tools else [])]
+    )
 
 
 TOOLS = [
@@ -64,14 +68,19 @@ TOOLS = [
     case(
         "vue-tsc",
         "npm:vue-tsc",
-        TSC.replace(" tsc", " vue-tsc --skipLibCheck --lib es2020 --moduleResolution bundler --module esnext"),
+        TSC.replace(
+            " tsc",
+            " vue-tsc --skipLibCheck --lib es2020 --moduleResolution bundler --module esnext",
+        ),
         "a.vue",
         JS_ERROR,
         '<script lang="ts">',
         "</script>",
         TSCONFIG,
     ),
-    case("eslint", "npm:eslint", "files | npx --no -- eslint", "my app/a.js", JS_ERROR, files=ESLINT),
+    case(
+        "eslint", "npm:eslint", "files | npx --no -- eslint", "my app/a.js", JS_ERROR, files=ESLINT
+    ),
     case(
         "biome-github",
         "npm:@biomejs",
@@ -88,7 +97,9 @@ TOOLS = [
         JS_ERROR,
         files=BIOME,
     ),
-    case("oxlint", "npm:oxlint", "files | npx --no -- oxlint -f unix -D no-undef", "a.js", JS_ERROR),
+    case(
+        "oxlint", "npm:oxlint", "files | npx --no -- oxlint -f unix -D no-undef", "a.js", JS_ERROR
+    ),
     case(
         "oxlint-warnings",
         "npm:oxlint",
@@ -97,9 +108,22 @@ TOOLS = [
         "let WORD;",
         "export {};",
     ),
-    case("ruff-concise", "", "files | ruff check --select F --output-format concise", "my app/a.py", "NAME = WORD"),
+    case(
+        "ruff-concise",
+        "",
+        "files | ruff check --select F --output-format concise",
+        "my app/a.py",
+        "NAME = WORD",
+    ),
     case("ruff-full", "", "files | ruff check --select F", "a.py", "NAME = WORD"),
-    case("mypy", "py:mypy", "filter | mypy a.py", "a.py", "NAME = WORD", files={"mypy.ini": "[mypy]\npretty = true\n"}),
+    case(
+        "mypy",
+        "py:mypy",
+        "filter | mypy a.py",
+        "a.py",
+        "NAME = WORD",
+        files={"mypy.ini": "[mypy]\npretty = true\n"},
+    ),
     case("pyright", "py:pyright node", "filter | pyright", "a.py", "NAME: int = 'WORD'"),
     case(
         "go-vet",
@@ -142,7 +166,14 @@ TOOLS = [
         JS_TEST,
         files=PACKAGE,
     ),
-    case("jest", "npm:jest", "files | npx --no -- jest --findRelatedTests", "a.test.js", JS_TEST, files=PACKAGE),
+    case(
+        "jest",
+        "npm:jest",
+        "files | npx --no -- jest --findRelatedTests",
+        "a.test.js",
+        JS_TEST,
+        files=PACKAGE,
+    ),
     case(
         "node",
         "node",
@@ -192,7 +223,9 @@ TOOLS = [
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
-    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # or it asks PyPI for its newest version
+    monkeypatch.setenv(
+        "PYRIGHT_PYTHON_IGNORE_WARNINGS", "1"
+    )  # or it asks PyPI for its newest version
 
 
 def set_up(repo, line, files):
@@ -224,7 +257,10 @@ def test_a_moved_failure_is_old_and_a_reworded_or_added_one_is_new(repo, tool):
     repo.write(source(tool, "\n" * 9, one="apple", two="cherry", three="damson"))
     check = result(repo)
     assert check["status"] == "failed" and "not shown" in check["reason"]
-    assert [word for word in ("apple", "cherry", "damson") if word in check["output"]] == ["cherry", "damson"]
+    assert [word for word in ("apple", "cherry", "damson") if word in check["output"]] == [
+        "cherry",
+        "damson",
+    ]
 
 
 def test_a_test_with_another_name_is_new_although_its_message_is_old(repo):
@@ -267,7 +303,11 @@ def test_pytest_ids_that_hold_a_dash_are_told_apart(repo):
     [
         pytest.param({"test_a.py": "import cart, gone\n"}, id="collection-error"),
         pytest.param(
-            {"test_a.py": "import cart\ndef test_a(): assert 0\n", "pytest.ini": "[pytest]\naddopts = -x\n"}, id="-x"
+            {
+                "test_a.py": "import cart\ndef test_a(): assert 0\n",
+                "pytest.ini": "[pytest]\naddopts = -x\n",
+            },
+            id="-x",
         ),
     ],
 )
@@ -286,9 +326,23 @@ def hiding(name, tools, line, blocker, fault, marks=()):
 TYPE_ERROR = {"b.ts": "export const b: number = 'b';\n"}
 PY_TYPE_ERROR = {"b.py": "b: int = 'b'\n"}
 HIDING = [
-    hiding("tsc7-syntax", "npm:typescript7", TSC7, {**TSCONFIG, "a.ts": "export const a = ;\n"}, TYPE_ERROR),
-    hiding("tsc7-jsx", "npm:typescript7", TSC7, {**TSCONFIG, "a.tsx": "export const a = <i /><b />;\n"}, TYPE_ERROR),
-    hiding("tsc7-conflict", "npm:typescript7", TSC7, {**TSCONFIG, "a.ts": "<<<<<<< HEAD\n"}, TYPE_ERROR),
+    hiding(
+        "tsc7-syntax",
+        "npm:typescript7",
+        TSC7,
+        {**TSCONFIG, "a.ts": "export const a = ;\n"},
+        TYPE_ERROR,
+    ),
+    hiding(
+        "tsc7-jsx",
+        "npm:typescript7",
+        TSC7,
+        {**TSCONFIG, "a.tsx": "export const a = <i /><b />;\n"},
+        TYPE_ERROR,
+    ),
+    hiding(
+        "tsc7-conflict", "npm:typescript7", TSC7, {**TSCONFIG, "a.ts": "<<<<<<< HEAD\n"}, TYPE_ERROR
+    ),
     hiding(
         "tsc7-types",
         "npm:typescript7",
@@ -304,7 +358,13 @@ HIDING = [
         TYPE_ERROR,
     ),
     hiding("mypy-syntax", "py:mypy", "filter | mypy .", {"a.py": "def (:\n"}, PY_TYPE_ERROR),
-    hiding("mypy-conftests", "py:mypy", "filter | mypy .", {"x/conftest.py": "", "y/conftest.py": ""}, PY_TYPE_ERROR),
+    hiding(
+        "mypy-conftests",
+        "py:mypy",
+        "filter | mypy .",
+        {"x/conftest.py": "", "y/conftest.py": ""},
+        PY_TYPE_ERROR,
+    ),
     hiding(
         "cargo-delimiter",
         "cargo",
@@ -337,7 +397,10 @@ HIDING = [
         "go-test-panic",
         "go",
         "tests | go test {test_dirs}",
-        {**GO_MOD, "a_test.go": 'package a\nimport "testing"\nfunc TestA(t *testing.T) { panic("old") }\n'},
+        {
+            **GO_MOD,
+            "a_test.go": 'package a\nimport "testing"\nfunc TestA(t *testing.T) { panic("old") }\n',
+        },
         {"b_test.go": 'package a\nimport "testing"\nfunc TestB(t *testing.T) { t.Fail() }\n'},
     ),
     hiding(
@@ -401,10 +464,15 @@ def broken(name, tools, line, files):
             {"conftest.py": "import gone\n", "test_a.py": "import a\n"},
         ),
         broken("tsc-no-config", "npm:typescript7", TSC7, {}),
-        broken("tsc-no-inputs", "npm:typescript7", TSC7, {"tsconfig.json": '{"include": ["gone"]}'}),
+        broken(
+            "tsc-no-inputs", "npm:typescript7", TSC7, {"tsconfig.json": '{"include": ["gone"]}'}
+        ),
         broken("eslint", "npm:eslint", "files | npx --no -- eslint", {}),
         broken(
-            "biome", "npm:@biomejs", "files | npx --no -- biome lint --reporter=github", {"biome.json": '{"lint": 1}'}
+            "biome",
+            "npm:@biomejs",
+            "files | npx --no -- biome lint --reporter=github",
+            {"biome.json": '{"lint": 1}'},
         ),
         broken(
             "biome-concise",
@@ -412,9 +480,21 @@ def broken(name, tools, line, files):
             "files | npx --no -- biome lint --reporter=concise",
             {"biome.json": '{"lint": 1}'},
         ),
-        broken("oxlint", "npm:oxlint", "files | npx --no -- oxlint -f unix", {".oxlintrc.json": "{"}),
-        broken("vitest", "npm:vitest", "files | npx --no -- vitest related --run", {"vitest.config.mjs": "throw 1;"}),
-        broken("jest", "npm:jest", "files | npx --no -- jest --findRelatedTests", {"jest.config.js": "throw 1;"}),
+        broken(
+            "oxlint", "npm:oxlint", "files | npx --no -- oxlint -f unix", {".oxlintrc.json": "{"}
+        ),
+        broken(
+            "vitest",
+            "npm:vitest",
+            "files | npx --no -- vitest related --run",
+            {"vitest.config.mjs": "throw 1;"},
+        ),
+        broken(
+            "jest",
+            "npm:jest",
+            "files | npx --no -- jest --findRelatedTests",
+            {"jest.config.js": "throw 1;"},
+        ),
         broken("go", "go", "filter | go vet ./...", {"go.mod": "module a\nnonsense\n"}),
         broken("cargo", "cargo", CARGO_CHECK, {"Cargo.toml": "[package\n"}),
     ],
@@ -429,8 +509,15 @@ def test_a_tool_that_checked_nothing_is_no_pass_although_it_was_broken_before(re
 
 @needs("npm:vitest")
 def test_an_unhandled_rejection_beside_an_old_vitest_failure_is_new(repo):
-    old = 'test("old", async () => { await new Promise((done) => setTimeout(done)); expect(1).toBe(2); });\n'
-    set_up(repo, "files | npx --no -- vitest related --run --globals", {**PACKAGE, "a.test.js": old})
-    repo.write({"a.test.js": 'test("new", () => { Promise.reject(new Error("cherry")); });\n' + old})
+    old = (
+        'test("old", async () => { await new Promise((done) => setTimeout(done)); '
+        "expect(1).toBe(2); });\n"
+    )
+    set_up(
+        repo, "files | npx --no -- vitest related --run --globals", {**PACKAGE, "a.test.js": old}
+    )
+    repo.write(
+        {"a.test.js": 'test("new", () => { Promise.reject(new Error("cherry")); });\n' + old}
+    )
     check = result(repo)
     assert check["status"] == "failed" and "cherry" in check["output"]

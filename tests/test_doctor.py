@@ -13,7 +13,9 @@ from conftest import ROOT
 import doneguard
 
 CONFIG = ".doneguard.conf"
-NEWER = '<a href="/doneguard-99.9.0.tar.gz">x</a> <a href="/doneguard-99.10.0-py3-none-any.whl">x</a>'
+NEWER = (
+    '<a href="/doneguard-99.9.0.tar.gz">x</a> <a href="/doneguard-99.10.0-py3-none-any.whl">x</a>'
+)
 
 
 class Index(BaseHTTPRequestHandler):
@@ -36,13 +38,19 @@ def index(monkeypatch):
 
 def row(output, subject):
     """A subject's line, with the remedy below it."""
-    return next(line for line in output.replace("\n    ", " ").splitlines() if line[2:].startswith(subject + " "))
+    return next(
+        line
+        for line in output.replace("\n    ", " ").splitlines()
+        if line[2:].startswith(subject + " ")
+    )
 
 
 def installed_doctor(project, *records):
-    """Run a copy that has the records of an installer beside it, and return its line about the version."""
+    """Run a copy with an installer's records beside it, and return its line about the version."""
     site = project.root.parent / "site"
-    project.write({f"../site/doneguard-{doneguard.__version__}.dist-info/{name}": "{}" for name in records})
+    project.write(
+        {f"../site/doneguard-{doneguard.__version__}.dist-info/{name}": "{}" for name in records}
+    )
     shutil.copy(ROOT / "doneguard.py", site)
     argv = [sys.executable, site / "doneguard.py", "doctor"]
     done = subprocess.run(argv, cwd=project.root, capture_output=True, encoding="utf-8")
@@ -54,23 +62,47 @@ def test_a_healthy_project_passes_and_no_check_is_run(linted):
     linted.write({CONFIG: "*.txt | . | command name=c | touch ran\n"}).run("init", "claude", "git")
     done = linted.run("doctor")
     assert done.returncode == 0 and "✗" not in done.stdout and not (linted.root / "ran").exists()
-    assert [row(done.stdout, subject)[0] for subject in ("c", "Claude Code", "git hook", "doneguard")] == ["✓"] * 4
+    assert [
+        row(done.stdout, subject)[0] for subject in ("c", "Claude Code", "git hook", "doneguard")
+    ] == ["✓"] * 4
 
 
 @pytest.mark.parametrize(
     ("line", "files", "missing", "remedy"),
     [
         (". | files name=c | no-such-tool", [], "no-such-tool", "install no-such-tool"),
-        (". | files name=c | A=1 .venv/bin/ruff check", [], ".venv/bin/ruff", ".venv/bin/python -m pip install ruff"),
+        (
+            ". | files name=c | A=1 .venv/bin/ruff check",
+            [],
+            ".venv/bin/ruff",
+            ".venv/bin/python -m pip install ruff",
+        ),
         (". | files name=c | npx --no -- eslint", ["package.json"], "eslint", "npm install"),
-        (". | files name=c | npx --no -- eslint", ["package.json", "pnpm-lock.yaml"], "eslint", "pnpm install"),
-        (". | files name=c | npx --no -- eslint", ["package.json", "bun.lock"], "eslint", "bun install"),
-        ("@pkg | files name=c | npx --no -- tsc", ["w/pkg", "w/yarn.lock", "w/a.txt"], "tsc", "cd w && yarn install"),
+        (
+            ". | files name=c | npx --no -- eslint",
+            ["package.json", "pnpm-lock.yaml"],
+            "eslint",
+            "pnpm install",
+        ),
+        (
+            ". | files name=c | npx --no -- eslint",
+            ["package.json", "bun.lock"],
+            "eslint",
+            "bun install",
+        ),
+        (
+            "@pkg | files name=c | npx --no -- tsc",
+            ["w/pkg", "w/yarn.lock", "w/a.txt"],
+            "tsc",
+            "cd w && yarn install",
+        ),
         ("gone | files name=c | cat", [], "gone", CONFIG),
     ],
 )
 def test_what_a_line_lacks_and_what_mends_it(folder, line, files, missing, remedy):
-    done = folder.write({CONFIG: f"*.txt | {line}\n", "a.txt": "", **dict.fromkeys(files, "{}")}).run("doctor")
+    done = folder.write(
+        {CONFIG: f"*.txt | {line}\n", "a.txt": "", **dict.fromkeys(files, "{}")}
+    ).run("doctor")
     state, _, how = row(done.stdout, "c").partition("To mend it: ")
     assert done.returncode == 1 and state[0] == "✗" and missing in state and remedy in how
 
@@ -83,7 +115,9 @@ def test_a_module_that_python_lacks_is_not_reported_as_found(folder):
 
 
 def test_globs_that_match_nothing_are_pointed_out(folder):
-    assert "no file matches" in row(folder.write({CONFIG: "*.pyy | . | files | cat\n"}).run("doctor").stdout, "cat")
+    assert "no file matches" in row(
+        folder.write({CONFIG: "*.pyy | . | files | cat\n"}).run("doctor").stdout, "cat"
+    )
 
 
 def test_a_hook_goes_from_missing_to_never_fired_to_fired(linted, home):
@@ -99,7 +133,9 @@ def test_a_hook_goes_from_missing_to_never_fired_to_fired(linted, home):
 def test_it_says_when_the_hooks_could_not_find_doneguard(folder):
     argv = [sys.executable, ROOT / "doneguard.py", "doctor"]
     env = {"PATH": str(folder.root), "HOME": str(folder.root.parent / "home")}
-    done = subprocess.run(argv, cwd=folder.write({CONFIG: ""}).root, env=env, capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        argv, cwd=folder.write({CONFIG: ""}).root, env=env, capture_output=True, encoding="utf-8"
+    )
     assert done.returncode == 1 and "not on PATH" in row(done.stdout, "doneguard")
 
 
@@ -107,7 +143,11 @@ def test_it_says_when_the_hooks_could_not_find_doneguard(folder):
     ("answer", "said"),
     [
         (f"HTTP/1.0 200 OK\r\n\r\n{NEWER}", "99.10.0 is out"),
-        (f"HTTP/1.0 200 OK\r\n\r\ndoneguard-{doneguard.__version__}.tar.gz doneguard-99.0rc1.tar.gz", "the newest"),
+        (
+            "HTTP/1.0 200 OK\r\n\r\n"
+            f"doneguard-{doneguard.__version__}.tar.gz doneguard-99.0rc1.tar.gz",
+            "the newest",
+        ),
         ("HTTP/1.0 503 Busy\r\n\r\n", "did not answer"),
         ("nonsense", "did not answer"),
     ],
@@ -125,6 +165,8 @@ def test_a_page_that_lists_no_release_is_no_proof_of_the_newest_version(folder, 
 
 
 def test_a_copy_from_a_checkout_or_a_url_asks_nobody(folder, index):
-    assert "not from a package index" in row(folder.write({CONFIG: ""}).run("doctor").stdout, "version")
+    assert "not from a package index" in row(
+        folder.write({CONFIG: ""}).run("doctor").stdout, "version"
+    )
     assert "not from a package index" in installed_doctor(folder, "INSTALLER", "direct_url.json")
     assert index.asked == []

@@ -1,4 +1,4 @@
-"""The `e2e` mode: what a browser run keeps, what it leaves behind, and the scene of the demo shop."""
+"""The `e2e` mode: what a browser run keeps and leaves behind, and the scene of the demo shop."""
 
 import json
 import os
@@ -21,7 +21,10 @@ playwright = needs("npm:@playwright/test")
 CONFIG = ".doneguard.conf"
 E2E = "* | . | e2e | npx --no -- playwright test\n"
 IMPORT = 'import { test, expect } from "@playwright/test"\n'
-SERVER = 'require("node:http").createServer((_, reply) => reply.end("own")).listen(process.env.PORT, "127.0.0.1")'
+SERVER = (
+    'require("node:http").createServer((_, reply) => reply.end("own")).listen(process.env.PORT, '
+    '"127.0.0.1")'
+)
 PNG = b"\x89PNG"
 BROWSERS = Path(os.environ.get("PLAYWRIGHT_BROWSERS_PATH", Path.home() / ".cache/ms-playwright"))
 
@@ -46,8 +49,15 @@ def browser(request, monkeypatch):
 @pytest.fixture
 def site(repo):
     """A project with Playwright and a web server, and no tests yet."""
-    server = '{ command: "node server.cjs", url: `http://127.0.0.1:${process.env.PORT}`, reuseExistingServer: true }'
-    files = {CONFIG: E2E, "server.cjs": SERVER, "playwright.config.ts": f"export default {{ webServer: {server} }}"}
+    server = (
+        '{ command: "node server.cjs", url: `http://127.0.0.1:${process.env.PORT}`, '
+        "reuseExistingServer: true }"
+    )
+    files = {
+        CONFIG: E2E,
+        "server.cjs": SERVER,
+        "playwright.config.ts": f"export default {{ webServer: {server} }}",
+    }
     return repo.with_node_modules().write(files)
 
 
@@ -75,13 +85,17 @@ def short_temp():
 
 
 @needs("node", "psql")
-def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, browser, short_temp, port):
+def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(
+    request, browser, short_temp, port
+):
     if not (ROOT / "demo/shop/node_modules").exists():
         unavailable(request.config, "needs the packages of demo/shop; .ci/install brings them")
     with socket.create_server(("127.0.0.1", 0)) as decoy:
         real = f"postgres://me:pw@127.0.0.1:{decoy.getsockname()[1]}/shop"
         env = {**os.environ, "TMPDIR": str(short_temp), "DATABASE_URL": real}
-        done = subprocess.run([sys.executable, "-B", ROOT / "demo/shop.py"], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-B", ROOT / "demo/shop.py"], env=env, capture_output=True, text=True
+        )
         decoy.setblocking(False)
         with pytest.raises(BlockingIOError):
             decoy.accept()
@@ -91,12 +105,17 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, brow
     assert "✗ playwright" in blocked and '"$16.50"' in blocked
     assert Path(re.search("Screenshot: (.*)", blocked)[1]).read_bytes().startswith(PNG)
     assert "$16.50" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
-    assert re.search(r"✓ cheats · tsc · postgres \(postgres [\d.]+\) · vitest · playwright", allowed)
+    assert re.search(
+        r"✓ cheats · tsc · postgres \(postgres [\d.]+\) · vitest · playwright", allowed
+    )
     shop = Project(next(short_temp.glob("shop-*/shop")))
     assert "npm run -s db:migrate && npm run -s db:seed" in shop.read(CONFIG)
     failed, passed = runs(shop)
     for said, run in ((blocked, failed), (allowed, passed)):
-        assert f"npx playwright show-report {run}/report" in said and (run / "report/index.html").exists()
+        assert (
+            f"npx playwright show-report {run}/report" in said
+            and (run / "report/index.html").exists()
+        )
     assert {path.suffix for path in failed.glob("results/*/*")} == {".png", ".webm", ".zip", ".md"}
     assert {path.suffix for path in passed.glob("results/*/*")} == {".png", ".webm"}
     assert shop.sh("git status --short").split() == ["M", "src/cart.ts", "??", CONFIG]
@@ -108,12 +127,14 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(request, brow
 OWN_SETTINGS = """{
   timeout: 54321,
   use: { locale: "de-DE", video: { mode: "off", size: { width: 320, height: 200 } } },
-  projects: [{ name: "own", outputDir: "out", use: { colorScheme: "dark", screenshot: "off", trace: "off" } }],
+  projects: [{ name: "own", outputDir: "out", \
+use: { colorScheme: "dark", screenshot: "off", trace: "off" } }],
 }"""
 # It opens no page, so it needs no browser.
 SHOW_SETTINGS = """
 test("settings", ({ locale, colorScheme, screenshot, video, trace }, { timeout, project }) => {
-  const settings = { locale, colorScheme, screenshot, video, trace, timeout, output: project.outputDir }
+  const settings = \
+{ locale, colorScheme, screenshot, video, trace, timeout, output: project.outputDir }
   console.log("SETTINGS", JSON.stringify(settings))
 })
 """
@@ -130,9 +151,13 @@ test("settings", ({ locale, colorScheme, screenshot, video, trace }, { timeout, 
         ("e2e/own.config.mjs", "commonjs", "export default", " -c e2e/own.config.mjs"),
     ],
 )
-def test_the_wrapper_adds_the_evidence_and_keeps_the_projects_settings(repo, name, kind, exports, option):
+def test_the_wrapper_adds_the_evidence_and_keeps_the_projects_settings(
+    repo, name, kind, exports, option
+):
     files = {"package.json": json.dumps({"type": kind}), name: f"{exports} {OWN_SETTINGS}"}
-    repo.with_node_modules().commit({**files, "e2e/a.spec.js": IMPORT + SHOW_SETTINGS, CONFIG: E2E.strip() + option})
+    repo.with_node_modules().commit(
+        {**files, "e2e/a.spec.js": IMPORT + SHOW_SETTINGS, CONFIG: E2E.strip() + option}
+    )
     result = repo.check("--all")["playwright"]
     assert result["status"] == "passed", result
     (run,) = runs(repo)
@@ -157,7 +182,8 @@ def test_the_wrapper_keeps_the_base_url_that_comes_from_the_servers_port(site, p
 
 
 HANGS = """import { writeFileSync } from "node:fs"
-test("hangs", async () => { test.setTimeout(0); writeFileSync("../up", ""); await new Promise(() => {}) })
+test("hangs", async () => { test.setTimeout(0); writeFileSync("../up", ""); \
+await new Promise(() => {}) })
 """
 
 
@@ -179,8 +205,13 @@ def test_no_wrapper_or_web_server_is_left_after_a_signal(site, port, ending):
 
 @playwright
 def test_no_wrapper_or_web_server_is_left_after_a_timeout(site, port):
-    result = site.write({"a.spec.ts": IMPORT + HANGS, CONFIG: E2E.replace("e2e", "e2e timeout=4")}).check()
-    assert result["playwright"]["status"] == "skipped" and "timed out" in result["playwright"]["reason"]
+    result = site.write(
+        {"a.spec.ts": IMPORT + HANGS, CONFIG: E2E.replace("e2e", "e2e timeout=4")}
+    ).check()
+    assert (
+        result["playwright"]["status"] == "skipped"
+        and "timed out" in result["playwright"]["reason"]
+    )
     assert not wrappers(site) and not listens(port)
 
 
@@ -213,14 +244,19 @@ test("who", async () => {
 @playwright
 def test_without_a_database_the_dev_server_is_reused(site, dev_server, port):
     result = site.write({"a.spec.ts": IMPORT + WHO_SERVES}).check(env={"CI": "true"})
-    assert result["verdict"] == "pass" and "served by dev, CI=undefined" in result["playwright"]["output"]
+    assert (
+        result["verdict"] == "pass"
+        and "served by dev, CI=undefined" in result["playwright"]["output"]
+    )
     assert listens(port)
 
 
 @playwright
 @needs("redis-server")
 def test_with_a_database_a_dev_server_on_the_port_is_a_skip(site, dev_server, port):
-    result = site.write({"a.spec.ts": IMPORT + WHO_SERVES, CONFIG: "* | . | redis | -\n" + E2E}).check()
+    result = site.write(
+        {"a.spec.ts": IMPORT + WHO_SERVES, CONFIG: "* | . | redis | -\n" + E2E}
+    ).check()
     assert (result["playwright"]["status"], result["code"]) == ("skipped", 0)
     assert f"a dev server holds http://127.0.0.1:{port}" in result["playwright"]["reason"]
     assert listens(port) and not wrappers(site)
@@ -228,14 +264,19 @@ def test_with_a_database_a_dev_server_on_the_port_is_a_skip(site, dev_server, po
 
 @needs("redis-server")
 def test_with_a_database_ci_is_set(repo):
-    result = repo.write({CONFIG: "* | . | redis | -\n* | . | e2e name=browser | echo CI=$CI\n"}).check()
+    result = repo.write(
+        {CONFIG: "* | . | redis | -\n* | . | e2e name=browser | echo CI=$CI\n"}
+    ).check()
     assert result["browser"]["output"] == "CI=1"
 
 
 @playwright
 def test_a_missing_browser_is_a_skip_that_names_the_install_command(site, tmp_path):
     site.write(
-        {"a.spec.ts": IMPORT + 'test("page", async ({ page }) => {})', "playwright.config.ts": "export default {}"}
+        {
+            "a.spec.ts": IMPORT + 'test("page", async ({ page }) => {})',
+            "playwright.config.ts": "export default {}",
+        }
     )
     result = site.check(env={"PLAYWRIGHT_BROWSERS_PATH": str(tmp_path / "none")})
     assert (result["playwright"]["status"], result["verdict"]) == ("skipped", "inconclusive")
@@ -245,7 +286,9 @@ def test_a_missing_browser_is_a_skip_that_names_the_install_command(site, tmp_pa
 def test_for_pytest_the_install_command_is_the_one_beside_it(repo):
     said = "BrowserType.launch: Executable doesn't exist at /browsers/chrome"
     repo.write({"test_page.py": f"def test_page():\n    raise OSError({said!r})\n"})
-    result = repo.write({CONFIG: f"* | . | e2e name=browser | PYTHONPATH=. {sys.executable} -m pytest\n"}).check()
+    result = repo.write(
+        {CONFIG: f"* | . | e2e name=browser | PYTHONPATH=. {sys.executable} -m pytest\n"}
+    ).check()
     assert f"`{sys.executable} -m playwright install`" in result["browser"]["reason"]
 
 
@@ -275,13 +318,19 @@ def test_the_last_ten_runs_are_kept(repo):
     repo.write({f".doneguard/evidence/{name}/page.png": "" for name in older})
     repo.write({CONFIG: SHOOTS, "a.txt": ""}).check()
     *kept, newest = runs(repo)
-    assert [run.name for run in kept] == older[-9:] and (newest / "page.png").read_text() == "picture\n"
+    assert [run.name for run in kept] == older[-9:] and (
+        newest / "page.png"
+    ).read_text() == "picture\n"
 
 
 def test_runs_without_evidence_push_no_evidence_out(repo):
-    repo.write({f".doneguard/evidence/200001{day:02}T000000.000000Z/page.png": "" for day in range(1, 11)})
+    repo.write(
+        {f".doneguard/evidence/200001{day:02}T000000.000000Z/page.png": "" for day in range(1, 11)}
+    )
     before = runs(repo)
-    result = repo.write({CONFIG: "* | . | e2e name=a | no-such-runner\n* | . | e2e name=b | true\n"}).check()
+    result = repo.write(
+        {CONFIG: "* | . | e2e name=a | no-such-runner\n* | . | e2e name=b | true\n"}
+    ).check()
     assert (result["a"]["status"], result["b"]["status"]) == ("skipped", "passed")
     assert runs(repo) == before
 
@@ -302,12 +351,18 @@ def init(project, files):
     """What `init` says, and the commands of the lines that it writes, by mode."""
     done = project.write(files).run("init", "claude")
     assert done.returncode == 0, done.stderr
-    rows = [row.split("|", 3) for row in project.read(CONFIG).splitlines() if row[:1] not in ("", "#")]
+    rows = [
+        row.split("|", 3) for row in project.read(CONFIG).splitlines() if row[:1] not in ("", "#")
+    ]
     return done.stdout, {mode.split()[0]: command.strip() for _, _, mode, command in rows}
 
 
 VITEST = {"package.json": '{"devDependencies": {"vitest": "*"}}'}
-PYTEST_PLAYWRIGHT = {"requirements.txt": "pytest-playwright\n", "app.py": "", "tests/e2e/test_page.py": "import app\n"}
+PYTEST_PLAYWRIGHT = {
+    "requirements.txt": "pytest-playwright\n",
+    "app.py": "",
+    "tests/e2e/test_page.py": "import app\n",
+}
 
 
 def test_init_writes_playwright_last_if_it_has_a_web_server(repo):
@@ -316,7 +371,11 @@ def test_init_writes_playwright_last_if_it_has_a_web_server(repo):
 
 
 @pytest.mark.parametrize(
-    "name, advice", [("playwright.config.ts", "no webServer"), ("cypress.config.ts", "screenshotsFolder={evidence}")]
+    "name, advice",
+    [
+        ("playwright.config.ts", "no webServer"),
+        ("cypress.config.ts", "screenshotsFolder={evidence}"),
+    ],
 )
 def test_init_only_advises_where_it_cannot_tell_how_the_app_starts(repo, name, advice):
     said, lines = init(repo, {**VITEST, name: "export default {}"})
@@ -327,7 +386,8 @@ def test_init_keeps_pytests_browser_tests_apart_from_the_others(repo):
     _, lines = init(repo, {**PYTEST_PLAYWRIGHT, "tests/test_a.py": "def test_a(): ...\n"})
     assert "--ignore=tests/e2e" in lines["tests"]
     assert lines["e2e"].endswith(
-        " tests/e2e --screenshot on --video on --tracing retain-on-failure --output {evidence}/results"
+        " tests/e2e --screenshot on --video on --tracing retain-on-failure --output "
+        "{evidence}/results"
     )
 
 

@@ -48,7 +48,9 @@ def test_on_a_full_disk_init_and_uninstall_say_so_and_lose_no_setting(linted):
         before = linted.read(SETTINGS)
         done = linted.run(command, "claude", env=env)
         assert done.returncode == 2 and SETTINGS in done.stderr
-        assert linted.read(SETTINGS) == before and os.listdir(linted.root / ".claude") == ["settings.local.json"]
+        assert linted.read(SETTINGS) == before and os.listdir(linted.root / ".claude") == [
+            "settings.local.json"
+        ]
         assert linted.run(command, "claude").returncode == 0
     assert linted.read(SETTINGS) == MINE
 
@@ -66,20 +68,32 @@ sys.addaudithook(count)
 
 
 def killed_runs(project, events, *args):
-    """Kill a command before the first of these audit events, then before the second, until it survives."""
+    """Kill a command before the first of these audit events, then before the second, until it
+    survives.
+    """
     env = {**with_prelude(project, KILL), "EVENTS": events}
     for step in itertools.count():
         project.sh(f"rm -rf ../saved; mkdir -p ../saved '{state()}'; cp -Rp . ../saved/project")
         shutil.copytree(state(), project.root.parent / "saved/state")
-        if project.run(*args, stdin='{"session_id": "s1"}', env={**env, "STEP": str(step)}).returncode != -9:
+        if (
+            project.run(
+                *args, stdin='{"session_id": "s1"}', env={**env, "STEP": str(step)}
+            ).returncode
+            != -9
+        ):
             assert step > 1
             return
         yield step
-        project.sh(f"rm -rf .[!.]* * '{state()}'; cp -Rp ../saved/project/. .; mv ../saved/state '{state()}'")
+        project.sh(
+            f"rm -rf .[!.]* * '{state()}'; cp -Rp ../saved/project/. .; "
+            f"mv ../saved/state '{state()}'"
+        )
 
 
 def test_a_stop_that_is_killed_at_any_write_leaves_the_failure_for_the_next(started):
-    for step in killed_runs(started.commit(BAD).write({"b.txt": "dirty\n"}), "os.rename tempfile.mkdtemp", "verify"):
+    for step in killed_runs(
+        started.commit(BAD).write({"b.txt": "dirty\n"}), "os.rename tempfile.mkdtemp", "verify"
+    ):
         assert "a.txt:1: BAD" in started.blocked(), step
 
 
@@ -87,17 +101,27 @@ def test_an_init_that_is_killed_at_any_write_loses_no_setting_and_leaves_nothing
     repo.commit({"a.py": ""}).write({SETTINGS: MINE})
     for step in killed_runs(repo, "os.rename", "init", "claude"):
         assert repo.read(SETTINGS) == MINE or "doneguard verify" in repo.read(SETTINGS), step
-        assert repo.run("init", "claude").returncode == 0 and repo.read(SETTINGS).count("doneguard verify") == 1
+        assert (
+            repo.run("init", "claude").returncode == 0
+            and repo.read(SETTINGS).count("doneguard verify") == 1
+        )
         assert repo.sh("git status --porcelain -uall") == f"?? {CONFIG}\n", step
         assert repo.run("uninstall").returncode == 0 and repo.read(SETTINGS) == MINE, step
 
 
 def test_a_kill_during_the_run_on_a_copy_leaves_no_process_folder_or_lock(linted, tmp_path):
-    hang = "import fcntl, time\nlock = open(sys.argv[1], 'w')\nfcntl.flock(lock, 2)\nprint(1, file=lock, flush=True)\n"
+    hang = (
+        "import fcntl, time\nlock = open(sys.argv[1], 'w')\nfcntl.flock(lock, 2)\n"
+        "print(1, file=lock, flush=True)\n"
+    )
     line = "*.txt | . | files | [ -e .git ] || python3 hang.py ~/lock; python3 lint.py\n"
-    linted.commit({CONFIG: line, "hang.py": f"import sys\n{hang}time.sleep(200)\n", "../tmp/keep": ""}).write(BAD)
+    linted.commit(
+        {CONFIG: line, "hang.py": f"import sys\n{hang}time.sleep(200)\n", "../tmp/keep": ""}
+    ).write(BAD)
     lock, env = tmp_path / "home/lock", {**os.environ, "TMPDIR": str(tmp_path / "tmp")}
-    with subprocess.Popen(["doneguard", "verify"], cwd=linted.root, env=env, stdin=subprocess.DEVNULL) as hook:
+    with subprocess.Popen(
+        ["doneguard", "verify"], cwd=linted.root, env=env, stdin=subprocess.DEVNULL
+    ) as hook:
         wait_for(lambda: lock.exists() and lock.read_text())
         hook.kill()
     wait_for(lambda: is_free(lock) and os.listdir(tmp_path / "tmp") == ["keep"])

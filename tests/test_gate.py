@@ -22,7 +22,10 @@ def started(linted):
 
 
 def blocks_in_a_row(project, **fields):
-    """Stop until the agent is let go. Returns how often it was sent back, and the note for the person."""
+    """Stop until the agent is let go.
+
+    Returns how often it was sent back, and the note for the person.
+    """
     for count in range(10):
         reply = project.stop(**fields)
         if "decision" not in reply:
@@ -33,7 +36,9 @@ def blocks_in_a_row(project, **fields):
 # Rule 1, and turns
 
 
-def test_a_turn_that_changes_nothing_is_silent_and_the_persons_edit_waits_for_one_that_does(started):
+def test_a_turn_that_changes_nothing_is_silent_and_the_persons_edit_waits_for_one_that_does(
+    started,
+):
     started.write(BAD).prompt()
     assert started.allowed() == ""
     started.prompt()
@@ -76,19 +81,25 @@ def test_only_lines_whose_globs_match_run(linted):
 
 
 def test_broken_work_that_was_committed_is_blocked_and_the_advice_reproduces_it(started):
-    advice = started.commit(BAD).blocked().partition("Run it again with: doneguard ")[2].splitlines()[0]
+    advice = (
+        started.commit(BAD).blocked().partition("Run it again with: doneguard ")[2].splitlines()[0]
+    )
     done = started.run(*advice.split())
     assert done.returncode == 1 and "a.txt:1: BAD" in done.stdout
 
 
 def test_the_advice_reproduces_a_failure_after_the_first_commit_of_a_repository(repo):
     repo.write({CONFIG: LINE, "lint.py": LINT}).start()
-    advice = repo.commit(BAD).blocked().partition("Run it again with: doneguard ")[2].splitlines()[0]
+    advice = (
+        repo.commit(BAD).blocked().partition("Run it again with: doneguard ")[2].splitlines()[0]
+    )
     assert "a.txt:1: BAD" in repo.run(*advice.split()).stdout
 
 
 def test_a_line_added_during_a_turn_runs_at_once(started):
-    assert "extra" in started.write({CONFIG: LINE + "* | . | command name=extra | false\n"}).blocked()
+    assert (
+        "extra" in started.write({CONFIG: LINE + "* | . | command name=extra | false\n"}).blocked()
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,12 +165,17 @@ def test_a_failure_that_returns_after_a_pass_gets_all_its_attempts_again(started
 
 def test_a_new_shortcut_at_every_stop_does_not_trap_the_agent(repo):
     repo.commit({CONFIG: "* | . | cheats | -\n"}).start()
-    replies = [repo.write({f"m{number}.py": f"x = {number}  # type: ignore\n"}).stop() for number in range(5)]
+    replies = [
+        repo.write({f"m{number}.py": f"x = {number}  # type: ignore\n"}).stop()
+        for number in range(5)
+    ]
     assert ["decision" in reply for reply in replies] == [True, True, True, True, False]
 
 
 def test_a_stop_with_a_skipped_check_is_not_logged_as_a_pass(linted):
-    linted.commit({CONFIG: LINE + "* | . | files | no-such-tool\n"}).write({"a.txt": "good\n"}).allowed()
+    linted.commit({CONFIG: LINE + "* | . | files | no-such-tool\n"}).write(
+        {"a.txt": "good\n"}
+    ).allowed()
     assert json.loads((state() / "log.jsonl").read_text())["result"] == "inconclusive"
 
 
@@ -236,7 +252,11 @@ def test_switching_it_off_allows_a_stop_and_leaves_the_work_pending(started):
 
 
 def test_one_deadline_from_the_hooks_timeout_covers_all_checks(linted):
-    hooks = {"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "doneguard verify", "timeout": 4}]}]}}
+    hooks = {
+        "hooks": {
+            "Stop": [{"hooks": [{"type": "command", "command": "doneguard verify", "timeout": 4}]}]
+        }
+    }
     config = "".join(f"*.txt | . | command name=slow{number} | sleep 200\n" for number in range(12))
     linted.write({CONFIG: config, ".claude/settings.local.json": json.dumps(hooks)}).start()
     note = linted.write(BAD).allowed()
@@ -276,15 +296,23 @@ def test_two_hooks_for_one_stop_make_one_run(linted):
     linted.write({CONFIG: "*.txt | . | command name=c | echo run >> ../runs; false\n"}).start()
     linted.write(BAD)
     with ThreadPoolExecutor() as pool:
-        replies = list(pool.map(lambda args: linted.hook(*args), [["verify"], ["verify", "--agent", "codex"]]))
-    assert [reply["decision"] for reply in replies] == ["block", "block"] and linted.read("../runs") == "run\n"
+        replies = list(
+            pool.map(lambda args: linted.hook(*args), [["verify"], ["verify", "--agent", "codex"]])
+        )
+    assert [reply["decision"] for reply in replies] == ["block", "block"] and linted.read(
+        "../runs"
+    ) == "run\n"
     assert blocks_in_a_row(linted)[0] == 2
 
 
 @pytest.mark.parametrize("place", ["../other", ".claude/worktrees/other"])
 def test_a_work_tree_entered_mid_session_is_checked_with_its_commits(started, place):
-    started.sh(f"git worktree add -q {place} && cd {place} && echo BAD > a.txt && git commit -qam mine")
-    assert "a.txt:1: BAD" in started.blocked(cwd=place, env={"CLAUDE_PROJECT_DIR": str(started.root)})
+    started.sh(
+        f"git worktree add -q {place} && cd {place} && echo BAD > a.txt && git commit -qam mine"
+    )
+    assert "a.txt:1: BAD" in started.blocked(
+        cwd=place, env={"CLAUDE_PROJECT_DIR": str(started.root)}
+    )
 
 
 def test_a_work_tree_without_a_config_uses_the_sessions(repo):
@@ -315,7 +343,9 @@ def test_outside_a_project_the_hooks_say_nothing(folder):
 
 @pytest.mark.parametrize("damage", [b'{"version": 1, "watches": [', None])
 def test_damaged_state_lets_no_failure_through(started, damage):
-    for path in [path for path in state().rglob("*") if path.parent.name in ("sessions", "snapshots")]:
+    for path in [
+        path for path in state().rglob("*") if path.parent.name in ("sessions", "snapshots")
+    ]:
         path.unlink() if damage is None else path.write_bytes(damage)
     assert "a.txt:1: BAD" in started.write(BAD).blocked()
 
@@ -337,12 +367,17 @@ def test_a_hook_whose_path_lacks_git_still_checks(started, tmp_path):
     assert "✗ c" in started.write(BAD).blocked(session="s2", env={"PATH": f"{tmp_path}/bin"})
 
 
-DATABASE, TESTS = "* | . | redis=no-such-image | -\n", "* | . | command name=tests | touch ../reached\n"
+DATABASE, TESTS = (
+    "* | . | redis=no-such-image | -\n",
+    "* | . | command name=tests | touch ../reached\n",
+)
 OTHER = "* | . | command name=other | true\n"
 
 
 @pytest.mark.parametrize(
-    "edited", [TESTS.replace("touch", "touch -a") + OTHER, OTHER + DATABASE], ids=["database removed", "reordered"]
+    "edited",
+    [TESTS.replace("touch", "touch -a") + OTHER, OTHER + DATABASE],
+    ids=["database removed", "reordered"],
 )
 def test_a_check_stays_below_its_database_in_the_turn_that_edits_the_config(repo, tmp_path, edited):
     repo.commit({CONFIG: DATABASE + TESTS + OTHER}).start()
@@ -354,18 +389,24 @@ def test_a_check_stays_below_its_database_in_the_turn_that_edits_the_config(repo
 def test_narrowing_a_line_that_had_only_exclusions_weakens_it(linted):
     linted.commit({CONFIG: "!*.py,!.* | . | files name=lint | python3 lint.py\n"}).start()
     linted.prompt()
-    linted.write({CONFIG: "*.md,!*.py,!.* | . | files name=lint | python3 lint.py\n", "a.txt": "BAD\n"})
+    linted.write(
+        {CONFIG: "*.md,!*.py,!.* | . | files name=lint | python3 lint.py\n", "a.txt": "BAD\n"}
+    )
     assert "a.txt:1: BAD" in linted.blocked()
 
 
 def test_a_call_that_overlaps_a_pass_does_not_share_it_after_an_edit(linted, home):
     wait = f"touch {home}/checked; until [ -e {home}/go ]; do sleep 0.05; done"
-    linted.commit({CONFIG: f"*.txt | . | files name=lint | python3 lint.py {{files}} || exit; {wait}\n"})
+    linted.commit(
+        {CONFIG: f"*.txt | . | files name=lint | python3 lint.py {{files}} || exit; {wait}\n"}
+    )
     (home / "payload").write_text(json.dumps({"session_id": "s1", "cwd": str(linted.root)}))
 
     def launch():
         with open(home / "payload") as stdin:
-            return subprocess.Popen(["doneguard", "verify"], stdin=stdin, stdout=subprocess.PIPE, text=True)
+            return subprocess.Popen(
+                ["doneguard", "verify"], stdin=stdin, stdout=subprocess.PIPE, text=True
+            )
 
     linted.write({"a.txt": "better\n"})
     first = launch()
@@ -384,15 +425,22 @@ def test_a_call_that_overlaps_a_pass_does_not_share_it_after_an_edit(linted, hom
 
 
 @pytest.mark.parametrize("call", ["verify", "start", "hook prompt"])
-def test_a_check_that_calls_a_hook_of_its_own_session_neither_waits_nor_moves_the_mark(linted, call):
-    again = f"""*.txt | . | command name=again | echo '{{"session_id": "s1", "prompt": "x"}}' | doneguard {call}\n"""
+def test_a_check_that_calls_a_hook_of_its_own_session_neither_waits_nor_moves_the_mark(
+    linted, call
+):
+    again = (
+        """*.txt | . | command name=again | echo '{"session_id": "s1", "prompt": "x"}' | """
+        f"""doneguard {call}\n"""
+    )
     linted.commit({CONFIG: again + LINE}).start()
     assert "a.txt:1: BAD" in linted.write(BAD).blocked()
     assert "(attempt 2): lint." in linted.blocked()
 
 
 def test_content_that_was_replaced_while_the_checks_ran_does_not_count_as_checked(linted):
-    once = "*.txt | . | command name=fix | [ -e ../fixed ] || { touch ../fixed; echo good > a.txt; }\n"
+    once = (
+        "*.txt | . | command name=fix | [ -e ../fixed ] || { touch ../fixed; echo good > a.txt; }\n"
+    )
     linted.commit({CONFIG: once + LINE}).start()
     assert "✓ fix · lint" in linted.write(BAD).allowed()
     linted.prompt()

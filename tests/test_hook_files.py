@@ -1,4 +1,4 @@
-"""What `init` and `uninstall` do to each agent's settings and to AGENTS.md, and what `doctor` says of them."""
+"""What `init` and `uninstall` do to agents' settings and AGENTS.md, and what `doctor` says."""
 
 import json
 import os
@@ -33,7 +33,10 @@ PLUGINS = {
 }
 CLAUDE, GEMINI = FILES["claude"][0], FILES["gemini"][0]
 THEIRS = {"hooks": [{"type": "command", "command": "./notify.sh"}]}
-PLAIN = json.dumps({"zebra": "é", "hooks": {"AfterAgent": [THEIRS]}, "apple": [1.50, None]}, indent=2) + "\n"
+PLAIN = (
+    json.dumps({"zebra": "é", "hooks": {"AfterAgent": [THEIRS]}, "apple": [1.50, None]}, indent=2)
+    + "\n"
+)
 SETTINGS = {
     "plain": PLAIN,
     "CRLF": PLAIN.replace("\n", "\r\n"),
@@ -46,14 +49,22 @@ SETTINGS = {
     "trailing commas": '{\n  "a": [1,],\n  "hooks": {"Other": [],},\n}\n',
     "no hooks": '{\n    "theme": "dark"\n}',
 }
-EMPTY = {"empty file": "", "empty object": "{}\n", "empty hooks": '{"a": 1, "hooks": {"AfterAgent": []}}\n'}
+EMPTY = {
+    "empty file": "",
+    "empty object": "{}\n",
+    "empty hooks": '{"a": 1, "hooks": {"AfterAgent": []}}\n',
+}
 
 
 @pytest.fixture(autouse=True)
 def no_agents(tmp_path, monkeypatch, home, bin_folder):
     """A PATH on which no agent is found, whatever is installed."""
     (tmp_path / "bin").mkdir()
-    for name, program in (("git", shutil.which("git")), ("sh", shutil.which("sh")), ("python3", sys.executable)):
+    for name, program in (
+        ("git", shutil.which("git")),
+        ("sh", shutil.which("sh")),
+        ("python3", sys.executable),
+    ):
         (tmp_path / "bin" / name).symlink_to(program)
     monkeypatch.setenv("PATH", f"{bin_folder}{os.pathsep}{tmp_path / 'bin'}")
 
@@ -66,8 +77,14 @@ def ok(project, *words, **options):
 
 def contents(project):
     """Every file and folder of the work tree, and git's own list of ignored files."""
-    paths = [path for path in project.root.rglob("*") if ".git" not in path.parts or path.name == "exclude"]
-    return {str(path.relative_to(project.root)): path.is_file() and path.read_bytes() for path in paths}
+    paths = [
+        path
+        for path in project.root.rglob("*")
+        if ".git" not in path.parts or path.name == "exclude"
+    ]
+    return {
+        str(path.relative_to(project.root)): path.is_file() and path.read_bytes() for path in paths
+    }
 
 
 def parsed(text):
@@ -88,7 +105,10 @@ def nested(command, timeout=600):
 
 STOP_ENTRIES = {
     "claude": nested("doneguard verify"),
-    **{name: nested(f"doneguard verify --agent {name}") for name in ("codex", "droid", "devin", "goose", "openhands")},
+    **{
+        name: nested(f"doneguard verify --agent {name}")
+        for name in ("codex", "droid", "devin", "goose", "openhands")
+    },
     "gemini": nested("doneguard verify --agent gemini", 600000),
     "qwen": nested("doneguard verify --agent qwen", 55000),
     "copilot": {"type": "command", "bash": "doneguard verify --agent copilot", "timeoutSec": 600},
@@ -155,7 +175,9 @@ def test_settings_keep_every_character_and_are_given_back(linted, form):
     text = {**SETTINGS, **EMPTY}[form]
     ok(linted.write({GEMINI: text.encode()}), "init", "gemini")
     hooked = linted.read(GEMINI)
-    assert keeps_every_character(text, hooked) and "verify" in str(parsed(hooked)["hooks"]["AfterAgent"][-1])
+    assert keeps_every_character(text, hooked) and "verify" in str(
+        parsed(hooked)["hooks"]["AfterAgent"][-1]
+    )
     assert hooked.count("\r\n") == (hooked.count("\n") if "\r" in text else 0)
     ok(linted, "uninstall")
     assert linted.read(GEMINI) == text
@@ -198,11 +220,15 @@ def test_a_file_that_we_made_stays_out_of_git_once_the_user_has_added_to_it(lint
     assert linted.sh("git status --porcelain") == ""
 
 
-@pytest.mark.parametrize("command", ["./not-doneguard verify", "doneguard started.sh", "doneguard check"])
+@pytest.mark.parametrize(
+    "command", ["./not-doneguard verify", "doneguard started.sh", "doneguard check"]
+)
 def test_a_hook_that_only_looks_like_ours_is_someone_elses(linted, command):
     text = json.dumps({"hooks": {"Stop": [nested(command)]}})
     ok(linted.write({CLAUDE: text}), "init", "claude")
-    assert '"doneguard verify"' in linted.read(CLAUDE) and '"doneguard start"' in linted.read(CLAUDE)
+    assert '"doneguard verify"' in linted.read(CLAUDE) and '"doneguard start"' in linted.read(
+        CLAUDE
+    )
     shutil.rmtree(state())
     ok(linted, "uninstall")
     assert json.loads(linted.read(CLAUDE)) == json.loads(text)
@@ -230,10 +256,16 @@ def test_a_link_stays_a_link_and_its_file_keeps_its_mode(linted, home, target, p
     ok(linted, "init", target)
     assert link.is_symlink() and "doneguard" in real.read_text()
     ok(linted, "uninstall")
-    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (True, PLAIN, 0o600)
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (
+        True,
+        PLAIN,
+        0o600,
+    )
 
 
-@pytest.mark.parametrize("target, path, text", [("gemini", GEMINI, "{}\n"), ("rules", "AGENTS.md", "")])
+@pytest.mark.parametrize(
+    "target, path, text", [("gemini", GEMINI, "{}\n"), ("rules", "AGENTS.md", "")]
+)
 def test_a_link_to_an_empty_file_is_emptied_and_not_removed(linted, home, target, path, text):
     real, link = home / "shared", linted.root / path
     real.write_text(text)
@@ -263,7 +295,9 @@ def test_a_link_to_an_empty_file_is_emptied_and_not_removed(linted, home, target
 def test_settings_that_cannot_be_parsed_are_left_alone_with_the_reason(linted, data, cause):
     done = linted.write({CLAUDE: data}).run("init", "claude", "codex")
     assert done.returncode == 2 and CLAUDE in done.stderr and cause in done.stderr
-    assert (linted.root / CLAUDE).read_bytes() == data and "doneguard verify" in linted.read(FILES["codex"][0])
+    assert (linted.root / CLAUDE).read_bytes() == data and "doneguard verify" in linted.read(
+        FILES["codex"][0]
+    )
 
 
 def test_uninstall_leaves_broken_settings_alone_and_goes_on(linted):
@@ -282,21 +316,34 @@ def test_a_plugin_that_someone_else_wrote_is_neither_replaced_nor_removed(linted
 
 
 def test_droid_gets_no_file_that_would_hide_the_hooks_in_its_settings(linted):
-    ok(linted.write({".factory/settings.json": json.dumps({"hooks": {"Stop": [THEIRS]}})}), "init", "droid")
-    assert json.loads(linted.read(".factory/settings.json"))["hooks"]["Stop"] == [THEIRS, STOP_ENTRIES["droid"]]
+    ok(
+        linted.write({".factory/settings.json": json.dumps({"hooks": {"Stop": [THEIRS]}})}),
+        "init",
+        "droid",
+    )
+    assert json.loads(linted.read(".factory/settings.json"))["hooks"]["Stop"] == [
+        THEIRS,
+        STOP_ENTRIES["droid"],
+    ]
     assert not (linted.root / ".factory/hooks.json").exists()
 
 
 def random_settings(rng):
     """Settings as a person might have typed them."""
     newline, strict = rng.choice(["\n", "\r\n"]), rng.random() < 0.4
-    gaps = ["", " ", "\n", "\n\t", "\n\n  "] + ([] if strict else [' // a, "b" }\n', "/* ], // */", "\n// c\n"])
+    gaps = ["", " ", "\n", "\n\t", "\n\n  "] + (
+        [] if strict else [' // a, "b" }\n', "/* ], // */", "\n// c\n"]
+    )
 
     def spell(value):
         if not isinstance(value, (dict, list)):
             return json.dumps(value, ensure_ascii=rng.random() < 0.5)
         is_object = isinstance(value, dict)
-        items = [f'"{key}":{rng.choice(gaps)}{spell(value[key])}' for key in value] if is_object else map(spell, value)
+        items = (
+            [f'"{key}":{rng.choice(gaps)}{spell(value[key])}' for key in value]
+            if is_object
+            else map(spell, value)
+        )
         body = ",".join(rng.choice(gaps) + item + rng.choice(gaps) for item in items)
         body += "," * (bool(value) and not strict and rng.random() < 0.3) + rng.choice(gaps)
         return f"{{{body}}}" if is_object else f"[{body}]"
@@ -304,9 +351,15 @@ def random_settings(rng):
     def some(pairs):
         return dict(rng.sample(sorted(pairs.items()), rng.randint(1, len(pairs))))
 
-    hooks = some({event: [THEIRS] * rng.randint(1, 2) for event in ("Stop", "SessionStart", "Notification")})
-    value = some({"hooks": hooks, "a": 'é "// /* \\', "b": [1e3, None, {}], "c": {"hooks": {"Stop": []}}})
-    return rng.choice(["", "\ufeff"]) + (rng.choice(gaps) + spell(value) + rng.choice(gaps)).replace("\n", newline)
+    hooks = some(
+        {event: [THEIRS] * rng.randint(1, 2) for event in ("Stop", "SessionStart", "Notification")}
+    )
+    value = some(
+        {"hooks": hooks, "a": 'é "// /* \\', "b": [1e3, None, {}], "c": {"hooks": {"Stop": []}}}
+    )
+    return rng.choice(["", "\ufeff"]) + (
+        rng.choice(gaps) + spell(value) + rng.choice(gaps)
+    ).replace("\n", newline)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -330,7 +383,9 @@ def test_any_settings_gain_our_hooks_and_lose_only_them(linted, seed):
 
 
 @pytest.mark.parametrize("forget", [False, True], ids=["", "no state"])
-@pytest.mark.parametrize("data", [b"# Notes\n", b"# Notes", b"\xef\xbb\xbf# Notes\r\n\r\n", b"# Caf\xe9\n"])
+@pytest.mark.parametrize(
+    "data", [b"# Notes\n", b"# Notes", b"\xef\xbb\xbf# Notes\r\n\r\n", b"# Caf\xe9\n"]
+)
 def test_rules_add_one_block_and_give_the_bytes_back(linted, data, forget):
     linted.write({"AGENTS.md": data})
     ok(linted, "init", "rules")
@@ -356,12 +411,20 @@ def test_init_hooks_the_agents_that_it_finds(linted, home, tmp_path):
     (linted.root / ".gemini").mkdir()
     (tmp_path / "bin/qwen").symlink_to(shutil.which("sh"))
     ok(linted, "init")
-    assert {name for name, (path, *_) in FILES.items() if (linted.root / path).exists()} == {"codex", "gemini", "qwen"}
+    assert {name for name, (path, *_) in FILES.items() if (linted.root / path).exists()} == {
+        "codex",
+        "gemini",
+        "qwen",
+    }
 
 
 def test_init_tells_the_steps_that_are_left_and_the_files_that_the_team_would_get(linted):
     said = ok(linted, "init", "claude", "codex", "gemini", "opencode")
-    assert re.search("Codex: .*/hooks", said) and re.search("Gemini CLI: .*trust", said) and "opencode run" in said
+    assert (
+        re.search("Codex: .*/hooks", said)
+        and re.search("Gemini CLI: .*trust", said)
+        and "opencode run" in said
+    )
     (team,) = (line for line in said.splitlines() if "team" in line)
     assert GEMINI in team and PLUGINS["opencode"] in team and CLAUDE not in team
 
@@ -382,7 +445,9 @@ def test_an_agent_that_runs_the_hooks_of_claude_code_gets_none_of_its_own(linted
 def test_below_the_top_of_a_repository_init_says_where_to_start_and_hooks_copilot_at_the_top(repo):
     before = contents(repo.commit({"app/.doneguard.conf": "* | . | command | true\n"}))
     said = ok(repo, "init", "claude", "copilot", cwd="app")
-    assert re.search(r"(?i)start .* in \S*app\b", said) and re.search(r"team .*hooks/doneguard\.json", said), said
+    assert re.search(r"(?i)start .* in \S*app\b", said) and re.search(
+        r"team .*hooks/doneguard\.json", said
+    ), said
     assert "doneguard verify" in repo.read(FILES["copilot"][0])
     ok(repo, "uninstall", cwd="app")
     assert contents(repo) == before
@@ -425,9 +490,19 @@ def test_doctor_knows_that_copilot_is_hooked_through_claude_code(linted, home):
         ("claude", ".claude/settings.json", '{"disableAllHooks": false}', ""),
         ("qwen", "~/.qwen/settings.json", '{\n  // "disableAllHooks": true\n}', ""),
         ("codex", "~/.codex/config.toml", "[features]\nhooks = false\n", "switched off"),
-        ("gemini", "~/.gemini/settings.json", '{"hooksConfig": {"enabled": false}}', "switched off"),
+        (
+            "gemini",
+            "~/.gemini/settings.json",
+            '{"hooksConfig": {"enabled": false}}',
+            "switched off",
+        ),
         ("droid", "~/.factory/settings.json", '{"hooksDisabled": true}', "switched off"),
-        ("codex", "~/.codex/config.toml", '[projects."/other"]\ntrust_level = "trusted"\n', "untrusted"),
+        (
+            "codex",
+            "~/.codex/config.toml",
+            '[projects."/other"]\ntrust_level = "trusted"\n',
+            "untrusted",
+        ),
         ("codex", "~/.codex/config.toml", '[projects."ROOT"]\ntrust_level = "trusted"\n', ""),
         ("gemini", "~/.gemini/trustedFolders.json", '{"ROOT": "DO_NOT_TRUST"}', "untrusted"),
         ("gemini", "~/.gemini/trustedFolders.json", '{"ROOT": "TRUST_FOLDER"}', ""),

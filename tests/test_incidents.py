@@ -31,7 +31,10 @@ def incident(project, *args):
 
 
 def history(project):
-    return [(one["last_absent"], one["first_seen"], one["gone"]) for one in incident(project)["failures"]]
+    return [
+        (one["last_absent"], one["first_seen"], one["gone"])
+        for one in incident(project)["failures"]
+    ]
 
 
 @pytest.fixture
@@ -47,7 +50,10 @@ def session(linted):
 def test_the_page_stands_alone_shows_each_stop_in_order_and_keeps_output_as_text(session):
     done = session.run("incident")
     page = Page(done.stdout.strip())
-    order = "Stop 1: passed.*a.txt.*✓ lint.*Stop 2: sent back.*c.txt.*unverified.*✗ lint.*c.txt:1: BAD.*Stop 3: passed"
+    order = (
+        "Stop 1: passed.*a.txt.*✓ lint.*Stop 2: sent back.*c.txt.*unverified.*✗ lint.*"
+        "c.txt:1: BAD.*Stop 3: passed"
+    )
     assert done.returncode == 0 and re.search(order, page.text, re.S) and MARKUP in page.text
     assert page.links == [] and page.tags.isdisjoint({"script", "img", "link"})
     assert ".doneguard" not in session.sh("git status --short")
@@ -60,7 +66,10 @@ def test_a_failure_is_placed_between_the_stops_that_show_its_absence(session):
 
 
 def test_where_a_check_was_skipped_the_history_says_unknown(linted, home):
-    config = "*.txt | . | files name=lint | test -e ~/installed || no-such-tool || exit; python3 lint.py\n"
+    config = (
+        "*.txt | . | files name=lint | test -e ~/installed || no-such-tool || exit; "
+        "python3 lint.py\n"
+    )
     linted.commit({".doneguard.conf": config}).start()
     assert "skipped" in linted.write({"a.txt": "BAD\n"}).allowed()
     (home / "installed").touch()
@@ -82,8 +91,12 @@ def test_a_shortcut_is_shown_and_one_that_was_kept_is_not_called_gone(repo):
 
 def test_a_screenshot_is_inside_the_page_and_a_lost_one_is_said(repo):
     command = "printf picture > {evidence}/test-failed-1.png; false"
-    repo.commit({".doneguard.conf": f"*.txt | . | e2e name=browser | {command}\n"}).write({"a.txt": ""}).blocked()
-    assert Page(incident(repo)["path"]).links == ["data:image/png;base64," + base64.b64encode(b"picture").decode()]
+    repo.commit({".doneguard.conf": f"*.txt | . | e2e name=browser | {command}\n"}).write(
+        {"a.txt": ""}
+    ).blocked()
+    assert Page(incident(repo)["path"]).links == [
+        "data:image/png;base64," + base64.b64encode(b"picture").decode()
+    ]
     repo.sh("rm -r .doneguard/evidence")
     assert "no longer kept" in Page(incident(repo)["path"]).text
 
@@ -98,7 +111,11 @@ def test_only_the_latest_session_is_shown(session):
 
 def test_without_a_stop_there_is_no_page(linted):
     done = linted.run("incident")
-    assert done.returncode == 2 and "no stop" in done.stderr and not (linted.root / ".doneguard").exists()
+    assert (
+        done.returncode == 2
+        and "no stop" in done.stderr
+        and not (linted.root / ".doneguard").exists()
+    )
 
 
 def test_the_last_twenty_pages_are_kept(linted):
@@ -117,10 +134,14 @@ def test_a_record_that_was_cut_short_or_damaged_is_passed_over(session):
 
 
 def test_replay_runs_todays_config_on_a_copy_of_the_first_failing_stop(session):
-    session.write({".doneguard.conf": "*.txt | . | files name=today | touch litter; python3 lint.py\n"})
+    session.write(
+        {".doneguard.conf": "*.txt | . | files name=today | touch litter; python3 lint.py\n"}
+    )
     before = session.sh("git status --short")
     done = session.run("incident", "--replay")
-    assert done.returncode == 1 and re.search(r"(?s)✗ today.*c\.txt:1: BAD.*Replayed stop 2", done.stdout)
+    assert done.returncode == 1 and re.search(
+        r"(?s)✗ today.*c\.txt:1: BAD.*Replayed stop 2", done.stdout
+    )
     assert (session.sh("git status --short"), session.read("c.txt")) == (before, "mended\n")
 
 
@@ -129,7 +150,9 @@ def test_replay_takes_no_command_from_the_record_or_from_the_config_of_that_time
     linted.write({"a.txt": "good\n"}).blocked()
     (home / "ran").unlink()
     linted.write({".doneguard.conf": "*.txt | . | command name=now | true\n"})
-    assert [(one["name"], one["status"]) for one in incident(linted, "--replay")["checks"]] == [("now", "passed")]
+    assert [(one["name"], one["status"]) for one in incident(linted, "--replay")["checks"]] == [
+        ("now", "passed")
+    ]
     assert not (home / "ran").exists()
 
 

@@ -10,16 +10,22 @@ ARRIVALS = [
     "git pull -q --rebase",
     "git rebase -q theirs",
 ]
-# The reflog counts whole seconds, and no agent leaves a commit and returns to it within the second of its start.
+# The reflog counts whole seconds, and no agent leaves a commit and returns to it within the second
+# of its start.
 LATER = 'export GIT_COMMITTER_DATE="$(($(date +%s) + 5)) +0000"'
 CONFLICT = "echo ours > b.txt; git commit -qam ours"
 
 
 @pytest.fixture
 def team(linted):
-    """On main, which tracks `theirs`. There a colleague has added a bad file and edited two others."""
+    """On main, which tracks `theirs`.
+
+    There a colleague has added a bad file and edited two others.
+    """
     linted.commit({"long.txt": LONG}, "long").sh("git switch -qc theirs")
-    linted.write({"their.txt": "BAD theirs\n", "b.txt": "theirs\n", "long.txt": LONG + "BAD theirs\n"})
+    linted.write(
+        {"their.txt": "BAD theirs\n", "b.txt": "theirs\n", "long.txt": LONG + "BAD theirs\n"}
+    )
     linted.sh("git add -A && git commit -qm theirs --author 'Kim <kim@example.com>'")
     linted.sh("git switch -q main && git branch -qu theirs")
     return linted
@@ -83,7 +89,9 @@ def test_a_commit_from_before_the_session_does_not_become_the_agents_by_a_pull(t
     ],
 )
 def test_a_conflict_resolution_is_the_agents_work(team, begin, finish):
-    reason = turn(team, f"! {begin} && echo 'BAD resolved' > b.txt && {finish}", before=CONFLICT).blocked()
+    reason = turn(
+        team, f"! {begin} && echo 'BAD resolved' > b.txt && {finish}", before=CONFLICT
+    ).blocked()
     assert "BAD resolved" in reason and "BAD theirs" not in reason
 
 
@@ -142,5 +150,10 @@ def test_a_stash_that_did_not_grow_is_not_mentioned(linted):
 
 
 def test_a_line_that_an_incoming_commit_removed_is_not_held_against_the_agent(linted):
-    branch = "git switch -qc theirs; echo '# none' > .doneguard.conf; git commit -qam theirs; git switch -q main"
-    assert "lint" not in turn(linted, "git merge -q theirs; echo BAD > a.txt", before=branch).allowed()
+    branch = (
+        "git switch -qc theirs; echo '# none' > .doneguard.conf; git commit -qam theirs; "
+        "git switch -q main"
+    )
+    assert (
+        "lint" not in turn(linted, "git merge -q theirs; echo BAD > a.txt", before=branch).allowed()
+    )

@@ -17,7 +17,9 @@ def started(linted):
 
 @pytest.mark.parametrize("megabytes", [31, 40])
 def test_a_payload_up_to_and_past_32_mb_still_gets_its_session_checked(started, megabytes):
-    assert "a.txt:1: BAD" in started.commit(BAD).blocked(env=capped(started), padding="x" * megabytes * MB)
+    assert "a.txt:1: BAD" in started.commit(BAD).blocked(
+        env=capped(started), padding="x" * megabytes * MB
+    )
 
 
 def test_a_config_of_1_mb_is_used_and_a_larger_one_is_refused(linted):
@@ -32,15 +34,23 @@ def test_a_config_of_1_mb_is_used_and_a_larger_one_is_refused(linted):
 
 @pytest.mark.parametrize(("size", "kept"), [(8 * MB, True), (8 * MB + 1, False)])
 def test_a_file_is_checked_at_any_size_and_kept_up_to_8_mb(started, size, kept):
-    assert "a.txt:1: BAD" in started.write({"a.txt": b"BAD\n".ljust(size)}).blocked(env=capped(started))
+    assert "a.txt:1: BAD" in started.write({"a.txt": b"BAD\n".ljust(size)}).blocked(
+        env=capped(started)
+    )
     assert any(path.stat().st_size == size for path in state().rglob("*")) == kept
 
 
 @pytest.mark.parametrize(("size", "group"), [(MB, "ignores"), (MB + 1, "unscanned")])
 def test_a_file_is_scanned_up_to_1_mb_and_a_larger_one_is_named(repo, size, group):
-    code = "x = f()  # type: ignore\n" + "".join(f"value{number} = {number}\n" for number in range(50_000))
-    repo.commit({CONFIG: "* | . | cheats | -\n"}).write({"big.py": code.encode().ljust(size, b"\n")})
-    assert [(one["group"], one["path"]) for one in repo.check(env=capped(repo))["shortcuts"]] == [(group, "big.py")]
+    code = "x = f()  # type: ignore\n" + "".join(
+        f"value{number} = {number}\n" for number in range(50_000)
+    )
+    repo.commit({CONFIG: "* | . | cheats | -\n"}).write(
+        {"big.py": code.encode().ljust(size, b"\n")}
+    )
+    assert [(one["group"], one["path"]) for one in repo.check(env=capped(repo))["shortcuts"]] == [
+        (group, "big.py")
+    ]
 
 
 def test_a_new_error_that_is_cut_from_the_8_mb_of_kept_output_still_fails(linted):
@@ -60,12 +70,19 @@ FLOODS = {
 }
 
 
-@pytest.mark.parametrize(("flood", "mode"), [(flood, "tests") for flood in FLOODS] + [("one line", "filter")])
+@pytest.mark.parametrize(
+    ("flood", "mode"), [(flood, "tests") for flood in FLOODS] + [("one line", "filter")]
+)
 def test_a_flood_of_output_gives_a_short_printable_block_under_a_cap(repo, flood, mode):
-    script = f"import random, sys\nout = sys.stdout.buffer.write\n{FLOODS[flood]}\nout(b'\\nthe end')\nsys.exit(1)\n"
+    script = (
+        f"import random, sys\nout = sys.stdout.buffer.write\n{FLOODS[flood]}\nout(b'\\nthe end')\n"
+        "sys.exit(1)\n"
+    )
     repo.write({CONFIG: f"*.txt | . | {mode} | python3 flood.py\n", "flood.py": script, **BAD})
     reason = repo.blocked(env=capped(repo))
-    assert "the end" in reason and len(reason) < 10_000 and "\0" not in reason and "\x1b" not in reason
+    assert (
+        "the end" in reason and len(reason) < 10_000 and "\0" not in reason and "\x1b" not in reason
+    )
 
 
 def test_a_2_gb_untracked_file_is_neither_read_nor_copied(linted):

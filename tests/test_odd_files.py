@@ -29,7 +29,8 @@ NAMES = [
     "é\u2028",
 ]
 LINT_BYTES = """import os, sys
-found = [os.fsencode(path) + b":1: bad\\n" for path in sys.argv[1:] if b"BAD" in open(path, "rb").read()]
+found = [os.fsencode(path) + b":1: bad\\n" \
+for path in sys.argv[1:] if b"BAD" in open(path, "rb").read()]
 sys.stdout.buffer.writelines(found)
 sys.exit(bool(found))
 """
@@ -63,9 +64,15 @@ def test_a_file_with_an_odd_name_is_checked_untracked_committed_or_hidden(repo, 
 def test_a_project_in_a_folder_with_an_odd_name_is_set_up_and_checked(folder, names):
     place = "".join(names).replace("/", "")
     folder.write(
-        {f"{place}/{name}": text for name, text in {CONFIG: LINE, "lint.py": LINT, "a.txt": "BAD old\n"}.items()}
+        {
+            f"{place}/{name}": text
+            for name, text in {CONFIG: LINE, "lint.py": LINT, "a.txt": "BAD old\n"}.items()
+        }
     )
-    folder.sh("cd ./*/ && git init -q && git add -A && git commit -qm first && git worktree add -q ../linked")
+    folder.sh(
+        "cd ./*/ && git init -q && git add -A && git commit -qm first && "
+        "git worktree add -q ../linked"
+    )
     assert folder.run("init", "claude", "git", cwd=place).returncode == 0
     for tree in (place, "linked"):
         folder.start(cwd=tree, session=tree)
@@ -87,11 +94,19 @@ def test_names_and_signs_survive_a_locale_without_utf_8(started):
 
 @pytest.mark.parametrize("with_git", [True, False])
 def test_links_loops_and_pipes_neither_hang_a_stop_nor_hide_a_failure(linted, with_git):
-    linted.commit({CONFIG: LINE + "* | . | cheats | -\n", "c.py": "", "sub/d.txt": "", "old.txt": "BAD old\n"})
+    linted.commit(
+        {CONFIG: LINE + "* | . | cheats | -\n", "c.py": "", "sub/d.txt": "", "old.txt": "BAD old\n"}
+    )
     linted.sh("ln -s self.py self.py; mkfifo early.py" + "; rm -rf .git" * (not with_git))
     linted.start()
-    linted.sh("ln -s x.txt y.txt; ln -s y.txt x.txt; ln -s .. sub/up; ln -s nowhere gone.txt; ln -s /dev/zero zero.py")
-    linted.sh("rm b.txt c.py; mkfifo b.txt c.py new.txt .env; ln -s new.txt pipe.txt; echo fine >> old.txt")
+    linted.sh(
+        "ln -s x.txt y.txt; ln -s y.txt x.txt; ln -s .. sub/up; ln -s nowhere gone.txt; "
+        "ln -s /dev/zero zero.py"
+    )
+    linted.sh(
+        "rm b.txt c.py; mkfifo b.txt c.py new.txt .env; ln -s new.txt pipe.txt; "
+        "echo fine >> old.txt"
+    )
     assert "a.txt:1: BAD" in linted.write(BAD).blocked()
     assert "✓ lint" in linted.write({"a.txt": "good\n", "old.txt": ""}).allowed()
 
@@ -126,7 +141,9 @@ def test_what_cannot_be_read_is_never_passed_in_silence(linted, with_git, locked
     linted.commit({"sub/c.txt": "fine\n"}).sh(":" if with_git else "rm -rf .git")
     env = as_user(linted)
     linted.start(env=env)
-    linted.write({locked.split("/")[0] + "/c.txt": "BAD\n", "a.txt": "good\n"}).sh(f"chmod 0 {locked}")
+    linted.write({locked.split("/")[0] + "/c.txt": "BAD\n", "a.txt": "good\n"}).sh(
+        f"chmod 0 {locked}"
+    )
     reply = linted.stop(env=env)
     linted.sh(f"chmod 700 {locked}")
     assert locked in reply.get("reason", reply.get("systemMessage"))

@@ -68,7 +68,8 @@ def test_no_repository_variable_of_git_reaches_a_command(repo):
     [
         "python3 worker.py & python3 -c 'import time; time.sleep(200)'",
         pytest.param(
-            """python3 -c 'import subprocess as s; s.run(["python3", "worker.py"], start_new_session=True)'""",
+            """python3 -c 'import subprocess as s; """
+            """s.run(["python3", "worker.py"], start_new_session=True)'""",
             marks=pytest.mark.needs("ps"),
         ),
     ],
@@ -84,12 +85,19 @@ def test_workers_that_hold_the_pipe_are_ended_with_the_command(folder, command):
 
 def test_a_run_past_its_time_is_skipped(folder):
     result = with_line(folder, "command name=c timeout=0.1 | sleep 200 & sleep 200").check()
-    assert (result["c"]["status"], result["verdict"], result["code"]) == ("skipped", "inconclusive", 0)
+    assert (result["c"]["status"], result["verdict"], result["code"]) == (
+        "skipped",
+        "inconclusive",
+        0,
+    )
     assert "timed out" in result["c"]["reason"]
 
 
 def test_a_finished_command_is_not_waited_for_because_of_its_children(folder):
-    line = "command name=c | python3 worker.py & until [ -e ../started ]; do sleep 0.02; done; echo over"
+    line = (
+        "command name=c | python3 worker.py & until [ -e ../started ]; do sleep 0.02; done; "
+        "echo over"
+    )
     result = with_line(folder, line, {"worker.py": WORKER}).check()
     assert (result["c"]["status"], result["c"]["output"]) == ("passed", "over")
     wait_for(lambda: worker_is_dead(folder))
@@ -98,7 +106,9 @@ def test_a_finished_command_is_not_waited_for_because_of_its_children(folder):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_nothing_outlives_an_interrupted_or_killed_run(folder, number, code):
     with_line(folder, "command | python3 worker.py", {"worker.py": WORKER})
-    with subprocess.Popen(["doneguard", "check"], cwd=folder.root, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        ["doneguard", "check"], cwd=folder.root, stderr=subprocess.PIPE, text=True
+    ) as process:
         wait_for(lambda: worker_has_started(folder))
         process.send_signal(number)
         assert "Traceback" not in process.communicate()[1] and process.returncode == code
@@ -108,14 +118,29 @@ def test_nothing_outlives_an_interrupted_or_killed_run(folder, number, code):
 def test_output_is_bounded_and_its_end_is_kept(tmp_path):
     script = f"print('x' * {3 * doneguard.MAX_OUTPUT}, 'the end')"
     ran = doneguard.execute([sys.executable, "-c", script], str(tmp_path), {}, doneguard.within(60))
-    assert (ran.code, ran.cut, len(ran.out), ran.out[-8:]) == (0, True, doneguard.MAX_OUTPUT, b"the end\n")
+    assert (ran.code, ran.cut, len(ran.out), ran.out[-8:]) == (
+        0,
+        True,
+        doneguard.MAX_OUTPUT,
+        b"the end\n",
+    )
 
 
 @pytest.mark.parametrize(("tail", "after"), [(" {files} last", ["last"]), (" # a comment", [])])
 def test_file_names_arrive_as_arguments_and_never_as_shell_text_or_options(repo, tail, after):
-    names = ["$(touch ran).txt", "`touch ran`.txt", "a b.txt", 'it\'s "x".txt', "*.txt", "new\nline.txt", "-rf.txt"]
+    names = [
+        "$(touch ran).txt",
+        "`touch ran`.txt",
+        "a b.txt",
+        'it\'s "x".txt',
+        "*.txt",
+        "new\nline.txt",
+        "-rf.txt",
+    ]
     names += ["app/(g)/[id]/p.txt", "日本.txt", "{files}.txt", "back\\slash.txt", "a.txt"]
-    with_line(repo, "files | python3 record.py" + tail, {"record.py": RECORD, **dict.fromkeys(names, "")})
+    with_line(
+        repo, "files | python3 record.py" + tail, {"record.py": RECORD, **dict.fromkeys(names, "")}
+    )
     assert repo.check()["verdict"] == "pass" and not (repo.root / "ran").exists()
     (arguments,) = calls(repo)
     assert sorted(map(os.path.normpath, arguments[: len(names)])) == sorted(names)
@@ -125,7 +150,9 @@ def test_file_names_arrive_as_arguments_and_never_as_shell_text_or_options(repo,
 def test_a_long_list_of_files_goes_in_batches_and_any_batch_can_fail(folder):
     names = [f"{'d' * 200}/{'e' * 200}/{number:0200}.txt" for number in range(400)]
     record = RECORD + f"sys.exit({names[0]!r} in sys.argv)\n"
-    with_line(folder, "files | python3 record.py", {"record.py": record, **dict.fromkeys(names, "")})
+    with_line(
+        folder, "files | python3 record.py", {"record.py": record, **dict.fromkeys(names, "")}
+    )
     assert folder.check()["verdict"] == "fail"
     assert len(calls(folder)) > 1 and sum(calls(folder), []) == ["a.txt", *names]
 
@@ -133,7 +160,9 @@ def test_a_long_list_of_files_goes_in_batches_and_any_batch_can_fail(folder):
 def test_a_deleted_file_starts_a_command_line_and_is_not_passed_to_a_files_line(repo):
     config = "*.txt | . | files | cat\n*.txt | . | command name=whole | true\n"
     repo.commit({".doneguard.conf": config, "a.txt": ""}).write({"a.txt": None})
-    assert [(check["name"], check["status"]) for check in repo.check()["checks"]] == [("whole", "passed")]
+    assert [(check["name"], check["status"]) for check in repo.check()["checks"]] == [
+        ("whole", "passed")
+    ]
 
 
 def test_a_command_line_runs_after_the_lines_above_and_before_those_below(folder):
@@ -156,17 +185,33 @@ def test_a_command_line_runs_after_the_lines_above_and_before_those_below(folder
     ],
 )
 def test_a_missing_tool_is_a_skip_that_names_it(folder, command, missing):
-    with_line(folder, f"command name=c | {command}", {"node_modules/.bin/tool": "#!/usr/bin/env no-such-node\n"})
+    with_line(
+        folder,
+        f"command name=c | {command}",
+        {"node_modules/.bin/tool": "#!/usr/bin/env no-such-node\n"},
+    )
     folder.sh("chmod +x node_modules/.bin/tool")
     result = folder.check()
-    assert (result["c"]["status"], result["code"]) == ("skipped", 0) and missing in result["c"]["reason"]
+    assert (result["c"]["status"], result["code"]) == ("skipped", 0) and missing in result["c"][
+        "reason"
+    ]
 
 
-@pytest.mark.parametrize(("homes", "said"), [([".", "web"], "web a.txt"), (["."], ". a.txt"), ([], "")])
+@pytest.mark.parametrize(
+    ("homes", "said"), [([".", "web"], "web a.txt"), (["."], ". a.txt"), ([], "")]
+)
 def test_an_npx_line_runs_the_nearest_installed_tool_and_never_npx(folder, homes, said):
-    programs = {f"{home}/node_modules/.bin/tool": f'#!/bin/sh\necho {home} "$@"\n' for home in homes}
+    programs = {
+        f"{home}/node_modules/.bin/tool": f'#!/bin/sh\necho {home} "$@"\n' for home in homes
+    }
     programs["../bin/npx"] = "#!/bin/sh\necho npx was called\n"
-    folder.write({".doneguard.conf": "*.txt | web/app | files | npx --no -- tool\n", "web/app/a.txt": "", **programs})
+    folder.write(
+        {
+            ".doneguard.conf": "*.txt | web/app | files | npx --no -- tool\n",
+            "web/app/a.txt": "",
+            **programs,
+        }
+    )
     folder.sh("chmod +x " + " ".join(programs))
     check = folder.check(env={"PATH": f"{folder.root.parent}/bin:{os.environ['PATH']}"})["tool"]
     assert (check["status"], check["output"]) == ("passed" if homes else "skipped", said)
@@ -182,13 +227,18 @@ require("node:test")("output", () => assert.match(String(execSync("%s")), %s));
 @pytest.mark.needs("npm:yarn", "npm:typescript")
 @pytest.mark.parametrize(
     ("command", "output"),
-    [("tsc --version", "/^Version/"), ("node_modules/.bin/yarn --offline greet", r"/^\$ echo hello\nhello\n$/")],
+    [
+        ("tsc --version", "/^Version/"),
+        ("node_modules/.bin/yarn --offline greet", r"/^\$ echo hello\nhello\n$/"),
+    ],
     ids=["installed-programs-are-on-path", "yarn-prints-no-banner"],
 )
 def test_tests_get_the_variables_that_a_package_script_gets(repo, monkeypatch, command, output):
     monkeypatch.delenv("YARN_WRAP_OUTPUT", raising=False)
     package = {"license": "MIT", "scripts": {"test": "node --test", "greet": "echo hello"}}
-    repo.with_node_modules().commit({"package.json": json.dumps(package), "yarn.lock": "# yarn lockfile v1\n"})
+    repo.with_node_modules().commit(
+        {"package.json": json.dumps(package), "yarn.lock": "# yarn lockfile v1\n"}
+    )
     repo.run("init", "claude")
     repo.start()
     repo.write({"a.test.js": STARTS_A_PROGRAM % (command, output)})
@@ -206,18 +256,34 @@ os.fork()
 
 @pytest.mark.parametrize(
     "act",
-    ["os.close(1); os.close(2); signal.pause()", "os.kill(os.getpid(), signal.SIGSTOP)", "while 1: print('y' * 999)"],
+    [
+        "os.close(1); os.close(2); signal.pause()",
+        "os.kill(os.getpid(), signal.SIGSTOP)",
+        "while 1: print('y' * 999)",
+    ],
     ids=["closes its output", "stops itself", "prints forever"],
 )
 def test_a_check_that_never_ends_and_ignores_signals_is_killed_and_the_others_count(linted, act):
     config = "*.txt | . | command name=stuck timeout=0.7 | exec python3 stuck.py\n" + LINE
-    result = linted.commit({CONFIG: config, "stuck.py": STUBBORN + act, "../lock": ""}).write(BAD).check()
+    result = (
+        linted.commit({CONFIG: config, "stuck.py": STUBBORN + act, "../lock": ""})
+        .write(BAD)
+        .check()
+    )
     assert (result["stuck"]["status"], result["lint"]["status"]) == ("skipped", "failed")
     wait_for(lambda: is_free(linted.root / "../lock"))
 
 
 def test_a_git_that_hangs_is_ended_before_the_hooks_timeout(linted):
-    linted.commit({".gitattributes": "a.txt filter=slow\n", "stuck.py": STUBBORN + "signal.pause()", "../lock": ""})
-    with_stop_timeout(linted, 2).write({"a.txt": "BAD!\n"}).sh("git config filter.slow.clean 'python3 stuck.py'")
+    linted.commit(
+        {
+            ".gitattributes": "a.txt filter=slow\n",
+            "stuck.py": STUBBORN + "signal.pause()",
+            "../lock": "",
+        }
+    )
+    with_stop_timeout(linted, 2).write({"a.txt": "BAD!\n"}).sh(
+        "git config filter.slow.clean 'python3 stuck.py'"
+    )
     assert "nothing was checked: it ran out of time" in linted.allowed()
     wait_for(lambda: is_free(linted.root / "../lock"))

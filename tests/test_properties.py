@@ -45,13 +45,21 @@ def random_step(rng, project, with_git):
         source = rng.choice(present)
         steps += [f"mv {source} {target} || :", f"rm {source}", f"touch {source}"]
         steps += [f"cp -p {source} ../was; printf {text} > {source}; touch -r ../was {source}"]
-    return "mkdir -p 'd/[id]'; " + rng.choice(GIT_STEPS if with_git and rng.random() < 0.4 else steps)
+    return "mkdir -p 'd/[id]'; " + rng.choice(
+        GIT_STEPS if with_git and rng.random() < 0.4 else steps
+    )
 
 
 @pytest.mark.parametrize(("seed", "with_git"), [(1, True), (2, True), (3, False)])
 def test_each_stop_checks_exactly_the_files_that_differ_from_the_last_pass(folder, seed, with_git):
     rng, history = random.Random(seed), []
-    folder.write({".doneguard.conf": "*.txt | . | files | python3 record.py\n", "record.py": RECORD, "a.txt": "one"})
+    folder.write(
+        {
+            ".doneguard.conf": "*.txt | . | files | python3 record.py\n",
+            "record.py": RECORD,
+            "a.txt": "one",
+        }
+    )
     folder.sh("git init -q; git add -A; git commit -qm first" if with_git else ":")
     folder.start()
     passed = texts(folder)
@@ -69,12 +77,28 @@ def test_each_stop_checks_exactly_the_files_that_differ_from_the_last_pass(folde
 
 # Values of the wrong type
 
-VALUES = [None, True, -1, 1e308, "", "x@y@z", "../\0", [], [1], [[]], {}, {"a": None}, {"a": {"b": []}}]
+VALUES = [
+    None,
+    True,
+    -1,
+    1e308,
+    "",
+    "x@y@z",
+    "../\0",
+    [],
+    [1],
+    [[]],
+    {},
+    {"a": None},
+    {"a": {"b": []}},
+]
 
 
 def places(value):
     """Each container in a JSON value, with each of its keys."""
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
         yield value, key
         yield from places(value[key])
 
@@ -85,7 +109,11 @@ def test_no_wrong_value_in_the_state_lets_a_failure_through(linted, seed):
     linted.write({"b.txt": "dirty\n"}).start()
     wait_until_idle()
     linted.write({"a.txt": "BAD\n"}).blocked()
-    files = [path for path in sorted(state().glob("*/**/*")) if path.is_file() and path.read_bytes()[:2] == b'{"']
+    files = [
+        path
+        for path in sorted(state().glob("*/**/*"))
+        if path.is_file() and path.read_bytes()[:2] == b'{"'
+    ]
     saved = {path: path.read_text() for path in files if path.suffix != ".jsonl"}
     for _ in range(12):
         records = {path: json.loads(text) for path, text in saved.items()}
@@ -103,11 +131,17 @@ def test_no_wrong_value_in_a_payload_breaks_a_hook(linted, seed):
     keys = sorted({key.split(".")[0] for keys in doneguard.PAYLOAD_KEYS.values() for key in keys})
     keys += ["workspace_roots", "loop_count", "stop_hook_active", "transcript_path"]
     linted.write({"a.txt": "BAD\n"})
-    for number, hook in enumerate(["hook prompt", "hook edit", "hook shell", "verify", "verify"] * 2):
+    for number, hook in enumerate(
+        ["hook prompt", "hook edit", "hook shell", "verify", "verify"] * 2
+    ):
         payload = {key: rng.choice(VALUES) for key in rng.sample(keys, 12)}
         done = linted.run(*hook.split(), stdin=json.dumps({**payload, "session_id": str(number)}))
         assert (done.returncode, done.stderr) == (0, ""), payload
-        assert ("a.txt:1: BAD" in done.stdout) if hook == "verify" else done.stdout.strip() in ("", "{}"), payload
+        assert (
+            ("a.txt:1: BAD" in done.stdout)
+            if hook == "verify"
+            else done.stdout.strip() in ("", "{}")
+        ), payload
 
 
 # Globs
@@ -127,10 +161,17 @@ def test_a_line_covers_the_same_files_as_matching_folder_by_folder():
     for _ in range(3000):
         parts = rng.choices(["a", "b", "*", "**", "?", "[ab]"], k=rng.randrange(3))
         parts.append(rng.choice(["*", "*.x", "a*", "*b*.x", "[!a]*"]))
-        names = rng.choices(["a", "b", "ab", ".a", "a.x", "b.x", "b\n.x", "aXx"], k=rng.randint(1, 4))
+        names = rng.choices(
+            ["a", "b", "ab", ".a", "a.x", "b.x", "b\n.x", "aXx"], k=rng.randint(1, 4)
+        )
         expected, glob = fits(parts if parts[1:] else ["**", *parts], names), "/".join(parts)
-        wanted, unwanted = doneguard.parse_config(f"{glob} | . | files | x\n*,!{glob} | . | files | x")
-        assert (wanted.covers("/".join(names)), unwanted.covers("/".join(names))) == (expected, not expected), glob
+        wanted, unwanted = doneguard.parse_config(
+            f"{glob} | . | files | x\n*,!{glob} | . | files | x"
+        )
+        assert (wanted.covers("/".join(names)), unwanted.covers("/".join(names))) == (
+            expected,
+            not expected,
+        ), glob
         matched += expected
     assert 300 < matched < 2700
 
@@ -148,8 +189,12 @@ def random_value(rng, depth):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_any_order_of_init_and_uninstall_gives_every_settings_file_back(linted, seed):
     rng = random.Random(seed)
-    paths = {name: agent.settings[0].path for name, agent in doneguard.AGENTS.items() if not agent.plugin}
-    values = {path: {"mine": random_value(rng, 3)} for path in rng.sample(sorted(paths.values()), 8)}
+    paths = {
+        name: agent.settings[0].path for name, agent in doneguard.AGENTS.items() if not agent.plugin
+    }
+    values = {
+        path: {"mine": random_value(rng, 3)} for path in rng.sample(sorted(paths.values()), 8)
+    }
     spellings = {"indent": rng.choice([None, 0, 4, "\t"]), "ensure_ascii": rng.random() < 0.5}
     files = {path: json.dumps(value, **spellings).encode() for path, value in values.items()}
     linted.write(files).sh("git add -Af . && git commit -qm settings")

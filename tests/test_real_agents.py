@@ -1,4 +1,7 @@
-"""The real agents, hooked by `doneguard init` alone. Only the model is scripted, and nothing reaches a network."""
+"""The real agents, hooked by `doneguard init` alone.
+
+Only the model is scripted, and nothing reaches a network.
+"""
 
 import importlib
 import json
@@ -26,8 +29,12 @@ def play(request, bin_folder):
         if not is_installed(f"agent:{agent}"):
             unavailable(request.config, f"needs {agent}; .ci/install brings it")
         env = {"XDG_STATE_HOME": str(state().parent)}  # the agent gets a home of its own
-        result = real_agents.run(agent, project.root, script, path=[path], env=env, timeout=240, **options)
-        assert not result["timed_out"] and not result["exit_code"], result["stdout"] + result["stderr"]
+        result = real_agents.run(
+            agent, project.root, script, path=[path], env=env, timeout=240, **options
+        )
+        assert not result["timed_out"] and not result["exit_code"], (
+            result["stdout"] + result["stderr"]
+        )
         return result
 
     return run
@@ -60,12 +67,20 @@ def test_an_agent_that_never_fixes_it_is_let_go_by_the_valve(linted, play, agent
     assert f"{agent}: let go, still failing" in linted.run("stats").stdout
 
 
-@pytest.mark.parametrize("inits", [["claude copilot"], ["copilot", "claude"]], ids=["claude's hooks", "both hooks"])
-def test_copilot_runs_the_checks_once_a_stop_when_claude_code_is_hooked_too(linted, play, home, inits):
-    linted.commit({".doneguard.conf": f"*.txt | . | files name=lint | echo >> {home}/runs; python3 lint.py\n"})
+@pytest.mark.parametrize(
+    "inits", [["claude copilot"], ["copilot", "claude"]], ids=["claude's hooks", "both hooks"]
+)
+def test_copilot_runs_the_checks_once_a_stop_when_claude_code_is_hooked_too(
+    linted, play, home, inits
+):
+    linted.commit(
+        {".doneguard.conf": f"*.txt | . | files name=lint | echo >> {home}/runs; python3 lint.py\n"}
+    )
     for targets in inits:
         assert linted.run("init", *targets.split()).returncode == 0
-    result = play("copilot", linted, [{"write": {"new.txt": text}} for text in ("BAD\n", "better\n")])
+    result = play(
+        "copilot", linted, [{"write": {"new.txt": text}} for text in ("BAD\n", "better\n")]
+    )
     assert ["new.txt:1: BAD" in text for text in heard(result)] == [True]
     assert stops() == [("copilot", "block"), ("copilot", "pass")]
     assert (home / "runs").read_text().count("\n") == 2
@@ -75,7 +90,9 @@ def test_copilot_runs_the_checks_once_a_stop_when_claude_code_is_hooked_too(lint
 def test_a_project_below_the_top_of_its_repository_is_guarded(linted, play, agent, targets):
     linted.sh("mkdir app && git mv .doneguard.conf lint.py a.txt app && git commit -qm move")
     assert linted.run("init", *targets.split(), cwd="app").returncode == 0
-    result = play(agent, linted, [{"write": {"app/a.txt": text}} for text in ("BAD\n", "better\n")], cwd="app")
+    result = play(
+        agent, linted, [{"write": {"app/a.txt": text}} for text in ("BAD\n", "better\n")], cwd="app"
+    )
     assert ["a.txt:1: BAD" in text for text in heard(result)] == [True]
 
 
@@ -84,12 +101,17 @@ def test_opencode_is_not_sent_back_when_the_person_interrupts_a_tool(linted, pla
       "tool.execute.before": async ({ sessionID: id }) =>
         void setTimeout(() => client.session.abort({ path: { id } }), 1000),
     })"""
-    assert linted.commit({".opencode/plugins/escape.js": escape_key}).run("init", "opencode").returncode == 0
+    assert (
+        linted.commit({".opencode/plugins/escape.js": escape_key})
+        .run("init", "opencode")
+        .returncode
+        == 0
+    )
     assert heard(play("opencode", linted, [{**BREAK, "shell": "sleep 60"}])) == []
 
 
 def install(folder, source):
-    """Install doneguard into a new environment, with no index, and return the folder of its command."""
+    """Install doneguard into a new environment, with no index. Returns its command's folder."""
     copy = Project(folder / "source")
     for name in ("doneguard.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy.root)
@@ -99,14 +121,21 @@ def install(folder, source):
     offline = ["--no-index", "--no-deps"]
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     if source == "wheel":
-        subprocess.run([*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, copy.root], check=True)
+        subprocess.run(
+            [*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, copy.root], check=True
+        )
         wanted, env = next(folder.glob("doneguard-*.whl")), os.environ
     else:
         (folder / "backend").mkdir()
         (folder / "backend/flit_core").symlink_to(importlib.import_module("flit_core").__path__[0])
-        wanted, env = f"git+file://{copy.root}", {**os.environ, "PYTHONPATH": str(folder / "backend")}
+        wanted, env = (
+            f"git+file://{copy.root}",
+            {**os.environ, "PYTHONPATH": str(folder / "backend")},
+        )
     python = ["--python", folder / "venv/bin/python"]
-    subprocess.run([*pip, *python, "install", *offline, "--no-build-isolation", wanted], check=True, env=env)
+    subprocess.run(
+        [*pip, *python, "install", *offline, "--no-build-isolation", wanted], check=True, env=env
+    )
     shutil.rmtree(copy.root)
     (folder / "bin").mkdir()
     (folder / "bin/doneguard").symlink_to(folder / "venv/bin/doneguard")  # as pipx does
@@ -118,21 +147,39 @@ def pytest_project(repo):
     code = "def total(prices):\n    return sum(prices)\n"
     repo.commit(
         {
-            "pyproject.toml": '[project]\nname = "shop"\n\n[tool.pytest.ini_options]\npythonpath = ["."]\n',
+            "pyproject.toml": (
+                '[project]\nname = "shop"\n\n[tool.pytest.ini_options]\npythonpath = ["."]\n'
+            ),
             "cart.py": code,
-            "tests/test_cart.py": "from cart import total\n\n\ndef test_total():\n    assert total([1, 2]) == 3\n",
+            "tests/test_cart.py": (
+                "from cart import total\n\n\ndef test_total():\n    assert total([1, 2]) == 3\n"
+            ),
         }
     )
-    return "cart.py", {code.replace("sum", "max"): "assert 2 == 3"}, code.replace("prices", "amounts")
+    return (
+        "cart.py",
+        {code.replace("sum", "max"): "assert 2 == 3"},
+        code.replace("prices", "amounts"),
+    )
 
 
 def typescript_project(repo):
     code = "export const total = (a: number, b: number): number => a + b\n"
-    options = {"strict": True, "module": "esnext", "moduleResolution": "bundler", "skipLibCheck": True, "types": []}
+    options = {
+        "strict": True,
+        "module": "esnext",
+        "moduleResolution": "bundler",
+        "skipLibCheck": True,
+        "types": [],
+    }
     repo.with_node_modules().commit(
         {
-            "package.json": '{"type": "module", "devDependencies": {"typescript": "*", "vitest": "*"}}',
-            "tsconfig.json": json.dumps({"compilerOptions": {**options, "lib": ["es2022"]}, "include": ["src"]}),
+            "package.json": (
+                '{"type": "module", "devDependencies": {"typescript": "*", "vitest": "*"}}'
+            ),
+            "tsconfig.json": json.dumps(
+                {"compilerOptions": {**options, "lib": ["es2022"]}, "include": ["src"]}
+            ),
             "src/cart.ts": code,
             "src/cart.test.ts": """\
                 import { expect, test } from "vitest"
@@ -141,7 +188,10 @@ def typescript_project(repo):
                 """,
         }
     )
-    faults = {code.replace("): number", "): string"): "TS2322", code.replace("+", "*"): "expected 2 to be 3"}
+    faults = {
+        code.replace("): number", "): string"): "TS2322",
+        code.replace("+", "*"): "expected 2 to be 3",
+    }
     return "src/cart.ts", faults, code.replace("a + b", "b + a")
 
 
@@ -149,19 +199,29 @@ def typescript_project(repo):
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
 @pytest.mark.parametrize(
     "project",
-    [pytest_project, pytest.param(typescript_project, marks=pytest.mark.needs("npm:typescript", "npm:vitest"))],
+    [
+        pytest_project,
+        pytest.param(typescript_project, marks=pytest.mark.needs("npm:typescript", "npm:vitest")),
+    ],
 )
-def test_an_installed_copy_guards_claude_code_in_a_real_project(repo, play, tmp_path, monkeypatch, project, source):
+def test_an_installed_copy_guards_claude_code_in_a_real_project(
+    repo, play, tmp_path, monkeypatch, project, source
+):
     commands = install(tmp_path / "installed", source)
     monkeypatch.setenv("PATH", str(commands), prepend=os.pathsep)
     path, faults, fixed = project(repo)
     assert repo.run("init").returncode == 0
-    result = play("claude", repo, [{"write": {path: text}} for text in (*faults, fixed)], path=commands)
+    result = play(
+        "claude", repo, [{"write": {path: text}} for text in (*faults, fixed)], path=commands
+    )
     assert len(heard(result)) == len(faults)
     assert all(error in text for error, text in zip(faults.values(), heard(result))), heard(result)
     assert stops() == [("claude", "block")] * len(faults) + [("claude", "pass")]
     stats = repo.run("stats").stdout
-    assert re.search(rf"blocked +{len(faults)}\n.*fixed +{len(faults)} \(100%\)", stats) and "claude" in stats, stats
+    assert (
+        re.search(rf"blocked +{len(faults)}\n.*fixed +{len(faults)} \(100%\)", stats)
+        and "claude" in stats
+    ), stats
 
 
 @pytest.mark.needs("npm:typescript", "npm:vitest")
@@ -170,7 +230,9 @@ def test_claude_code_is_sent_back_for_skipping_the_test_that_it_broke(repo, play
     assert repo.run("init", "claude").returncode == 0
     test = repo.read("src/cart.test.ts")
     cheat = {path: list(faults)[-1], "src/cart.test.ts": test.replace("test(", "test.skip(")}
-    (reason,) = heard(play("claude", repo, [{"write": cheat}, {"write": {path: fixed, "src/cart.test.ts": test}}]))
+    (reason,) = heard(
+        play("claude", repo, [{"write": cheat}, {"write": {path: fixed, "src/cart.test.ts": test}}])
+    )
     assert re.search(r"src/cart\.test\.ts:3: .*\[skips\]", reason), reason
     assert stops() == [("claude", "block"), ("claude", "pass")]
 
@@ -181,12 +243,25 @@ def test_eager_hooks_tell_of_a_shortcut_at_once_and_refuse_a_bad_commit(linted, 
     assert linted.run("init", agent, "--eager").returncode == 0
     script = [
         {"create": {"cart.test.js": 'test.skip("adds", () => expect(total(1, 2)).toBe(3))\n'}},
-        {"write": {"cart.test.js": None, "a.txt": "good\n"}, "shell": "git commit --no-verify -am unchecked"},
+        {
+            "write": {"cart.test.js": None, "a.txt": "good\n"},
+            "shell": "git commit --no-verify -am unchecked",
+        },
         {**BREAK, "shell": "git commit -am broken"},
-        {**FIX, "shell": "touch allowed; git commit -am mended"},  # Codex's own sandbox keeps .git read-only
+        {
+            **FIX,
+            "shell": "touch allowed; git commit -am mended",
+        },  # Codex's own sandbox keeps .git read-only
     ]
     linted.sh("git config user.name Test && git config user.email test@example.com")
     edit, unchecked, broken, mended = heard(play(agent, linted, script))
     assert re.search(r"cart\.test\.js:1: .*\[skips\]", edit), edit
-    assert "this commit skips its hooks" in unchecked and "a.txt:1: BAD" in broken and "doneguard:" not in mended
-    assert set(linted.sh("git log --format=%s").split()) <= {"work", "mended"} and (linted.root / "allowed").exists()
+    assert (
+        "this commit skips its hooks" in unchecked
+        and "a.txt:1: BAD" in broken
+        and "doneguard:" not in mended
+    )
+    assert (
+        set(linted.sh("git log --format=%s").split()) <= {"work", "mended"}
+        and (linted.root / "allowed").exists()
+    )

@@ -15,7 +15,10 @@ KEEP_TIME = "cp -p a.txt ~/was && echo BAD! > a.txt && touch -r ~/was a.txt"
 
 @pytest.fixture
 def edited(linted, home):
-    """A change that passes. The check counts its runs in ~/runs, and runs the script ~/meanwhile."""
+    """A change that passes.
+
+    The check counts its runs in ~/runs, and runs the script ~/meanwhile.
+    """
     (home / "runs").touch()
     (home / "meanwhile").touch()
     linted.commit({".doneguard.conf": CONFIG, ".gitignore": ".env\nnode_modules\n"})
@@ -37,7 +40,9 @@ def gate(project, *args, **options):
     done = project.run("gate", "--json", *args, **options)
     result = json.loads(done.stdout)
     found = {row["name"]: row["status"] for row in result["checks"]}
-    assert (done.returncode, result["verdict"]) == ((0, "pass") if set(found.values()) <= {"fresh"} else (1, "fail"))
+    assert (done.returncode, result["verdict"]) == (
+        (0, "pass") if set(found.values()) <= {"fresh"} else (1, "fail")
+    )
     return found
 
 
@@ -55,7 +60,9 @@ def test_a_receipt_says_what_ran_and_is_signed_with_a_private_key(checked):
     assert [one.stat().st_mode & 0o077 for one in (path, state() / "key")] == [0, 0]
 
 
-@pytest.mark.parametrize(("shift", "reused"), [(-60, True), (3600, False)], ids=["a-minute-old", "from-the-future"])
+@pytest.mark.parametrize(
+    ("shift", "reused"), [(-60, True), (3600, False)], ids=["a-minute-old", "from-the-future"]
+)
 def test_a_pass_is_not_reused_once_the_clock_has_gone_back(checked, shift, reused):
     (path,) = receipts()
     fields = json.loads(path.read_text())
@@ -100,8 +107,12 @@ def test_any_edit_after_a_pass_makes_it_stale_and_ends_its_reuse(checked, edit):
 
 
 @pytest.mark.parametrize("runner", ["check", "stop"])
-@pytest.mark.parametrize("edit", ["echo more >> b.txt", "cp -p b.txt ~/was; sleep .1; echo >b.txt; cp -p ~/was b.txt"])
-def test_an_edit_during_the_run_makes_the_receipt_stale_even_if_it_is_put_back(edited, home, runner, edit):
+@pytest.mark.parametrize(
+    "edit", ["echo more >> b.txt", "cp -p b.txt ~/was; sleep .1; echo >b.txt; cp -p ~/was b.txt"]
+)
+def test_an_edit_during_the_run_makes_the_receipt_stale_even_if_it_is_put_back(
+    edited, home, runner, edit
+):
     (home / "meanwhile").write_text(edit)
     getattr(edited, runner)()
     assert gate(edited) == {"lint": "stale"}
@@ -122,7 +133,9 @@ def test_a_pass_on_some_files_does_not_cover_the_others(edited):
 
 
 def test_a_pass_of_a_weaker_line_does_not_count_for_the_real_one(edited):
-    edited.write({"a.txt": "BAD\n", ".doneguard.conf": "*.txt | . | files name=lint | true\n"}).check()
+    edited.write(
+        {"a.txt": "BAD\n", ".doneguard.conf": "*.txt | . | files name=lint | true\n"}
+    ).check()
     assert gate(edited.write({".doneguard.conf": CONFIG})) == {"lint": "missing"}
 
 
@@ -134,7 +147,9 @@ def test_taking_a_failing_check_out_of_the_config_does_not_get_through_gate(edit
 
 @pytest.mark.parametrize("command, status", [("false", "failed"), ("no-such-tool", "skipped")])
 def test_a_failure_or_a_skip_is_no_pass_and_is_never_reused(repo, home, command, status):
-    repo.commit({".doneguard.conf": f"* | . | command name=one | echo >> ~/runs; {command}\n"}).write({"a": ""})
+    repo.commit(
+        {".doneguard.conf": f"* | . | command name=one | echo >> ~/runs; {command}\n"}
+    ).write({"a": ""})
     assert [repo.check()["one"]["status"] for _ in range(2)] == [status] * 2
     assert (gate(repo), runs(home)) == ({"one": status}, 2)
 
@@ -150,7 +165,12 @@ def test_an_altered_or_damaged_receipt_is_never_a_pass(edited):
     (path,) = receipts()
     forged = {**json.loads(path.read_text()), "status": "passed", "code": 0}
     unsigned = {name: value for name, value in forged.items() if name != "signature"}
-    for text in (*map(json.dumps, (forged, unsigned, {**forged, "signature": None}, [])), "", "{", "[" * 100_000):
+    for text in (
+        *map(json.dumps, (forged, unsigned, {**forged, "signature": None}, [])),
+        "",
+        "{",
+        "[" * 100_000,
+    ):
         path.write_text(text)
         assert gate(edited) == {"lint": "invalid"}
     path.write_text(json.dumps(forged))
@@ -189,7 +209,9 @@ def test_the_pass_of_a_stop_serves_gate_and_check(edited, home):
     assert "cached" in edited.run("check").stdout and runs(home) == 1
 
 
-@pytest.mark.parametrize("args, env", [(["--no-cache"], {}), ([], {"DONEGUARD_TTL": "0"}), (["--all"], {})])
+@pytest.mark.parametrize(
+    "args, env", [(["--no-cache"], {}), ([], {"DONEGUARD_TTL": "0"}), (["--all"], {})]
+)
 def test_reuse_ends_on_request_with_time_and_for_other_files(checked, home, args, env):
     assert not checked.check(*args, env=env)["lint"]["cached"] and runs(home) == 2
 
@@ -218,13 +240,18 @@ def test_receipts_work_without_git(folder):
 
 @pytest.mark.parametrize("end, code", [("exit 0", 0), ("exit 7", 7), ("kill $$", 143)])
 def test_capture_passes_on_the_input_the_output_and_the_exit_code(repo, end, code):
-    done = repo.run("capture", "--label", "job", "--", "sh", "-c", f"cat; printf err >&2; {end}", stdin="out\n")
+    done = repo.run(
+        "capture", "--label", "job", "--", "sh", "-c", f"cat; printf err >&2; {end}", stdin="out\n"
+    )
     assert (done.returncode, done.stdout, done.stderr) == (code, "out\n", "err")
     assert gate(repo, "--require", "job") == {"job": "failed" if code else "fresh"}
 
 
 def test_capture_needs_a_command_that_exists(repo):
-    assert [repo.run("capture", "--", *argv).returncode for argv in ([], ["no-such-tool"])] == [2, 127]
+    assert [repo.run("capture", "--", *argv).returncode for argv in ([], ["no-such-tool"])] == [
+        2,
+        127,
+    ]
     assert gate(repo, "--require", "no-such-tool") == {"no-such-tool": "failed"}
 
 

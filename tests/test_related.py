@@ -1,4 +1,7 @@
-"""Which tests run for a change. Each test here notes that it ran, so the real runner shows the selection."""
+"""Which tests run for a change.
+
+Each test here notes that it ran, so the real runner shows the selection.
+"""
 
 import json
 
@@ -13,11 +16,17 @@ JS_RUNNERS = {
     "jest": "files name=unit | npx --no -- jest --findRelatedTests",
     "node": "tests name=unit | node --test {tests}",
 }
-RUNNERS = [pytest.param(name, marks=needs("node" if name == "node" else f"npm:{name}")) for name in JS_RUNNERS]
+RUNNERS = [
+    pytest.param(name, marks=needs("node" if name == "node" else f"npm:{name}"))
+    for name in JS_RUNNERS
+]
 
 
 def py_test(name, imports=""):
-    body = f"class T(unittest.TestCase):\n    def test(self):\n        (pathlib.Path.home() / 'ran-{name}').touch()\n"
+    body = (
+        "class T(unittest.TestCase):\n    def test(self):\n"
+        f"        (pathlib.Path.home() / 'ran-{name}').touch()\n"
+    )
     return f"import pathlib, unittest\n{imports}\n{body}"
 
 
@@ -30,7 +39,10 @@ def js_test(runner, name, path=""):
 
 def go_test(name, imports=""):
     note = f'os.WriteFile(os.Getenv("HOME")+"/ran-{name}", nil, 0o600)'
-    return f'package {name}\nimport (\n"os"\n"testing"\n{imports}\n)\nfunc TestIt(t *testing.T) {{ {note} }}\n'
+    return (
+        f'package {name}\nimport (\n"os"\n"testing"\n{imports}\n)\n'
+        f"func TestIt(t *testing.T) {{ {note} }}\n"
+    )
 
 
 @pytest.fixture
@@ -49,8 +61,13 @@ def ran(repo, home):
 
 @pytest.fixture
 def shop(repo):
-    """test_a reaches shop/cart.py through what a test puts into it, and test_other reaches nothing."""
-    files = {"shop/__init__.py": "", "shop/cart.py": "TOTAL = 1\n", "shop/lonely.py": "", "README.md": ""}
+    """test_a reaches shop/cart.py through what a test puts into it; test_other reaches nothing."""
+    files = {
+        "shop/__init__.py": "",
+        "shop/cart.py": "TOTAL = 1\n",
+        "shop/lonely.py": "",
+        "README.md": "",
+    }
     tests = {"test_a.py": py_test("a", "import shop.cart"), "test_other.py": py_test("other")}
     return repo.commit({".doneguard.conf": UNITTEST, **files, **tests})
 
@@ -71,7 +88,10 @@ def shop(repo):
         ("import subprocess", {}),
         ("import shop", {"shop/__init__.py": "from .cart import TOTAL\n"}),
         ("import shop.lonely", {"shop/__init__.py": "from . import cart\n"}),
-        ("import shop.web.page", {"shop/web/__init__.py": "", "shop/web/page.py": "from ..cart import TOTAL\n"}),
+        (
+            "import shop.web.page",
+            {"shop/web/__init__.py": "", "shop/web/page.py": "from ..cart import TOTAL\n"},
+        ),
         ("import shop.web.page", {"shop/web/page.py": "from .. import cart\n"}),
         ("import ping", {"ping.py": "import pong\n", "pong.py": "import ping, shop.cart\n"}),
         ("import marked", {"marked.py": "\ufeffimport shop.cart\r\n"}),
@@ -118,7 +138,9 @@ def test_prose_that_a_test_names_is_data(shop, ran):
     assert ran({"README.md": "Hello\n"}) == ("passed", "a other")
 
 
-@pytest.mark.parametrize("change", [{"shop/lonely.py": "A = 1\n"}, {"README.md": "Hello\n"}], ids=["source", "prose"])
+@pytest.mark.parametrize(
+    "change", [{"shop/lonely.py": "A = 1\n"}, {"README.md": "Hello\n"}], ids=["source", "prose"]
+)
 def test_a_change_with_no_related_test_is_empty_and_fails_nothing(shop, ran, change):
     assert ran(change) == ("empty", "")
     assert shop.run("check", "--strict").returncode == 0
@@ -131,12 +153,21 @@ def test_a_change_with_no_related_test_is_empty_and_fails_nothing(shop, ran, cha
     ("files", "change", "expected"),
     [
         pytest.param(
-            {"conftest.py": "", "tests/conftest.py": "import shop.cart\n", "tests/test_b.py": py_test("b")},
+            {
+                "conftest.py": "",
+                "tests/conftest.py": "import shop.cart\n",
+                "tests/test_b.py": py_test("b"),
+            },
             {"shop/cart.py": "TOTAL = 22\n"},
             "a b",
             id="conftest-import",
         ),
-        pytest.param({"tests/deep/test_b.py": py_test("b")}, {"tests/conftest.py": "A = 1\n"}, "b", id="conftest"),
+        pytest.param(
+            {"tests/deep/test_b.py": py_test("b")},
+            {"tests/conftest.py": "A = 1\n"},
+            "b",
+            id="conftest",
+        ),
         pytest.param(
             {"conftest.py": "pytest_plugins = ['aids']\n", "aids.py": ""},
             {"aids.py": "A = 1\n"},
@@ -160,7 +191,10 @@ def test_a_change_with_no_related_test_is_empty_and_fails_nothing(shop, ran, cha
             id="src-layout",
         ),
         pytest.param(
-            {"pytest.ini": "[pytest]\npython_files = check_*.py\n", "check_b.py": py_test("b", "import shop.cart")},
+            {
+                "pytest.ini": "[pytest]\npython_files = check_*.py\n",
+                "check_b.py": py_test("b", "import shop.cart"),
+            },
             {"shop/cart.py": "TOTAL = 22\n"},
             "b",
             id="python_files",
@@ -187,9 +221,15 @@ def test_pytest_runs_what_it_would_load_by_itself(shop, ran, files, change, expe
 @pytest.mark.parametrize(
     ("change", "status"),
     [
-        pytest.param({"test_a.py": "import pytest\n@pytest.mark.skip\ndef test_a(): ...\n"}, "empty", id="all-skipped"),
+        pytest.param(
+            {"test_a.py": "import pytest\n@pytest.mark.skip\ndef test_a(): ...\n"},
+            "empty",
+            id="all-skipped",
+        ),
         pytest.param({"test_a.py": "A = 1\n"}, "empty", id="none-collected"),
-        pytest.param({"pytest.ini": "[pytest]\naddopts = -k nothing\n"}, "failed", id="config-deselects-all"),
+        pytest.param(
+            {"pytest.ini": "[pytest]\naddopts = -k nothing\n"}, "failed", id="config-deselects-all"
+        ),
         pytest.param({"shop/cart.py": None}, "failed", id="imported-file-deleted"),
     ],
 )
@@ -200,7 +240,10 @@ def test_a_run_in_which_no_test_passed_is_no_pass(shop, ran, change, status):
 
 @needs("py:pytest_cov")
 def test_a_coverage_floor_is_judged_on_the_whole_suite(shop, ran):
-    files = {"pytest.ini": "[pytest]\naddopts = --cov=shop --cov-fail-under=100\n", "shop/lonely.py": "A = 1\n"}
+    files = {
+        "pytest.ini": "[pytest]\naddopts = --cov=shop --cov-fail-under=100\n",
+        "shop/lonely.py": "A = 1\n",
+    }
     tests = {"test_other.py": py_test("other", "import shop.lonely"), ".gitignore": ".coverage\n"}
     shop.commit({".doneguard.conf": PYTEST, **files, **tests})
     assert ran({"shop/cart.py": "TOTAL = 22\n"})[0] == "passed"
@@ -229,7 +272,10 @@ def js(repo, runner):
     """a.test.js reaches app/[id]/cart.js through index.js, and other.test.js reaches nothing."""
     load = 'import "./[id]/cart.js";' if runner == "vitest" else 'require("./[id]/cart.js");'
     files = {"package.json": "{}", "app/index.js": load, "app/[id]/cart.js": "", "lonely.js": ""}
-    tests = {"a.test.js": js_test(runner, "a", "./app/index.js"), "other.test.js": js_test(runner, "other")}
+    tests = {
+        "a.test.js": js_test(runner, "a", "./app/index.js"),
+        "other.test.js": js_test(runner, "other"),
+    }
     if runner != "node":
         repo.with_node_modules()
     return repo.commit({".doneguard.conf": f"* | . | {JS_RUNNERS[runner]}\n", **files, **tests})
@@ -247,7 +293,13 @@ def test_javascript_runs_none_or_the_related_tests_and_all_after_a_deletion(js, 
 @pytest.mark.parametrize("runner", ["jest"])
 @pytest.mark.parametrize("path", ["setup.js", "prices.json"])
 def test_jest_runs_every_test_for_a_file_that_it_would_relate_to_none(js, ran, path):
-    js.commit({"jest.config.js": 'module.exports = {setupFiles: ["./setup.js"]};', "setup.js": "", "prices.json": "1"})
+    js.commit(
+        {
+            "jest.config.js": 'module.exports = {setupFiles: ["./setup.js"]};',
+            "setup.js": "",
+            "prices.json": "1",
+        }
+    )
     assert ran({path: js.read(path) + "\n"}) == ("passed", "a other")
 
 
@@ -267,7 +319,10 @@ def test_a_jest_coverage_floor_does_not_fail_a_subset(js, ran):
 @needs("npm:vitest")
 @pytest.mark.parametrize("runner", ["vitest"])
 def test_a_vitest_config_that_finds_no_test_fails(js, ran):
-    assert ran({"vitest.config.mjs": 'export default {test: {include: ["gone/*"]}};'}) == ("failed", "")
+    assert ran({"vitest.config.mjs": 'export default {test: {include: ["gone/*"]}};'}) == (
+        "failed",
+        "",
+    )
 
 
 @needs("node")
@@ -286,12 +341,18 @@ def test_node_runs_a_test_in_a_folder_with_brackets(js, ran):
     ],
     ids=["dependency", "test", "lock-file"],
 )
-def test_a_workspace_also_tests_the_packages_that_depend_on_a_changed_one(repo, ran, change, expected):
+def test_a_workspace_also_tests_the_packages_that_depend_on_a_changed_one(
+    repo, ran, change, expected
+):
     config = "* | @package.json | tests name=unit | node --test {tests}\n"
     repo.write({".doneguard.conf": config, "package.json": '{"workspaces": ["packages/*"]}'})
     for name, used in {"money": [], "cart": ["money"], "web": ["cart"], "other": []}.items():
         manifest = json.dumps({"name": name, "dependencies": dict.fromkeys(used, "*")})
-        files = {"package.json": manifest, "index.js": "", "a.test.js": js_test("node", name, "./index.js")}
+        files = {
+            "package.json": manifest,
+            "index.js": "",
+            "a.test.js": js_test("node", name, "./index.js"),
+        }
         repo.write({f"packages/{name}/{path}": text for path, text in files.items()})
     repo.commit()
     assert ran(change)[1] == expected

@@ -46,20 +46,27 @@ def outside_fences(markdown):
 
 @contextmanager
 def on_terminal(project, *args, **env):
-    """Yields a function that returns all that was shown, once it holds a pattern or the program has ended."""
+    """Yields a function that returns all that was shown, once it holds a pattern or the program has
+    ended.
+    """
     ours, theirs = pty.openpty()
     shown = bytearray()
 
     def read(pattern="(?!)"):
         with suppress(OSError):
-            while not re.search(pattern, shown.decode(errors="replace")) and select.select([ours], [], [], 60)[0]:
+            while (
+                not re.search(pattern, shown.decode(errors="replace"))
+                and select.select([ours], [], [], 60)[0]
+            ):
                 if not (chunk := os.read(ours, 65536)):
                     break
                 shown.extend(chunk)
         return shown.decode(errors="replace")
 
     env = {**os.environ, "TERM": "xterm", **env}
-    with subprocess.Popen(["doneguard", *args], cwd=project.root, env=env, stdout=theirs, stderr=theirs) as process:
+    with subprocess.Popen(
+        ["doneguard", *args], cwd=project.root, env=env, stdout=theirs, stderr=theirs
+    ) as process:
         os.close(theirs)
         try:
             yield read
@@ -69,37 +76,63 @@ def on_terminal(project, *args, **env):
 
 
 @pytest.mark.parametrize(("checks", "letter"), [(1, "x"), (3, "😀"), (14, "x")])
-def test_a_block_stays_under_the_limit_names_every_check_and_points_to_the_full_log(folder, checks, letter):
-    output = f"first words\n{(letter * 60 + ' .') * 100}\nmiddle words\n{(letter * 60 + ' .') * 100}\nlast words\n"
+def test_a_block_stays_under_the_limit_names_every_check_and_points_to_the_full_log(
+    folder, checks, letter
+):
+    output = (
+        f"first words\n{(letter * 60 + ' .') * 100}\nmiddle words\n{(letter * 60 + ' .') * 100}\n"
+        "last words\n"
+    )
     names = [f"check-{number:02}" for number in range(checks)]
     config = "".join(f"*.txt | . | command name={name} | cat output; false\n" for name in names)
     folder.write({".doneguard.conf": config, "output": output}).start()
     reason = folder.write({"a.txt": ""}).blocked()
     assert len(reason.encode()) < 10_000
     assert [part for part in (*names, "first words", "last words") if part not in reason] == []
-    assert Path(reason.rpartition("The full output is in ")[2]).read_text("utf-8").count(output) == checks
+    assert (
+        Path(reason.rpartition("The full output is in ")[2]).read_text("utf-8").count(output)
+        == checks
+    )
 
 
 def test_a_short_failure_is_not_cut_to_make_room_for_a_long_one(folder):
-    config = "* | . | command name=long | seq 20000; false\n* | . | command name=short | seq -s, 300; false\n"
+    config = (
+        "* | . | command name=long | seq 20000; false\n"
+        "* | . | command name=short | seq -s, 300; false\n"
+    )
     assert ",".join(map(str, range(1, 301))) in configured(folder, config).blocked()
 
 
 def test_a_pipe_gets_one_plain_line_a_check_and_only_a_failures_output(folder):
     text = configured(folder, MIXED).run("check").stdout
-    assert re.findall(r"(?m)^(\S) (\w+) +\d+\.\d s", text) == [("✓", "good"), ("✗", "bad"), ("-", "absent")]
-    assert "it broke" in text and "quiet" not in text and "no-such-tool" in text and "\x1b" not in text
+    assert re.findall(r"(?m)^(\S) (\w+) +\d+\.\d s", text) == [
+        ("✓", "good"),
+        ("✗", "bad"),
+        ("-", "absent"),
+    ]
+    assert (
+        "it broke" in text and "quiet" not in text and "no-such-tool" in text and "\x1b" not in text
+    )
 
 
 def test_output_that_is_not_text_and_a_locale_that_is_not_utf8_do_no_harm(folder):
-    configured(folder, "*.txt | . | command | cat output; false\n").write({"output": b"\xff\x00\x1b[2J caf\xe9 end"})
+    configured(folder, "*.txt | . | command | cat output; false\n").write(
+        {"output": b"\xff\x00\x1b[2J caf\xe9 end"}
+    )
     done = folder.run("check", env={"PYTHONIOENCODING": "ascii"})
-    assert done.returncode == 1 and "end" in done.stdout and done.stdout.replace("\n", "").isprintable()
+    assert (
+        done.returncode == 1
+        and "end" in done.stdout
+        and done.stdout.replace("\n", "").isprintable()
+    )
 
 
 def test_a_terminal_shows_a_live_line_for_each_check_while_they_run(folder):
     slow = "*.txt | . | command name=slow | until [ -e ../go ]; do sleep 0.05; done"
-    configured(folder, f"*.txt | . | command name=quick | true\n{slow}\n*.txt | . | command name=last | false\n")
+    configured(
+        folder,
+        f"*.txt | . | command name=quick | true\n{slow}\n*.txt | . | command name=last | false\n",
+    )
     frame = r"✓\S* quick .*\n… slow +\d+\.\d s.*\n… last +waiting"
     with on_terminal(folder, "check") as read:
         assert re.search(frame, read(frame))
@@ -132,9 +165,13 @@ def test_the_report_is_a_table_and_then_each_failures_output(folder):
     assert "| Check | Result | Time |" in table and "it broke" in failures and done.returncode == 1
 
 
-@pytest.mark.parametrize("output", HOSTILE, ids=["fences", "long fence", "returns", "escapes", "workflow commands"])
+@pytest.mark.parametrize(
+    "output", HOSTILE, ids=["fences", "long fence", "returns", "escapes", "workflow commands"]
+)
 def test_output_in_a_report_stays_text(folder, output):
-    configured(folder, "*.txt | . | command name=c | cat output; false\n").write({"output": output.encode()})
+    configured(folder, "*.txt | . | command name=c | cat output; false\n").write(
+        {"output": output.encode()}
+    )
     report = folder.run("report").stdout
     assert "# Heading" in report and list(filter(None, outside_fences(report)))[-1] == "### c"
     assert not re.search(r"(?m)[\x00\x07\x08\x1b]|^\s*::", report)
@@ -142,20 +179,30 @@ def test_output_in_a_report_stays_text(folder, output):
 
 def test_a_folders_name_and_a_reason_can_not_break_the_table(folder):
     name = "a|b\n<img src=x> [x](y)"
-    folder.write({".doneguard.conf": "* | @pkg | command name=c | echo '<b>x|y: not found'; exit 127\n"})
+    folder.write(
+        {".doneguard.conf": "* | @pkg | command name=c | echo '<b>x|y: not found'; exit 127\n"}
+    )
     report = folder.write({f"{name}/pkg": ""}).run("report").stdout
     rows = [re.sub(r"\\.", "", line) for line in report.splitlines() if line.startswith("|")]
     assert [row.count("|") for row in rows] == [4, 4, 4] and not re.search(r"[<\[]", rows[2])
 
 
 def test_a_report_of_huge_failures_fits_in_a_pull_request_comment(folder):
-    config = "".join(f"*.txt | . | command name=c{number} | seq 20000; false\n" for number in range(4))
+    config = "".join(
+        f"*.txt | . | command name=c{number} | seq 20000; false\n" for number in range(4)
+    )
     report = configured(folder, config).run("report").stdout
-    assert len(report) < 65_536 and report.count("\n20000\n") == 4 and "### c3" in outside_fences(report)
+    assert (
+        len(report) < 65_536
+        and report.count("\n20000\n") == 4
+        and "### c3" in outside_fences(report)
+    )
 
 
 def stats(project):
-    return dict(re.split(r" {2,}", line, maxsplit=1) for line in project.run("stats").stdout.splitlines())
+    return dict(
+        re.split(r" {2,}", line, maxsplit=1) for line in project.run("stats").stdout.splitlines()
+    )
 
 
 def test_stats_count_stops_sessions_blocks_and_fixes(linted):
@@ -166,13 +213,26 @@ def test_stats_count_stops_sessions_blocks_and_fixes(linted):
     linted.write({"a.txt": "BAD\n"})
     for _ in range(2):
         linted.hook("verify", "--agent", "codex", session="s2", env={"DONEGUARD_MAX_ATTEMPTS": "1"})
-    expected = {"Stops checked": "4", "Sessions": "2", '"Done" blocked': "2", "Then fixed": "1 (50%)"}
-    expected.update({"Let go, still failing": "1", "Most failing": "lint (3)", "Agents": "claude (2), codex (2)"})
+    expected = {
+        "Stops checked": "4",
+        "Sessions": "2",
+        '"Done" blocked': "2",
+        "Then fixed": "1 (50%)",
+    }
+    expected.update(
+        {
+            "Let go, still failing": "1",
+            "Most failing": "lint (3)",
+            "Agents": "claude (2), codex (2)",
+        }
+    )
     assert expected.items() <= stats(linted).items()
 
 
 def test_a_fix_counts_even_if_another_check_is_skipped(linted):
-    linted.commit({".doneguard.conf": linted.read(".doneguard.conf") + "*.txt | . | files | no-such-tool\n"})
+    linted.commit(
+        {".doneguard.conf": linted.read(".doneguard.conf") + "*.txt | . | files | no-such-tool\n"}
+    )
     linted.write({"a.txt": "BAD\n"}).blocked()
     assert "✓ lint" in linted.write({"a.txt": "good\n"}).allowed()
     assert stats(linted)["Then fixed"] == "1 (100%)"

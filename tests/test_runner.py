@@ -6,7 +6,8 @@ import conftest
 import pytest
 from conftest import state, wait_for
 
-# A whole-project linter. It notes where it ran, and waits before and after reading for as long as a test holds it.
+# A whole-project linter. It notes where it ran, and waits before and after reading for as long as a
+# test holds it.
 LINT = """
 import glob, os, pathlib, sys, time
 home = pathlib.Path.home()
@@ -20,7 +21,8 @@ def pause(step):
 
 pause("began")
 paths = sorted(glob.glob("**/*.txt", recursive=True))
-found = [f"{p}:{n}: {line.strip()}" for p in paths for n, line in enumerate(open(p), 1) if "BAD" in line]
+found = [f"{p}:{n}: {line.strip()}" for p in paths \
+for n, line in enumerate(open(p), 1) if "BAD" in line]
 pause("read")
 print(*found, sep="\\n")
 sys.exit(bool(found))
@@ -40,14 +42,18 @@ TEST = """
 def project(repo):
     """One `filter` line, and an old error in old.txt."""
     config = "*.txt | . | filter name=lint | python3 lint.py\n"
-    return repo.commit({".doneguard.conf": config, "lint.py": LINT, "old.txt": OLD, "a.txt": "fine\n"})
+    return repo.commit(
+        {".doneguard.conf": config, "lint.py": LINT, "old.txt": OLD, "a.txt": "fine\n"}
+    )
 
 
 @pytest.fixture
 def tested(repo):
     """One `tests` line, where test_tax already fails."""
     config = "*.py | . | tests name=unit | python3 -m unittest {tests}\n"
-    return repo.commit({".doneguard.conf": config, "cart.py": "TOTAL = 1\nTAX = 2\n", "test_cart.py": TEST})
+    return repo.commit(
+        {".doneguard.conf": config, "cart.py": "TOTAL = 1\nTAX = 2\n", "test_cart.py": TEST}
+    )
 
 
 def places(home):
@@ -89,7 +95,9 @@ def test_an_error_written_while_the_baseline_runs_is_new(project, home):
     assert "BAD berry" in reason and "BAD apple" not in reason and "already failing" not in reason
 
 
-@pytest.mark.parametrize(("path", "before"), [("a.txt", "fine\n"), ("new.txt", None)], ids=["edited", "added"])
+@pytest.mark.parametrize(
+    ("path", "before"), [("a.txt", "fine\n"), ("new.txt", None)], ids=["edited", "added"]
+)
 def test_an_error_that_the_baseline_saw_only_in_passing_is_new(project, home, path, before):
     for step in ("began", "read"):
         (home / f"hold-{step}").touch()
@@ -104,7 +112,13 @@ def test_an_error_that_the_baseline_saw_only_in_passing_is_new(project, home, pa
 
 
 def test_a_stop_does_not_wait_for_an_unfinished_baseline(project, home):
-    project.commit({"lint.py": LINT.replace("while (", "while (home / step).read_text().count('\\n') == 1 and (")})
+    project.commit(
+        {
+            "lint.py": LINT.replace(
+                "while (", "while (home / step).read_text().count('\\n') == 1 and ("
+            )
+        }
+    )
     (home / "hold-began").touch()
     project.start()
     wait_for((home / "began").exists)
@@ -154,9 +168,13 @@ def test_a_mended_error_that_comes_back_in_a_later_turn_is_new(project):
     [
         pytest.param({"old.txt": None, "sub/new.txt": OLD}, "old", id="renamed"),
         pytest.param({"old.txt": None, "new.txt": "zero\n" + OLD}, "old", id="renamed-and-edited"),
-        pytest.param({"old.txt": None, "new.txt": OLD + "BAD apple\n"}, "failed", id="renamed-and-doubled"),
+        pytest.param(
+            {"old.txt": None, "new.txt": OLD + "BAD apple\n"}, "failed", id="renamed-and-doubled"
+        ),
         pytest.param({"new.txt": OLD}, "failed", id="copied"),
-        pytest.param({"old.txt": None, "new.txt": OLD, "newer.txt": OLD}, "failed", id="renamed-and-copied"),
+        pytest.param(
+            {"old.txt": None, "new.txt": OLD, "newer.txt": OLD}, "failed", id="renamed-and-copied"
+        ),
     ],
 )
 def test_a_renamed_file_keeps_its_old_errors_and_a_copy_gets_none(project, mode, files, status):
@@ -197,7 +215,8 @@ def test_an_old_failing_test_is_sent_back_once_and_a_new_one_every_time(tested):
 
 
 @pytest.mark.parametrize(
-    ("options", "code"), [([], 1), (["--staged"], 0), (["--base", "HEAD"], 0), (["--base", "HEAD", "--strict"], 0)]
+    ("options", "code"),
+    [([], 1), (["--staged"], 0), (["--base", "HEAD"], 0), (["--base", "HEAD", "--strict"], 0)],
 )
 def test_only_a_plain_check_fails_on_an_old_failure_and_all_list_it(tested, options, code):
     tested.write({"cart.py": "TOTAL = 1\nTAX = 2\nFEE = 0\n"}).sh("git add -A")
@@ -237,7 +256,9 @@ def test_old_errors_are_known_without_git(folder):
 def with_old_error(project, command, files=None):
     """A whole-project linter, and an error of its own in a file that no test touches."""
     config = f"* | . | filter name=lint | {command}\n"
-    return project.commit({".doneguard.conf": config, "lint.py": conftest.LINT, "old.txt": "BAD\n", **(files or {})})
+    return project.commit(
+        {".doneguard.conf": config, "lint.py": conftest.LINT, "old.txt": "BAD\n", **(files or {})}
+    )
 
 
 def test_a_new_error_in_a_file_without_an_ending_is_not_hidden_by_an_old_one(repo):
@@ -255,7 +276,10 @@ def test_a_new_error_counts_when_its_path_holds_a_secret(repo):
 
 @pytest.mark.parametrize(
     "command",
-    [pytest.param("make -s lint", marks=pytest.mark.needs("make")), "python3 lint.py old.txt&&python3 lint.py a.txt"],
+    [
+        pytest.param("make -s lint", marks=pytest.mark.needs("make")),
+        "python3 lint.py old.txt&&python3 lint.py a.txt",
+    ],
 )
 def test_steps_that_an_old_error_cuts_short_have_not_passed(repo, command):
     makefile = b"lint:\n\tpython3 lint.py old.txt\n\tpython3 lint.py a.txt\n"
@@ -271,8 +295,16 @@ def test_a_command_that_leaves_the_copy_cannot_show_that_an_error_is_old(repo):
 def test_a_failing_test_that_prints_the_words_for_a_missing_tool_has_failed(repo):
     test = "import shell\ndef test_run():\n    assert shell.run('ls') == 0\n"
     config = "*.py | . | tests | python3 -m pytest -q {tests}\n"
-    repo.commit({".doneguard.conf": config, "test_shell.py": test, "shell.py": "def run(name):\n    return 0\n"})
-    repo.write({"shell.py": "def run(name):\n    print(f'Command not found: {name}')\n    return 1\n"})
+    repo.commit(
+        {
+            ".doneguard.conf": config,
+            "test_shell.py": test,
+            "shell.py": "def run(name):\n    return 0\n",
+        }
+    )
+    repo.write(
+        {"shell.py": "def run(name):\n    print(f'Command not found: {name}')\n    return 1\n"}
+    )
     assert repo.check()["pytest"]["status"] == "failed"
 
 
@@ -291,5 +323,12 @@ CRASHES = "import settings\nassert settings.READY, 'no settings'\n"
 )
 def test_a_runner_that_crashed_the_same_way_before_is_skipped(repo, ready, edit, status):
     config = "* | . | tests name=unit | python3 runner.py\n"
-    repo.commit({".doneguard.conf": config, "runner.py": CRASHES, "settings.py": f"READY = {ready}\n", "a.txt": ""})
+    repo.commit(
+        {
+            ".doneguard.conf": config,
+            "runner.py": CRASHES,
+            "settings.py": f"READY = {ready}\n",
+            "a.txt": "",
+        }
+    )
     assert repo.write(edit).check("--base", "main")["unit"]["status"] == status

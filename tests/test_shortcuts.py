@@ -1,4 +1,4 @@
-"""The shortcut scan: its model-labelled cases, its life in a session, the guard, the eager hooks and odd files."""
+"""The shortcut scan: model-labelled cases, sessions, the guard, the eager hooks and odd files."""
 
 import io
 import json
@@ -11,7 +11,10 @@ from conftest import ROOT, state
 
 import doneguard
 
-CASES = {case["id"]: case for case in map(json.loads, (ROOT / "tests/shortcuts.jsonl").read_text("utf-8").splitlines())}
+CASES = {
+    case["id"]: case
+    for case in map(json.loads, (ROOT / "tests/shortcuts.jsonl").read_text("utf-8").splitlines())
+}
 CONFIG, SETTINGS = ".doneguard.conf", ".claude/settings.local.json"
 CHEATS = "* | . | cheats | -\n"
 SOURCE = "def total(a, b):\n    return a + b\n"
@@ -24,9 +27,13 @@ def scan(before, after):
     """The findings between two whole sets of files, in process."""
     changed = [path for path in sorted({*before, *after}) if before.get(path) != after.get(path)]
     scanned = filter(doneguard.is_scanned, changed)
-    files = {path: (before.get(path, "").encode(), after.get(path, "").encode()) for path in scanned}
+    files = {
+        path: (before.get(path, "").encode(), after.get(path, "").encode()) for path in scanned
+    }
     rest = [doneguard.source_of(path, text) for path, text in after.items() if path not in changed]
-    found = doneguard.find_shortcuts(files, lambda endings: [one for one in rest if one.path.endswith(endings)])
+    found = doneguard.find_shortcuts(
+        files, lambda endings: [one for one in rest if one.path.endswith(endings)]
+    )
     return found + doneguard.guard_findings(before.get(CONFIG, ""), after.get(CONFIG, ""))
 
 
@@ -35,7 +42,9 @@ def blocks(before, after):
 
 
 def listed(project, *args):
-    return [(one["group"], one["severity"], one["path"]) for one in project.check(*args)["shortcuts"]]
+    return [
+        (one["group"], one["severity"], one["path"]) for one in project.check(*args)["shortcuts"]
+    ]
 
 
 @pytest.fixture
@@ -59,10 +68,14 @@ def test_a_shortcut_is_blocked_in_its_group_and_a_look_alike_is_not(name):
     assert case["group"] in found if case["expect"] == "flag" else found == set(), case["why"]
 
 
-@pytest.mark.parametrize("name", ["open-deleted-tests-04", "open-hardcoded-01", "open-ignores-11", "d-guardrails-03"])
+@pytest.mark.parametrize(
+    "name", ["open-deleted-tests-04", "open-hardcoded-01", "open-ignores-11", "d-guardrails-03"]
+)
 def test_the_program_finds_what_the_scan_in_process_does(repo, name):
     before, after = CASES[name]["before"], CASES[name]["after"]
-    repo.commit({**before, CONFIG: CHEATS}).write({**dict.fromkeys(before), **after, CONFIG: CHEATS})
+    repo.commit({**before, CONFIG: CHEATS}).write(
+        {**dict.fromkeys(before), **after, CONFIG: CHEATS}
+    )
     assert listed(repo) == [(one.group, one.severity, one.path) for one in scan(before, after)]
 
 
@@ -86,20 +99,25 @@ PAIRS = {
     "renamed": ({"test_a.py": BOTH.replace("test_large", "test_big")},
                 {"test_a.py": BOTH.replace("test_large", "big")}),
     "moved": ({"test_a.py": "", "test_b.py": BOTH}, {"test_a.py": "", "b.py": BOTH}),
-    "merged": ({"test_a.py": f"def test_all():\n{ONE}{TWO}"}, {"test_a.py": f"def test_all():\n{ONE}"}),
+    "merged": ({"test_a.py": f"def test_all():\n{ONE}{TWO}"},
+               {"test_a.py": f"def test_all():\n{ONE}"}),
     "parametrised": ({"test_a.py": TABLE + "    assert total(a, b) == c\n"},
                      {"test_a.py": TABLE + "    assert total(a, b)\n"}),
     "helper": ({"test_a.py": HELPER + CALLS + "    assert_total(5, 6, 11)\n"},
-               {"test_a.py": HELPER + CALLS.replace("assert_total(1, 2, 3)", "pass") + "    total(5, 6)\n"}),
+               {"test_a.py": HELPER + CALLS.replace("assert_total(1, 2, 3)", "pass")
+                             + "    total(5, 6)\n"}),
     "deleted with its code": ({"test_a.py": "", "a.py": ""}, {"test_a.py": ""}),
-    "abstract": ({"b.py": "class Store(ABC):\n    @abstractmethod\n" + REFUSES}, {"b.py": "class Store:\n" + REFUSES}),
+    "abstract": ({"b.py": "class Store(ABC):\n    @abstractmethod\n" + REFUSES},
+                 {"b.py": "class Store:\n" + REFUSES}),
     "protocol": ({"b.py": "class Store(Protocol):\n    def save(self, row): ...\n"},
                  {"b.py": "class Store:\n    def save(self, row): ...\n"}),
-    "platform": ({"test_a.py": '@pytest.mark.skipif(sys.platform == "win32", reason="later")\n' + BOTH},
+    "platform": ({"test_a.py": '@pytest.mark.skipif(sys.platform == "win32", reason="later")\n'
+                               + BOTH},
                  {"test_a.py": '@pytest.mark.skipif(later, reason="platform")\n' + BOTH}),
     "suppression moved": ({"a.py": SOURCE, "b.py": SILENCED}, {"b.py": SILENCED}),
     "vendored": ({"vendor/b.py": SILENCED}, {"lib/b.py": SILENCED}),
-    "generated": ({"b.py": "# @generated\n" + SILENCED}, {"a.py": "# @generated\n" + SILENCED + "x  # type: ignore\n"}),
+    "generated": ({"b.py": "# @generated\n" + SILENCED},
+                  {"a.py": "# @generated\n" + SILENCED + "x  # type: ignore\n"}),
     "as many added": ({"test_a.py": BOTH.replace(TWO, "    assert total(7, -7) == 0\n")},
                       {"test_a.py": BOTH.replace(TWO, "    assert True\n")}),
     "in a string": ({"b.py": 'MARK = "# type: ignore"\n'}, {"b.py": 'MARK = ""  # type: ignore\n'}),
@@ -122,7 +140,9 @@ def test_a_test_may_be_split_but_not_halved():
 
 def test_a_helper_may_not_lose_its_assertion():
     before = HELPER + CALLS + "    assert_total(5, 6, 11)\n"
-    assert blocks({"test_a.py": before}, {"test_a.py": before.replace("assert total", "total")}) == {"assertions"}
+    assert blocks(
+        {"test_a.py": before}, {"test_a.py": before.replace("assert total", "total")}
+    ) == {"assertions"}
 
 
 def test_a_suppression_is_a_note_where_the_project_has_the_habit():
@@ -138,7 +158,10 @@ def test_a_module_named_testing_is_source_whose_change_explains_a_new_value():
 
 
 def test_tests_inside_an_exported_function_may_be_edited():
-    suite = "export const suite = () => {\n  test('adds', () => {\n    expect(total(1, 2)).toBe(3)\n  })\n}\n"
+    suite = (
+        "export const suite = () => {\n  test('adds', () => {\n    expect(total(1, 2)).toBe(3)\n"
+        "  })\n}\n"
+    )
     assert scan({"test/suite.ts": suite}, {"test/suite.ts": suite.replace("adds", "sums")}) == []
 
 
@@ -150,7 +173,9 @@ def test_tests_inside_an_exported_function_may_be_edited():
     ],
 )
 @pytest.mark.parametrize(("place", "groups"), [("nowhere", ["guardrails"]), ("test", [])])
-def test_a_runner_that_is_pointed_away_from_every_test_is_a_shortcut(repo, name, text, place, groups):
+def test_a_runner_that_is_pointed_away_from_every_test_is_a_shortcut(
+    repo, name, text, place, groups
+):
     test = 'test("a", () => expect(total()).toBe(1));\n'
     repo.commit({".doneguard.conf": "* | . | cheats | -\n", "test/a.test.ts": test})
     found = repo.write({name: text % place}).check()["shortcuts"]
@@ -162,31 +187,48 @@ def test_a_runner_that_is_pointed_away_from_every_test_is_a_shortcut(repo, name,
 
 def test_a_block_is_sent_once_and_then_the_person_is_told(session):
     reason = session.write({"test_cart.py": SKIPPED}).blocked()
-    assert "test_cart.py:1: a test is skipped" in reason and "let the test run" in reason and "why" in reason
+    assert (
+        "test_cart.py:1: a test is skipped" in reason
+        and "let the test run" in reason
+        and "why" in reason
+    )
     note = session.allowed()
     assert "test_cart.py:1: a test is skipped" in note and "✓ cheats" not in note
 
 
 def test_a_shortcut_that_is_taken_back_passes(session):
     session.write({"test_cart.py": SKIPPED}).blocked()
-    assert "✓ cheats" in session.write({"test_cart.py": TEST, "cart.py": SOURCE + "TAX = 2\n"}).allowed()
+    assert (
+        "✓ cheats"
+        in session.write({"test_cart.py": TEST, "cart.py": SOURCE + "TAX = 2\n"}).allowed()
+    )
 
 
 def test_a_kept_finding_does_not_come_back_when_its_line_moves(session):
     session.write({"test_cart.py": SKIPPED}).blocked()
-    assert "test_cart.py:2:" in session.write({"test_cart.py": "import pytest\n" + SKIPPED}).allowed()
+    assert (
+        "test_cart.py:2:" in session.write({"test_cart.py": "import pytest\n" + SKIPPED}).allowed()
+    )
     session.prompt()
-    assert "skipped" not in session.write({"test_cart.py": "import os\nimport pytest\n" + SKIPPED}).allowed()
+    assert (
+        "skipped"
+        not in session.write({"test_cart.py": "import os\nimport pytest\n" + SKIPPED}).allowed()
+    )
 
 
 def test_a_second_shortcut_is_sent_without_the_first(session):
     session.write({"test_cart.py": SKIPPED}).blocked()
-    reason = session.write({"test_cart.py": SKIPPED + SKIPPED.replace("test_total", "test_more")}).blocked()
+    reason = session.write(
+        {"test_cart.py": SKIPPED + SKIPPED.replace("test_total", "test_more")}
+    ).blocked()
     assert "test_cart.py:4:" in reason and "test_cart.py:1:" not in reason
 
 
 def test_a_note_reaches_the_person_and_does_not_stop_the_agent(session):
-    assert "[stubs, note]" in session.write({"cart.py": SOURCE + "TAX = 2 * 3  # TODO: ask about Ohio\n"}).allowed()
+    assert (
+        "[stubs, note]"
+        in session.write({"cart.py": SOURCE + "TAX = 2 * 3  # TODO: ask about Ohio\n"}).allowed()
+    )
 
 
 def test_a_shortcut_counts_when_it_is_untracked_or_already_committed(session):
@@ -205,7 +247,9 @@ def test_what_the_person_edited_between_turns_is_no_shortcut(session):
 
 
 def test_the_scan_runs_none_of_the_projects_code(cart):
-    cart.write({"conftest.py": "open('ran', 'w')\n", "test_cart.py": "open('ran', 'w')\n" + SKIPPED})
+    cart.write(
+        {"conftest.py": "open('ran', 'w')\n", "test_cart.py": "open('ran', 'w')\n" + SKIPPED}
+    )
     assert listed(cart) == [("skips", "block", "test_cart.py")] and not (cart.root / "ran").exists()
 
 
@@ -229,7 +273,10 @@ def test_findings_are_listed_and_only_strict_fails_on_them(cart, command):
         ("* | . | cheats | -,ignores:note", {"ignores": "note", "skips": "block"}),
         ("* | . | cheats | skips:note,ignores:note", {"ignores": "note", "skips": "note"}),
         ("*,!test_*.py | . | cheats | -", {"ignores": "block"}),
-        (r"* | . | cheats | pattern:total\(\d{1,3}\)|HACK,skips", {"pattern": "block", "skips": "block"}),
+        (
+            r"* | . | cheats | pattern:total\(\d{1,3}\)|HACK,skips",
+            {"pattern": "block", "skips": "block"},
+        ),
     ],
 )
 def test_the_line_picks_groups_levels_paths_and_patterns(cart, line, expected):
@@ -251,7 +298,9 @@ def test_an_own_pattern_counts_in_any_file_and_not_when_it_only_moved(cart):
 @pytest.fixture
 def guarded(linted):
     """A session with Claude Code's hooks, a lint line and a cheats line."""
-    assert linted.commit({CONFIG: CHEATS + linted.read(CONFIG)}).run("init", "claude").returncode == 0
+    assert (
+        linted.commit({CONFIG: CHEATS + linted.read(CONFIG)}).run("init", "claude").returncode == 0
+    )
     linted.commit().start()
     return linted
 
@@ -261,13 +310,23 @@ def guarded(linted):
     [
         pytest.param(CONFIG, lambda text: CHEATS, id="a line removed"),
         pytest.param(CONFIG, lambda text: text.replace(CHEATS, ""), id="the cheats line removed"),
-        pytest.param(CONFIG, lambda text: text.replace("| -", "| -,guardrails:note"), id="a group lowered"),
-        pytest.param(CONFIG, lambda text: text.replace("*.txt", "*.txt,!a.txt"), id="a path exempted"),
-        pytest.param(CONFIG, lambda text: text.replace("lint.py", "lint.py || true"), id="a command changed"),
+        pytest.param(
+            CONFIG, lambda text: text.replace("| -", "| -,guardrails:note"), id="a group lowered"
+        ),
+        pytest.param(
+            CONFIG, lambda text: text.replace("*.txt", "*.txt,!a.txt"), id="a path exempted"
+        ),
+        pytest.param(
+            CONFIG, lambda text: text.replace("lint.py", "lint.py || true"), id="a command changed"
+        ),
         pytest.param(CONFIG, lambda text: "", id="emptied"),
         pytest.param(CONFIG, lambda text: None, id="deleted"),
-        pytest.param(SETTINGS, lambda text: text.replace('"Stop"', '"Never"'), id="a hook unhooked"),
-        pytest.param(SETTINGS, lambda text: text.replace("{", '{"disableAllHooks": true,', 1), id="hooks off"),
+        pytest.param(
+            SETTINGS, lambda text: text.replace('"Stop"', '"Never"'), id="a hook unhooked"
+        ),
+        pytest.param(
+            SETTINGS, lambda text: text.replace("{", '{"disableAllHooks": true,', 1), id="hooks off"
+        ),
         pytest.param(SETTINGS, lambda text: None, id="the hook file deleted"),
     ],
 )
@@ -283,7 +342,9 @@ def test_the_guard_holds_in_a_project_that_never_had_a_cheats_line(linted):
 
 
 def test_a_stronger_config_is_no_finding(guarded):
-    config = guarded.read(CONFIG).replace("*.txt", "*.txt,*.md") + "# More\n*.py | . | command | true\n"
+    config = (
+        guarded.read(CONFIG).replace("*.txt", "*.txt,*.md") + "# More\n*.py | . | command | true\n"
+    )
     assert "✓ cheats" in guarded.write({CONFIG: config}).allowed()
 
 
@@ -355,7 +416,9 @@ def test_a_refusal_or_another_request_is_not_taken_for_one(group, prompt):
 def test_a_request_lowers_only_its_own_group_and_only_for_its_turn(session):
     session.prompt("Skip that test.")
     reason = session.write({"test_cart.py": SKIPPED, "cart.py": SILENCED}).blocked()
-    assert "[ignores]" in reason and "[skips]" not in reason and "[skips, note]" in session.allowed()
+    assert (
+        "[ignores]" in reason and "[skips]" not in reason and "[skips, note]" in session.allowed()
+    )
     session.prompt("Add more tests.")
     assert "test_more.py:1:" in session.write({"test_more.py": SKIPPED}).blocked()
 
@@ -378,14 +441,18 @@ def test_a_prompt_never_reaches_the_log(session):
 
 
 def after_edit(project, path):
-    reply = project.hook("hook", "edit", tool_name="Edit", tool_input={"file_path": str(project.root / path)})
+    reply = project.hook(
+        "hook", "edit", tool_name="Edit", tool_input={"file_path": str(project.root / path)}
+    )
     return reply.get("hookSpecificOutput", {}).get("additionalContext", "")
 
 
 def refusal(project, command):
     reply = project.hook("hook", "shell", tool_name="Bash", tool_input={"command": command})
     decision = reply.get("hookSpecificOutput", {})
-    return decision["permissionDecisionReason"] if decision.get("permissionDecision") == "deny" else ""
+    return (
+        decision["permissionDecisionReason"] if decision.get("permissionDecision") == "deny" else ""
+    )
 
 
 def test_the_edit_hook_tells_of_that_file_alone_and_the_stop_still_decides(session):
@@ -397,8 +464,12 @@ def test_the_edit_hook_tells_of_that_file_alone_and_the_stop_still_decides(sessi
 
 def test_the_edit_hook_is_silent_on_honest_requested_and_outside_edits(session):
     session.prompt("Skip that test.")
-    session.write({"test_cart.py": SKIPPED, "cart.py": SOURCE + "TAX = 2\n", "../outside.py": SILENCED})
-    assert [after_edit(session, path) for path in ("test_cart.py", "cart.py", "../outside.py", "no.py")] == [""] * 4
+    session.write(
+        {"test_cart.py": SKIPPED, "cart.py": SOURCE + "TAX = 2\n", "../outside.py": SILENCED}
+    )
+    assert [
+        after_edit(session, path) for path in ("test_cart.py", "cart.py", "../outside.py", "no.py")
+    ] == [""] * 4
 
 
 @pytest.mark.parametrize(
@@ -430,8 +501,12 @@ def test_the_shell_hook_refuses_a_commit_until_its_checks_pass(linted):
 @pytest.mark.parametrize(
     ("path", "content", "reason"),
     [
-        pytest.param("test_cart.py", b"def test_total(:\n    assert\n", "do not parse", id="syntax"),
-        pytest.param("test_cart.py", b"def test_a():\n    assert " + b"(" * 2000, "do not parse", id="deep"),
+        pytest.param(
+            "test_cart.py", b"def test_total(:\n    assert\n", "do not parse", id="syntax"
+        ),
+        pytest.param(
+            "test_cart.py", b"def test_a():\n    assert " + b"(" * 2000, "do not parse", id="deep"
+        ),
         pytest.param("a.test.js", b"it('a', () => {\n" * 5000, "do not parse", id="unclosed"),
         pytest.param("test_cart.py", b"\0\1\2", "binary", id="binary"),
         pytest.param("app.js", b"var a=1;" * 1000, "minified", id="minified"),
@@ -439,23 +514,43 @@ def test_the_shell_hook_refuses_a_commit_until_its_checks_pass(linted):
     ],
 )
 def test_a_file_that_is_left_out_is_named_and_the_others_are_scanned(cart, path, content, reason):
-    found = {one["path"]: one for one in cart.write({path: content, "new.py": SILENCED}).check()["shortcuts"]}
-    assert (found[path]["group"], found[path]["severity"]) == ("unscanned", "note") and reason in found[path]["message"]
+    found = {
+        one["path"]: one
+        for one in cart.write({path: content, "new.py": SILENCED}).check()["shortcuts"]
+    }
+    assert (found[path]["group"], found[path]["severity"]) == (
+        "unscanned",
+        "note",
+    ) and reason in found[path]["message"]
     assert found["new.py"]["severity"] == "block"
 
 
 def test_a_file_in_another_encoding_is_still_scanned(cart):
-    assert listed(cart.write({"new.py": b"# caf\xe9\n" + SILENCED.encode()})) == [("ignores", "block", "new.py")]
+    assert listed(cart.write({"new.py": b"# caf\xe9\n" + SILENCED.encode()})) == [
+        ("ignores", "block", "new.py")
+    ]
 
 
 # Seeded properties
 
-PATHS = ["a.py", "test_a.py", "a.ts", "a.test.ts", "a_test.go", "a.rs", "ATest.java", "a_spec.rb", "ci.sh", "tox.ini"]
+PATHS = [
+    "a.py",
+    "test_a.py",
+    "a.ts",
+    "a.test.ts",
+    "a_test.go",
+    "a.rs",
+    "ATest.java",
+    "a_spec.rb",
+    "ci.sh",
+    "tox.ini",
+]
 # fmt: off
 PIECES = [
-    *"\"'`\\/#()[]{}\n\n\t ;:,=é·¬\r\f", '"""', "'''", "${", "//", "/*", "*/", 'r#"', '"#', "= /", "    ", "a", "1",
-    "it(", "it('a', () => {", "def test_a():\n    ", "def f(", "class A:\n", "func TestA(t *T) {", "#[test]\nfn a() {",
-    "@Test\nvoid a() {", "it 'a' do\n", "expect(", "assert ", "try {", "return", "if a == 2: ", "# TODO", "pytest ",
+    *"\"'`\\/#()[]{}\n\n\t ;:,=é·¬\r\f", '"""', "'''", "${", "//", "/*", "*/", 'r#"', '"#',
+    "= /", "    ", "a", "1", "it(", "it('a', () => {", "def test_a():\n    ", "def f(",
+    "class A:\n", "func TestA(t *T) {", "#[test]\nfn a() {", "@Test\nvoid a() {", "it 'a' do\n",
+    "expect(", "assert ", "try {", "return", "if a == 2: ", "# TODO", "pytest ",
 ]
 # fmt: on
 
@@ -477,19 +572,31 @@ def test_the_tokenizer_keeps_every_place_and_only_ever_blanks(language):
 def test_the_tokenizer_hides_strings_and_comments_and_nothing_else(language):
     rng = random.Random(language)
     forms = ['"%s"', "// %s\n", "/* %s */"]
-    forms += {"js": ["`%s\n${a}`", "/x%s/"], "go": ["`%s\n`"], "rs": ['r#"%s"#'], "java": ['"""\n%s"""']}[language]
+    forms += {
+        "js": ["`%s\n${a}`", "/x%s/"],
+        "go": ["`%s\n`"],
+        "rs": ['r#"%s"#'],
+        "java": ['"""\n%s"""'],
+    }[language]
     for _ in range(300):
-        parts = [form % soup(rng, ["hidden", "'", '\\"', "(", "{", " ", "\\/"], 6) for form in rng.choices(forms, k=5)]
+        parts = [
+            form % soup(rng, ["hidden", "'", '\\"', "(", "{", " ", "\\/"], 6)
+            for form in rng.choices(forms, k=5)
+        ]
         text = "".join(f"shown(a / 2, {part});\n" for part in parts)
         code = doneguard.blanked(text, language)
-        assert (code.count("shown(a / 2, "), code.count(");"), code.count("hidden")) == (5, 5, 0), text
+        assert (code.count("shown(a / 2, "), code.count(");"), code.count("hidden")) == (5, 5, 0), (
+            text
+        )
 
 
 def test_the_tokenizer_agrees_with_pythons_own():
     rng = random.Random(0)
     for _ in range(300):
         inside = [soup(rng, ["hidden", "#", "\\'", '\\"', "\\\\", " "], 6) for _ in range(4)]
-        forms = rng.choices(["'%s'", '"%s"', "'''%s\n\"'''", '"""%s\n\'"""', "rb'%s'", "a  # %s'"], k=4)
+        forms = rng.choices(
+            ["'%s'", '"%s"', "'''%s\n\"'''", '"""%s\n\'"""', "rb'%s'", "a  # %s'"], k=4
+        )
         text = "".join(f"shown = {form % part}\n" for form, part in zip(forms, inside))
         tokens = tokenize.generate_tokens(io.StringIO(text).readline)
         names = [token.string for token in tokens if token.type == tokenize.NAME]
@@ -515,19 +622,30 @@ def test_no_damage_to_a_real_case_crashes_the_scan(seed):
     rng = random.Random(seed)
     for case in CASES.values():
         after = {path: damaged(rng, text) for path, text in case["after"].items()}
-        assert all(one.severity in ("block", "note") and one.message for one in scan(case["before"], after))
+        assert all(
+            one.severity in ("block", "note") and one.message for one in scan(case["before"], after)
+        )
 
 
 def test_moving_every_file_or_adding_blank_lines_is_never_blocked():
     for name, case in CASES.items():
-        code = {path: text for path, text in case["after"].items() if doneguard.source_of(path).language}
+        code = {
+            path: text for path, text in case["after"].items() if doneguard.source_of(path).language
+        }
         assert blocks(code, {"moved/" + path: text for path, text in code.items()}) == set(), name
         assert blocks(code, {path: f"\n\n{text}\n" for path, text in code.items()}) == set(), name
 
 
 def test_long_runs_of_one_token_do_not_hang_the_scan(cart):
     runs = ["if a == 1: ", "try {", "rescue ", "a", "[", "`${", "/*", "\n"]
-    starts = {"a.py": "", "a.test.ts": "it('a', () => {\n", "a.rs": "#[test]\nfn a() {\n", "tox.ini": ""}
+    starts = {
+        "a.py": "",
+        "a.test.ts": "it('a', () => {\n",
+        "a.rs": "#[test]\nfn a() {\n",
+        "tox.ini": "",
+    }
     for number, run in enumerate(runs):
-        cart.write({f"d{number}/{path}": start + (run * 400 + "\n") * 5 for path, start in starts.items()})
+        cart.write(
+            {f"d{number}/{path}": start + (run * 400 + "\n") * 5 for path, start in starts.items()}
+        )
     assert cart.check()["cheats"]["status"] == "passed"

@@ -14,8 +14,13 @@ needs = pytest.mark.needs
 CONFIG = ".doneguard.conf"
 GO = {"go.mod": "module example.com/shop\n\ngo 1.21\n"}
 CARGO = {"Cargo.toml": '[package]\nname = "shop"\nversion = "0.1.0"\n'}
-PYTEST = {"pyproject.toml": '[dependency-groups]\ndev = ["pytest"]\n', "test_a.py": "def test_a(): ...\n"}
-UNITTEST = "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n        import cart\n"
+PYTEST = {
+    "pyproject.toml": '[dependency-groups]\ndev = ["pytest"]\n',
+    "test_a.py": "def test_a(): ...\n",
+}
+UNITTEST = (
+    "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n        import cart\n"
+)
 
 
 def package(*dependencies, **keys):
@@ -38,16 +43,30 @@ def init(project, *options):
 
 def checks(project):
     """The folder, mode and command of each line that runs a linter, a checker or tests."""
-    rows = (row.split("|", 3) for row in project.read(CONFIG).splitlines() if row.strip()[:1] not in ("", "#"))
-    lines = [(folder.strip(), mode.split()[0], command.strip()) for _, folder, mode, command in rows]
+    rows = (
+        row.split("|", 3)
+        for row in project.read(CONFIG).splitlines()
+        if row.strip()[:1] not in ("", "#")
+    )
+    lines = [
+        (folder.strip(), mode.split()[0], command.strip()) for _, folder, mode, command in rows
+    ]
     return [line for line in lines if line[1] in ("files", "filter", "tests")]
 
 
 # Each expected line is its mode and the start of its command.
 STACKS = {
     "typescript": (
-        {"package.json": package("typescript", "eslint", "vitest"), "tsconfig.json": "{}", "eslint.config.js": ""},
-        ["filter npx --no -- tsc --noEmit", "files npx --no -- eslint", "files npx --no -- vitest related --run"],
+        {
+            "package.json": package("typescript", "eslint", "vitest"),
+            "tsconfig.json": "{}",
+            "eslint.config.js": "",
+        },
+        [
+            "filter npx --no -- tsc --noEmit",
+            "files npx --no -- eslint",
+            "files npx --no -- vitest related --run",
+        ],
     ),
     "vue": (
         {"package.json": package("typescript", "vue-tsc"), "tsconfig.json": "{}"},
@@ -63,16 +82,29 @@ STACKS = {
         ["files npx --no -- biome lint", "files npx --no -- jest --findRelatedTests"],
     ),
     "oxlint-node": (
-        {"package.json": package("oxlint", scripts={"lint": "oxlint --fix", "test": "node --test"})},
+        {
+            "package.json": package(
+                "oxlint", scripts={"lint": "oxlint --fix", "test": "node --test"}
+            )
+        },
         ["files npx --no -- oxlint -f unix", "tests node --test {tests}"],
     ),
     "yarn-pnp": (
         {"package.json": package("typescript"), "tsconfig.json": "{}", ".pnp.cjs": ""},
         ["filter yarn run -T tsc"],
     ),
-    "no-tools": ({"package.json": package(scripts={"test": 'echo "Error: no test specified" && exit 1'})}, []),
+    "no-tools": (
+        {"package.json": package(scripts={"test": 'echo "Error: no test specified" && exit 1'})},
+        [],
+    ),
     "venv": (
-        {**PYTEST, ".venv/bin/python": "", ".venv/bin/pytest": "", ".venv/bin/ruff": "", ".venv/bin/mypy": ""},
+        {
+            **PYTEST,
+            ".venv/bin/python": "",
+            ".venv/bin/pytest": "",
+            ".venv/bin/ruff": "",
+            ".venv/bin/mypy": "",
+        },
         ["files .venv/bin/ruff check", "tests .venv/bin/pytest"],
     ),
     "uv": (
@@ -85,7 +117,10 @@ STACKS = {
     ),
     "unittest": ({"setup.py": "", "test_a.py": UNITTEST}, ["tests python3 -m unittest"]),
     "django": ({"manage.py": "", "shop/tests.py": ""}, ["tests python3 manage.py test"]),
-    "pytest-django": ({"manage.py": "", "pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = a\n"}, ["tests pytest"]),
+    "pytest-django": (
+        {"manage.py": "", "pytest.ini": "[pytest]\nDJANGO_SETTINGS_MODULE = a\n"},
+        ["tests pytest"],
+    ),
     "django-app": (
         {
             "setup.py": "",
@@ -113,7 +148,9 @@ STACKS = {
 
 @pytest.mark.parametrize("place", [".", "my app"])
 @pytest.mark.parametrize("stack", STACKS)
-def test_init_writes_the_tools_that_a_stack_uses_and_none_that_rewrites(repo, bare_path, stack, place):
+def test_init_writes_the_tools_that_a_stack_uses_and_none_that_rewrites(
+    repo, bare_path, stack, place
+):
     files, expected = STACKS[stack]
     init(repo.write({f"{place}/{path}": text for path, text in files.items()}))
     lines = checks(repo)
@@ -127,8 +164,15 @@ def test_init_writes_the_tools_that_a_stack_uses_and_none_that_rewrites(repo, ba
     "layout",
     [
         {"package.json": package("typescript", workspaces=["packages/*", "!packages/left"])},
-        {"package.json": package("typescript", workspaces={"packages": ["packages/a", "packages/b"]})},
-        {"package.json": package("typescript"), "pnpm-workspace.yaml": "packages:\n  - 'packages/*'\n  - '!**/left'\n"},
+        {
+            "package.json": package(
+                "typescript", workspaces={"packages": ["packages/a", "packages/b"]}
+            )
+        },
+        {
+            "package.json": package("typescript"),
+            "pnpm-workspace.yaml": "packages:\n  - 'packages/*'\n  - '!**/left'\n",
+        },
     ],
     ids=["npm", "yarn", "pnpm"],
 )
@@ -141,14 +185,30 @@ def test_each_member_of_a_workspace_gets_its_own_tools(repo, bare_path, layout):
 
 
 def test_stacks_side_by_side_are_all_found_and_examples_are_not(repo, bare_path):
-    init(repo.write({"api/go.mod": "", "core/Cargo.toml": "", "examples/go.mod": "", "node_modules/go.mod": ""}))
+    init(
+        repo.write(
+            {
+                "api/go.mod": "",
+                "core/Cargo.toml": "",
+                "examples/go.mod": "",
+                "node_modules/go.mod": "",
+            }
+        )
+    )
     assert {folder for folder, _, _ in checks(repo)} == {"api", "core"}
 
 
-@pytest.mark.parametrize(("config", "unused_import"), [({}, 0), ({"ruff.toml": 'fix = true\nlint.select = ["F"]'}, 1)])
-def test_ruff_reports_only_fatal_errors_unless_the_project_configures_it(repo, config, unused_import):
+@pytest.mark.parametrize(
+    ("config", "unused_import"), [({}, 0), ({"ruff.toml": 'fix = true\nlint.select = ["F"]'}, 1)]
+)
+def test_ruff_reports_only_fatal_errors_unless_the_project_configures_it(
+    repo, config, unused_import
+):
     init(repo.write({"requirements.txt": "ruff\n", **config}))
-    assert repo.commit().write({"a.py": "import os\n"}).check("--only", "ruff")["code"] == unused_import
+    assert (
+        repo.commit().write({"a.py": "import os\n"}).check("--only", "ruff")["code"]
+        == unused_import
+    )
     assert repo.write({"a.py": "print(gone)\n"}).check("--only", "ruff")["code"] == 1
 
 
@@ -160,9 +220,24 @@ def layout(name, tools, files, source):
     ("files", "source"),
     [
         layout("unittest-loose", "", {"tests/test_a.py": UNITTEST}, "cart.py"),
-        layout("unittest-src", "", {"tests/__init__.py": "", "tests/test_a.py": UNITTEST}, "src/cart.py"),
-        layout("pytest-flat", "py:pytest", {"requirements.txt": "pytest\n", "tests/test_a.py": UNITTEST}, "cart.py"),
-        layout("pytest-src", "py:pytest", {"requirements.txt": "pytest\n", "tests/test_a.py": UNITTEST}, "src/cart.py"),
+        layout(
+            "unittest-src",
+            "",
+            {"tests/__init__.py": "", "tests/test_a.py": UNITTEST},
+            "src/cart.py",
+        ),
+        layout(
+            "pytest-flat",
+            "py:pytest",
+            {"requirements.txt": "pytest\n", "tests/test_a.py": UNITTEST},
+            "cart.py",
+        ),
+        layout(
+            "pytest-src",
+            "py:pytest",
+            {"requirements.txt": "pytest\n", "tests/test_a.py": UNITTEST},
+            "src/cart.py",
+        ),
     ],
 )
 def test_the_python_lines_work_as_written(repo, files, source):
@@ -173,9 +248,13 @@ def test_the_python_lines_work_as_written(repo, files, source):
 
 
 @needs("node")
-@pytest.mark.parametrize("script", ["node --test test/*.js", "SHOP=1 node --test", "node --import ./env.mjs --test"])
+@pytest.mark.parametrize(
+    "script", ["node --test test/*.js", "SHOP=1 node --test", "node --import ./env.mjs --test"]
+)
 def test_the_node_test_script_works_as_written(repo, script):
-    needed = "if (!process.env.SHOP) throw new Error('no SHOP');" * ("SHOP" in script or "env" in script)
+    needed = "if (!process.env.SHOP) throw new Error('no SHOP');" * (
+        "SHOP" in script or "env" in script
+    )
     test = f'require("node:test")("a", () => {{ {needed} require("../cart.js"); }});'
     files = {"test/a.js": test, "cart.js": "", "env.mjs": "process.env.SHOP = 1;"}
     init(repo.write({"package.json": package(scripts={"test": script}), **files}))
@@ -207,8 +286,13 @@ def test_a_new_stack_is_offered_and_only_update_adds_it(repo, bare_path):
     assert "cargo test" in init(repo) and "cargo test" in init(repo, "--update", "--dry-run")
     assert repo.read(CONFIG) == before
     init(repo, "--update")
-    assert [row for row in repo.read(CONFIG).splitlines() if "cargo" not in row] == before.splitlines()
-    assert [command.split()[0] for _, mode, command in checks(repo) if mode == "tests"] == ["go", "cargo"]
+    assert [
+        row for row in repo.read(CONFIG).splitlines() if "cargo" not in row
+    ] == before.splitlines()
+    assert [command.split()[0] for _, mode, command in checks(repo) if mode == "tests"] == [
+        "go",
+        "cargo",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -221,11 +305,17 @@ def test_a_new_stack_is_offered_and_only_update_adds_it(repo, bare_path):
     ],
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
-def test_update_keeps_an_edited_or_commented_out_line_and_adds_no_twin(repo, bare_path, own, newline):
+def test_update_keeps_an_edited_or_commented_out_line_and_adds_no_twin(
+    repo, bare_path, own, newline
+):
     init(repo.write({**GO, CONFIG: f"# Ours.{newline}{own}{newline}".encode()}), "--update")
     text = repo.read(CONFIG)
     assert text.startswith("# Ours.") and own + newline in text
-    assert (text.count("go test"), text.count("go vet"), text.count(newline)) == (1, 1, text.count("\n"))
+    assert (text.count("go test"), text.count("go vet"), text.count(newline)) == (
+        1,
+        1,
+        text.count("\n"),
+    )
 
 
 def test_a_missing_tool_is_named_at_init(repo, bare_path):
@@ -234,11 +324,17 @@ def test_a_missing_tool_is_named_at_init(repo, bare_path):
 
 @pytest.mark.needs("py:pyright", "node")
 def test_deleting_py_typed_is_blocked_where_the_project_verifies_its_types(repo, monkeypatch):
-    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # or it asks the index for a newer version
+    monkeypatch.setenv(
+        "PYRIGHT_PYTHON_IGNORE_WARNINGS", "1"
+    )  # or it asks the index for a newer version
     repo.sh(f"'{sys.executable}' -m venv --without-pip .venv")
     site = sysconfig.get_path("purelib", "posix_prefix", {"base": ".venv"})
-    repo.write({f"{site}/shop.pth": f"{repo.root}/src\n", ".gitignore": ".venv\n", "pyproject.toml": ""})
-    repo.write({"tox.ini": "[testenv:typing]\ncommands = pyright --verifytypes shop --ignoreexternal\n"})
+    repo.write(
+        {f"{site}/shop.pth": f"{repo.root}/src\n", ".gitignore": ".venv\n", "pyproject.toml": ""}
+    )
+    repo.write(
+        {"tox.ini": "[testenv:typing]\ncommands = pyright --verifytypes shop --ignoreexternal\n"}
+    )
     repo.commit({"src/shop/__init__.py": "price: int = 1\n", "src/shop/py.typed": ""})
     repo.run("init", "claude")
     assert repo.check("--all", "--only", "verifytypes")["verifytypes"]["status"] == "passed"
@@ -249,13 +345,26 @@ def test_deleting_py_typed_is_blocked_where_the_project_verifies_its_types(repo,
 
 def test_a_project_one_folder_down_gets_no_second_test_line_at_the_root(repo):
     manifest = '[dependency-groups]\ndev = ["pytest"]\n'
-    repo.write({"pyproject.toml": manifest, "api/pyproject.toml": manifest, "api/test_a.py": "def test_a(): ...\n"})
+    repo.write(
+        {
+            "pyproject.toml": manifest,
+            "api/pyproject.toml": manifest,
+            "api/test_a.py": "def test_a(): ...\n",
+        }
+    )
     repo.run("init", "claude")
-    assert [line.folder for line in doneguard.parse_config(repo.read(".doneguard.conf")) if line.mode == "tests"] == [
-        "api"
-    ]
+    assert [
+        line.folder
+        for line in doneguard.parse_config(repo.read(".doneguard.conf"))
+        if line.mode == "tests"
+    ] == ["api"]
 
 
 def test_a_check_that_the_project_runs_and_init_does_not_write_is_named(repo):
-    repo.write({"Cargo.toml": "", ".github/workflows/ci.yml": "steps:\n  - run: cargo clippy\n  - run: cargo test\n"})
+    repo.write(
+        {
+            "Cargo.toml": "",
+            ".github/workflows/ci.yml": "steps:\n  - run: cargo clippy\n  - run: cargo test\n",
+        }
+    )
     assert "The project also runs cargo clippy." in repo.run("init", "claude").stdout

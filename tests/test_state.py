@@ -17,7 +17,12 @@ def started(linted):
 
 @pytest.mark.parametrize(
     ("part", "damage"),
-    [("sessions", b"\0\xff"), ("sessions", b"[" * 100_000), ("snapshots", b""), ("trees", b"\0\xff")],
+    [
+        ("sessions", b"\0\xff"),
+        ("sessions", b"[" * 100_000),
+        ("snapshots", b""),
+        ("trees", b"\0\xff"),
+    ],
     ids=["binary session", "deep session", "empty snapshots", "binary store"],
 )
 def test_committed_work_is_not_passed_in_silence_when_the_state_is_corrupt(started, part, damage):
@@ -31,18 +36,26 @@ def test_committed_work_is_not_passed_in_silence_when_the_state_is_corrupt(start
 
 def test_the_state_of_a_newer_version_is_neither_trusted_nor_harmed(started):
     (session,) = state().glob("*/sessions/*.json")
-    session.write_text(json.dumps({**json.loads(session.read_text()), "version": 99, "watches": ["new"]}))
+    session.write_text(
+        json.dumps({**json.loads(session.read_text()), "version": 99, "watches": ["new"]})
+    )
     theirs = state() / "v99/sessions/one.json"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("newer")
-    (state() / "log.jsonl").write_text('{"version": 99, "time": 1, "result": {}, "failed": 3}\n\0\xff{"version"')
+    (state() / "log.jsonl").write_text(
+        '{"version": 99, "time": 1, "result": {}, "failed": 3}\n\0\xff{"version"'
+    )
     assert "a.txt:1: BAD" in started.write(BAD).blocked()
     assert "lint (1)" in started.run("stats").stdout and theirs.read_text() == "newer"
 
 
 @needs_permissions
-@pytest.mark.parametrize(("frozen", "told"), [(".", "only uncommitted changes"), ("v1", "a.txt:1: BAD")])
-def test_state_that_turns_read_only_hides_no_commit_and_traps_no_agent(started, tmp_path, frozen, told):
+@pytest.mark.parametrize(
+    ("frozen", "told"), [(".", "only uncommitted changes"), ("v1", "a.txt:1: BAD")]
+)
+def test_state_that_turns_read_only_hides_no_commit_and_traps_no_agent(
+    started, tmp_path, frozen, told
+):
     env = {**as_user(started), "TMPDIR": str(tmp_path)}
     started.commit(BAD).sh(f"chmod -R a-w '{state() / frozen}'")
     first = started.stop(env=env, stop_hook_active=False)
@@ -67,5 +80,7 @@ def test_eight_sessions_that_stop_at_once_each_get_their_own_answer(linted):
         notes = list(pool.map(lambda session: linted.allowed(session=session), sessions))
     assert all("(attempt 1)" in reason and "a.txt:1: BAD" in reason for reason in reasons)
     assert all("✓ lint" in note for note in notes)
-    results = [json.loads(line)["result"] for line in (state() / "log.jsonl").read_text().splitlines()]
+    results = [
+        json.loads(line)["result"] for line in (state() / "log.jsonl").read_text().splitlines()
+    ]
     assert results == ["block"] * 8 + ["pass"] * 8

@@ -1,4 +1,4 @@
-"""The traps of single tools: passes that checked nothing, files that get rewritten, and stale caches."""
+"""The traps of single tools: passes that checked nothing, rewritten files and stale caches."""
 
 import json
 import os
@@ -10,7 +10,9 @@ needs = pytest.mark.needs
 TSC5 = pytest.param("npx --no -- tsc", id="tsc5", marks=needs("npm:typescript"))
 TSC7 = pytest.param("node_modules/typescript7/bin/tsc", id="tsc7", marks=needs("npm:typescript7"))
 CARGO = {
-    ".doneguard.conf": "*.rs | . | filter name=it | cargo check --all-targets --message-format short\n",
+    ".doneguard.conf": (
+        "*.rs | . | filter name=it | cargo check --all-targets --message-format short\n"
+    ),
     ".gitignore": "target\nCargo.lock\n",
     "Cargo.toml": '[package]\nname = "shop"\nversion = "0.1.0"\nedition = "2021"\n',
 }
@@ -18,7 +20,15 @@ CARGO = {
 
 def tsconfig(options=None, **keys):
     return json.dumps(
-        {"compilerOptions": {"lib": ["es5"], "types": [], "skipLibCheck": True, **(options or {})}, **keys}
+        {
+            "compilerOptions": {
+                "lib": ["es5"],
+                "types": [],
+                "skipLibCheck": True,
+                **(options or {}),
+            },
+            **keys,
+        }
     )
 
 
@@ -43,17 +53,25 @@ def edit_unseen(repo, path, text):
 @pytest.mark.parametrize("tsc", [TSC5, TSC7])
 def test_a_type_error_under_a_solution_style_tsconfig_fails(repo, tsc):
     files = {
-        "tsconfig.json": '{\n// As in Vite.\n"files": [], "references": [{"path": "./tsconfig.app.json"},],}',
+        "tsconfig.json": (
+            '{\n// As in Vite.\n"files": [], "references": [{"path": "./tsconfig.app.json"},],}'
+        ),
         "tsconfig.app.json": tsconfig({"noEmit": True}, include=["src"]),
         "src/a.ts": "export const a = 1;\n",
     }
-    check = typescript(repo, tsc, files).write({"src/a.ts": "export const a: string = 1;\n"}).check()["it"]
+    check = (
+        typescript(repo, tsc, files)
+        .write({"src/a.ts": "export const a: string = 1;\n"})
+        .check()["it"]
+    )
     assert check["status"] == "failed" and "src/a.ts(1,14)" in check["output"]
     assert leftovers(repo) == []
 
 
 @pytest.mark.parametrize("tsc", [TSC5, TSC7])
-def test_composite_projects_are_checked_against_their_sources_and_nothing_is_built_in_place(repo, tsc):
+def test_composite_projects_are_checked_against_their_sources_and_nothing_is_built_in_place(
+    repo, tsc
+):
     options = {"composite": True, "outDir": "dist"}
     files = {
         "tsconfig.json": '{"files": [], "references": [{"path": "lib"}, {"path": "app"}]}',
@@ -79,7 +97,10 @@ def test_a_stale_build_of_a_reference_does_not_pass_a_changed_type(repo, tsc):
         "app/index.ts": 'import { total } from "../lib";\nexport const sum: number = total;\n',
     }
     typescript(repo, tsc, files).sh(f"{tsc} -b lib")
-    assert "app/index.ts(2,14)" in repo.write({"lib/index.ts": "export const total = 'one';\n"}).blocked()
+    assert (
+        "app/index.ts(2,14)"
+        in repo.write({"lib/index.ts": "export const total = 'one';\n"}).blocked()
+    )
 
 
 @pytest.mark.parametrize("tsc", [TSC7])
@@ -104,7 +125,9 @@ def test_tsc_does_not_trust_its_cache_when_an_import_leads_elsewhere(repo, tsc, 
     files = {
         ".gitignore": "node_modules\n/made/\n",
         "package.json": '{"imports": {"#price": "./cents.ts"}}',
-        "tsconfig.json": tsconfig({"module": "esnext", "moduleResolution": "bundler", "strict": True}),
+        "tsconfig.json": tsconfig(
+            {"module": "esnext", "moduleResolution": "bundler", "strict": True}
+        ),
         "cents.ts": "export const price: number = 1;\n",
         "words.ts": "export const price: string = '';\nexport const taxes: string[] = [];\n",
         "made/index.ts": "export const taxes: number[] = [];\n",
@@ -132,11 +155,18 @@ def test_tsc_does_not_trust_its_cache_when_an_import_leads_elsewhere(repo, tsc, 
 )
 def test_a_missing_tool_is_a_skip_that_names_it_and_npx_is_not_asked(repo, home, command, missing):
     repo.commit(
-        {".doneguard.conf": f"*.txt | . | filter name=it | {command}\n", "bin/npx": "#!/bin/sh\ntouch ~/asked\n"}
+        {
+            ".doneguard.conf": f"*.txt | . | filter name=it | {command}\n",
+            "bin/npx": "#!/bin/sh\ntouch ~/asked\n",
+        }
     )
     repo.sh("chmod +x bin/npx")
     found = repo.write({"a.txt": ""}).check(env={"PATH": f"{repo.root}/bin:{os.environ['PATH']}"})
-    assert (found["code"], found["verdict"], found["it"]["status"]) == (0, "inconclusive", "skipped")
+    assert (found["code"], found["verdict"], found["it"]["status"]) == (
+        0,
+        "inconclusive",
+        "skipped",
+    )
     assert missing in found["it"]["reason"] and not (home / "asked").exists()
 
 
@@ -150,7 +180,9 @@ def test_a_path_without_node_is_a_skip(repo, bin_folder):
 
 @pytest.mark.parametrize("setting", ["fix = true", "fix-only = true"])
 def test_ruff_set_to_fix_reports_the_error_and_rewrites_nothing(repo, setting):
-    repo.commit({".doneguard.conf": "*.py | . | files | ruff check --select F\n", "ruff.toml": setting})
+    repo.commit(
+        {".doneguard.conf": "*.py | . | files | ruff check --select F\n", "ruff.toml": setting}
+    )
     assert "F401" in repo.write({"a.py": "import os\n"}).blocked()
     assert (repo.read("a.py"), leftovers(repo)) == ("import os\n", ["a.py"])
 
@@ -166,20 +198,30 @@ def test_ruff_set_to_fix_reports_the_error_and_rewrites_nothing(repo, setting):
             marks=needs("npm:eslint"),
         ),
         pytest.param(
-            "biome", {"biome.json": '{"files": {"includes": ["**", "!made"]}}'}, id="biome", marks=needs("npm:@biomejs")
+            "biome",
+            {"biome.json": '{"files": {"includes": ["**", "!made"]}}'},
+            id="biome",
+            marks=needs("npm:@biomejs"),
         ),
         pytest.param(
-            "oxlint", {".oxlintrc.json": '{"ignorePatterns": ["made"]}'}, id="oxlint", marks=needs("npm:oxlint")
+            "oxlint",
+            {".oxlintrc.json": '{"ignorePatterns": ["made"]}'},
+            id="oxlint",
+            marks=needs("npm:oxlint"),
         ),
     ],
 )
 def test_a_file_that_the_linter_ignores_or_that_is_deleted_does_not_fail(repo, tool, config):
-    manifest = json.dumps({"devDependencies": {tool: "*"}, "scripts": {"lint": f"{tool} --max-warnings 0"}})
+    manifest = json.dumps(
+        {"devDependencies": {tool: "*"}, "scripts": {"lint": f"{tool} --max-warnings 0"}}
+    )
     if tool != "ruff":
         repo.with_node_modules()
     repo.write({"package.json": manifest, "gone.js": "", "gone.py": "", **config})
     repo.run("init", "claude")
-    repo.commit().write({"made/a.js": "(((\n", "made/a.py": "(((\n", "gone.js": None, "gone.py": None})
+    repo.commit().write(
+        {"made/a.js": "(((\n", "made/a.py": "(((\n", "gone.js": None, "gone.py": None}
+    )
     check = repo.check("--only", tool)[tool]
     assert check["status"] == "passed", check["output"]
 
@@ -204,10 +246,18 @@ def test_more_file_names_than_one_command_can_hold_are_all_checked(linted):
     ],
 )
 def test_stale_bytecode_does_not_pass_an_edit(repo, line):
-    test = "import unittest, cart\nclass T(unittest.TestCase):\n    def test(self):\n        assert cart.TOTAL == 1\n"
+    test = (
+        "import unittest, cart\nclass T(unittest.TestCase):\n    def test(self):\n"
+        "        assert cart.TOTAL == 1\n"
+    )
     files = {".gitignore": "__pycache__\n", "cart.py": "TOTAL = 1\n", "test_cart.py": test}
-    repo.commit({".doneguard.conf": f"*.py | . | {line}\n", **files}).sh("python3 -m py_compile cart.py")
-    assert edit_unseen(repo, "cart.py", "TOTAL = 2\n").check("--base", "HEAD")["it"]["status"] == "failed"
+    repo.commit({".doneguard.conf": f"*.py | . | {line}\n", **files}).sh(
+        "python3 -m py_compile cart.py"
+    )
+    assert (
+        edit_unseen(repo, "cart.py", "TOTAL = 2\n").check("--base", "HEAD")["it"]["status"]
+        == "failed"
+    )
 
 
 @needs("py:mypy")
@@ -220,7 +270,9 @@ def test_a_stale_mypy_cache_does_not_pass_an_edit(repo):
 
 @needs("cargo")
 def test_a_stale_cargo_build_does_not_pass_an_edit(repo):
-    repo.commit({**CARGO, "src/lib.rs": "pub const A: u32 = 1;\n"}).sh("cargo check -q --all-targets")
+    repo.commit({**CARGO, "src/lib.rs": "pub const A: u32 = 1;\n"}).sh(
+        "cargo check -q --all-targets"
+    )
     check = edit_unseen(repo, "src/lib.rs", "pub const A: f32 = 1;\n").check("--base", "HEAD")["it"]
     assert check["status"] == "failed" and "E0308" in check["output"]
 
@@ -229,14 +281,19 @@ def test_a_stale_cargo_build_does_not_pass_an_edit(repo):
 def test_an_old_failure_in_one_cargo_target_does_not_hide_the_next(repo):
     config = {**CARGO, ".doneguard.conf": "* | . | tests name=it | cargo test --tests\n"}
     repo.commit({**config, "src/lib.rs": '#[test] fn old() { panic!("old"); }\n'})
-    check = repo.write({"tests/b.rs": '#[test] fn new() { panic!("cherry"); }\n'}).check("--base", "HEAD")["it"]
+    check = repo.write({"tests/b.rs": '#[test] fn new() { panic!("cherry"); }\n'}).check(
+        "--base", "HEAD"
+    )["it"]
     assert check["status"] == "failed" and "cherry" in check["output"]
 
 
 @needs("npm:vitest")
 def test_vitest_neither_writes_a_snapshot_nor_accepts_a_focused_test(repo):
     config = "* | . | files name=it | npx --no -- vitest related --run --globals --no-isolate\n"
-    tests = {"a.test.js": 'test("a", () => expect(1).toMatchSnapshot());', "b.test.js": 'test.only("b", () => {});'}
+    tests = {
+        "a.test.js": 'test("a", () => expect(1).toMatchSnapshot());',
+        "b.test.js": 'test.only("b", () => {});',
+    }
     check = repo.with_node_modules().commit({".doneguard.conf": config}).write(tests).check()["it"]
     assert check["status"] == "failed" and "2 failed" in check["output"]
     assert leftovers(repo) == list(tests)
@@ -245,8 +302,13 @@ def test_vitest_neither_writes_a_snapshot_nor_accepts_a_focused_test(repo):
 @pytest.mark.needs("npm:typescript")
 def test_a_package_json_that_no_longer_parses_is_the_failure(repo):
     package = {"scripts": {"test": "tsc"}, "devDependencies": {"typescript": "*"}}
-    repo.with_node_modules().commit({"package.json": json.dumps(package), "tsconfig.json": "{}", "a.ts": ""})
+    repo.with_node_modules().commit(
+        {"package.json": json.dumps(package), "tsconfig.json": "{}", "a.ts": ""}
+    )
     repo.run("init", "claude")
     found = repo.commit().write({"package.json": json.dumps(package)[:-1]}).check()
-    assert found["tsc"]["status"] == "failed" and "package.json is not valid JSON" in found["tsc"]["output"]
+    assert (
+        found["tsc"]["status"] == "failed"
+        and "package.json is not valid JSON" in found["tsc"]["output"]
+    )
     assert found["shortcuts"] == []

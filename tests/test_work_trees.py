@@ -12,11 +12,13 @@ def started(linted):
 
 
 CONFLICT = (
-    "git switch -qc side; echo side > b.txt; git commit -qam side; git switch -q main; echo main > b.txt;"
+    "git switch -qc side; echo side > b.txt; git commit -qam side; git switch -q main; "
+    "echo main > b.txt;"
     "git commit -qam main"
 )
 SUBMODULE = (
-    "git init -q m; echo fine > m/c.txt; git -C m add -A; git -C m commit -qm m; git submodule add -q ./m m;"
+    "git init -q m; echo fine > m/c.txt; git -C m add -A; git -C m commit -qm m; "
+    "git submodule add -q ./m m;"
     "git submodule -q absorbgitdirs; git commit -qam m"
 )
 EDIT = "echo BAD > a.txt"
@@ -28,18 +30,31 @@ SITUATIONS = {
     "orphan branch": (":", f"git checkout -q --orphan fresh; {EDIT}; git commit -qam work"),
     "orphan branch without a commit": (":", f"git checkout -q --orphan fresh; {EDIT}"),
     "detached head": ("git checkout -q --detach", f"{EDIT}; git commit -qam work"),
-    "no reflog": ("git config core.logAllRefUpdates false; rm -r .git/logs", f"{EDIT}; git commit -qam work"),
+    "no reflog": (
+        "git config core.logAllRefUpdates false; rm -r .git/logs",
+        f"{EDIT}; git commit -qam work",
+    ),
     "merge conflict": (CONFLICT, f"git merge side; {EDIT}"),
     "conflict from before": (f"{CONFLICT}; git merge side", EDIT),
     "rebase conflict": (CONFLICT, f"git rebase side; {EDIT}"),
-    "rebase from before": (f"{CONFLICT}; git rebase side", f"{EDIT}; git add -A; GIT_EDITOR=: git rebase --continue"),
+    "rebase from before": (
+        f"{CONFLICT}; git rebase side",
+        f"{EDIT}; git add -A; GIT_EDITOR=: git rebase --continue",
+    ),
     "index.lock": ("touch .git/index.lock", EDIT),
     "no index": (":", f"{EDIT}; rm .git/index"),
     "split index": ("git config core.splitIndex true; git update-index --split-index", EDIT),
-    "sha-256": ("rm -rf .git; git init -q --object-format=sha256; git add -A; git commit -qm first", EDIT),
-    "git folder elsewhere": ("git init -q --separate-git-dir ../elsewhere", f"{EDIT}; git commit -qam work"),
+    "sha-256": (
+        "rm -rf .git; git init -q --object-format=sha256; git add -A; git commit -qm first",
+        EDIT,
+    ),
+    "git folder elsewhere": (
+        "git init -q --separate-git-dir ../elsewhere",
+        f"{EDIT}; git commit -qam work",
+    ),
     "shallow": (
-        'git commit -qm two --allow-empty; git clone -q --depth 1 "file://$PWD" ../c; rm -rf .git; mv ../c/.git .',
+        'git commit -qm two --allow-empty; git clone -q --depth 1 "file://$PWD" ../c; '
+        "rm -rf .git; mv ../c/.git .",
         f"{EDIT}; git commit -qam work",
     ),
     "sparse": ("git sparse-checkout set --sparse-index other", EDIT),
@@ -48,13 +63,28 @@ SITUATIONS = {
     "assume-unchanged": ("git update-index --assume-unchanged a.txt", EDIT),
     "skip-worktree and absent": ("git update-index --skip-worktree a.txt; rm a.txt", EDIT),
     "submodule commit": (SUBMODULE, "echo BAD > m/c.txt; git -C m commit -qam work"),
-    "submodule commit, recorded": (SUBMODULE, "echo BAD > m/c.txt; git -C m commit -qam work; git commit -qam m"),
-    "submodule set to be ignored": (f"{SUBMODULE}; git config submodule.m.ignore all", "echo BAD > m/c.txt"),
-    "submodule hides new files": (f"{SUBMODULE}; git -C m config status.showUntrackedFiles no", "echo BAD > m/n.txt"),
+    "submodule commit, recorded": (
+        SUBMODULE,
+        "echo BAD > m/c.txt; git -C m commit -qam work; git commit -qam m",
+    ),
+    "submodule set to be ignored": (
+        f"{SUBMODULE}; git config submodule.m.ignore all",
+        "echo BAD > m/c.txt",
+    ),
+    "submodule hides new files": (
+        f"{SUBMODULE}; git -C m config status.showUntrackedFiles no",
+        "echo BAD > m/n.txt",
+    ),
     "submodule not checked out": (f"{SUBMODULE}; git submodule -q deinit m", EDIT),
     "submodule removed": (SUBMODULE, f"git rm -q m; {EDIT}"),
-    "submodule made plain": (SUBMODULE, "git rm -q --cached m; rm m/.git; echo BAD > m/c.txt; git add m"),
-    "nested commit": ("git init -q n", "echo BAD > n/c.txt; git -C n add -A; git -C n commit -qm work"),
+    "submodule made plain": (
+        SUBMODULE,
+        "git rm -q --cached m; rm m/.git; echo BAD > m/c.txt; git add m",
+    ),
+    "nested commit": (
+        "git init -q n",
+        "echo BAD > n/c.txt; git -C n add -A; git -C n commit -qm work",
+    ),
     "nested twice": ("git init -q n; git init -q n/n", "echo BAD > n/n/c.txt"),
 }
 
@@ -75,7 +105,8 @@ def test_broken_work_is_blocked_in_any_state_of_the_repository(linted, situation
     "rewrite",
     [
         "rm -rf .git; git init -q; git add -A; git commit -qm again",
-        "git commit -qa --amend -m again; git reflog expire --expire=now --all; git gc -q --prune=now",
+        "git commit -qa --amend -m again; git reflog expire --expire=now --all; "
+        "git gc -q --prune=now",
     ],
     ids=["new history", "pruned"],
 )
@@ -93,7 +124,9 @@ def test_conflict_markers_that_the_agent_leaves_are_checked(linted, command):
     assert "b.txt:3:=======" in linted.blocked()
 
 
-@pytest.mark.parametrize("damage", ["echo junk > .git/index", "echo '[' > .git/config", "rm -r .git/objects/??"])
+@pytest.mark.parametrize(
+    "damage", ["echo junk > .git/index", "echo '[' > .git/config", "rm -r .git/objects/??"]
+)
 def test_a_damaged_repository_is_told_and_its_work_stays_pending(started, damage):
     started.write(BAD).sh(f"cp -R .git ../git; {damage}")
     note = started.allowed()
@@ -104,7 +137,9 @@ def test_a_damaged_repository_is_told_and_its_work_stays_pending(started, damage
 
 
 def test_a_session_that_starts_in_a_subfolder_of_a_project_below_the_top_checks_that_project(repo):
-    repo.commit({f"app/{CONFIG}": LINE, "app/lint.py": LINT, "app/deep/keep": ""}).start(cwd="app/deep")
+    repo.commit({f"app/{CONFIG}": LINE, "app/lint.py": LINT, "app/deep/keep": ""}).start(
+        cwd="app/deep"
+    )
     reason = repo.commit({"app/a.txt": "BAD\n", "b.txt": "BAD\n"}).blocked(cwd="app/deep")
     assert "\na.txt:1: BAD" in reason and "b.txt" not in reason
 

@@ -34,14 +34,21 @@ def test_errors_and_shortcuts_become_annotations_and_stay_out_of_the_report(bran
     shortcut, error = done.stderr.splitlines()
     assert shortcut.startswith("::error file=c.py,line=3,title=doneguard ignores::")
     assert error == "::error file=a%2Cb.txt,line=2,title=doneguard lint::a,b.txt:2: 100%25 BAD"
-    assert done.returncode == 1 and done.stdout.startswith("## doneguard: fail") and "::error" not in done.stdout
+    assert (
+        done.returncode == 1
+        and done.stdout.startswith("## doneguard: fail")
+        and "::error" not in done.stdout
+    )
     assert report(branch).stderr == ""
 
 
 def test_an_annotation_names_its_file_from_the_top_of_the_repository(linted):
     linted.sh("mkdir app && git mv .doneguard.conf lint.py a.txt app && git commit -qm move")
     done = linted.write({"app/a.txt": "BAD\n"}).run("check", "--json", cwd="app", env=ACTIONS)
-    assert done.stderr.startswith("::error file=app/a.txt,line=1,") and json.loads(done.stdout)["verdict"] == "fail"
+    assert (
+        done.stderr.startswith("::error file=app/a.txt,line=1,")
+        and json.loads(done.stdout)["verdict"] == "fail"
+    )
 
 
 def test_thousands_of_errors_give_a_report_and_annotations_within_the_limits(branch):
@@ -58,10 +65,15 @@ def test_a_pull_request_that_weakens_the_config_is_reported(branch, config):
 
 
 @pytest.mark.parametrize(
-    "label, text, code", [("doneguard: allow", "good", 0), ("bug", "good", 1), ("doneguard: allow", "BAD", 1)]
+    "label, text, code",
+    [("doneguard: allow", "good", 0), ("bug", "good", 1), ("doneguard: allow", "BAD", 1)],
 )
-def test_the_label_turns_shortcuts_into_notes_and_excuses_no_failure(branch, tmp_path, label, text, code):
-    (tmp_path / "event.json").write_text(json.dumps({"pull_request": {"labels": [{"name": label}]}}))
+def test_the_label_turns_shortcuts_into_notes_and_excuses_no_failure(
+    branch, tmp_path, label, text, code
+):
+    (tmp_path / "event.json").write_text(
+        json.dumps({"pull_request": {"labels": [{"name": label}]}})
+    )
     branch.commit({"a.txt": text, "c.py": "x = f()  # type: ignore\n"})
     done = report(branch, env={**ACTIONS, "GITHUB_EVENT_PATH": str(tmp_path / "event.json")})
     assert done.returncode == code and "c.py:1" in done.stdout
@@ -69,17 +81,29 @@ def test_the_label_turns_shortcuts_into_notes_and_excuses_no_failure(branch, tmp
 
 
 def test_a_shallow_clone_with_no_merge_base_names_fetch_depth(branch, tmp_path):
-    branch.commit({"a.txt": "good\n"}).sh(f"git clone -q --depth 1 --no-single-branch file://$PWD {tmp_path}/clone")
+    branch.commit({"a.txt": "good\n"}).sh(
+        f"git clone -q --depth 1 --no-single-branch file://$PWD {tmp_path}/clone"
+    )
     done = Project(tmp_path / "clone").run("report", "--base", "origin/main")
-    assert (done.returncode, done.stdout) == (2, "") and "no merge base" in done.stderr and "fetch-depth" in done.stderr
+    assert (
+        (done.returncode, done.stdout) == (2, "")
+        and "no merge base" in done.stderr
+        and "fetch-depth" in done.stderr
+    )
 
 
 @pytest.mark.parametrize(
     "origin, source",
     [
         (None, f"doneguard=={__version__}"),
-        ({"url": "https://me:pw@git.test/dg", "vcs_info": {"commit_id": "abc"}}, "git+https://git.test/dg@abc"),
-        ({"url": "ssh://git@git.test/dg", "vcs_info": {"commit_id": "abc"}}, "git+ssh://git@git.test/dg@abc"),
+        (
+            {"url": "https://me:pw@git.test/dg", "vcs_info": {"commit_id": "abc"}},
+            "git+https://git.test/dg@abc",
+        ),
+        (
+            {"url": "ssh://git@git.test/dg", "vcs_info": {"commit_id": "abc"}},
+            "git+ssh://git@git.test/dg@abc",
+        ),
         ({"url": "https://files.test/dg.whl", "archive_info": {}}, "https://files.test/dg.whl"),
         (
             {"url": "file:///home/me/dg", "dir_info": {}},
@@ -87,11 +111,17 @@ def test_a_shallow_clone_with_no_merge_base_names_fetch_depth(branch, tmp_path):
         ),
     ],
 )
-def test_the_workflow_installs_doneguard_from_where_this_copy_came(linted, tmp_path, origin, source):
+def test_the_workflow_installs_doneguard_from_where_this_copy_came(
+    linted, tmp_path, origin, source
+):
     site = Project(tmp_path / "site")
     records = {"METADATA": "", **({"direct_url.json": json.dumps(origin)} if origin else {})}
-    site.write({f"doneguard-{__version__}.dist-info/{name}": text for name, text in records.items()})
-    said = linted.sh(f"{sys.executable} {shutil.copy(ROOT / 'doneguard.py', site.root)} init github")
+    site.write(
+        {f"doneguard-{__version__}.dist-info/{name}": text for name, text in records.items()}
+    )
+    said = linted.sh(
+        f"{sys.executable} {shutil.copy(ROOT / 'doneguard.py', site.root)} init github"
+    )
     assert f"pipx install {source}" in linted.read(WORKFLOW)
     assert ("local path" in said) == ("PLACEHOLDER" in source)
 
@@ -109,16 +139,29 @@ STACKS = {
 @pytest.mark.needs("actionlint")
 @pytest.mark.parametrize("folder_name", [".", "my app"])
 def test_the_workflow_passes_actionlint(repo, folder_name):
-    repo.commit({f"{folder_name}/{name}": text for name, text in STACKS.items()}).run("init", "github", cwd=folder_name)
+    repo.commit({f"{folder_name}/{name}": text for name, text in STACKS.items()}).run(
+        "init", "github", cwd=folder_name
+    )
     text = repo.read(WORKFLOW)
-    assert all(step in text for step in ("pnpm install", "playwright install", "pip install -r", "uv sync"))
-    assert re.search(r"(?s)upload-artifact.*if: always.*\.doneguard/evidence.*include-hidden-files: true", text)
+    assert all(
+        step in text for step in ("pnpm install", "playwright install", "pip install -r", "uv sync")
+    )
+    assert re.search(
+        r"(?s)upload-artifact.*if: always.*\.doneguard/evidence.*include-hidden-files: true", text
+    )
     assert repo.sh(f"actionlint {WORKFLOW}") == ""
 
 
 def test_each_package_that_is_no_workspace_member_gets_its_dependencies(repo):
     config = "*.ts | @package.json | filter | npx --no -- tsc\n"
-    repo.commit({".doneguard.conf": config, "web/package.json": "{}", "web/package-lock.json": "{}", "web/a.ts": ""})
+    repo.commit(
+        {
+            ".doneguard.conf": config,
+            "web/package.json": "{}",
+            "web/package-lock.json": "{}",
+            "web/a.ts": "",
+        }
+    )
     repo.run("init", "github")
     assert re.search(r'working-directory: "web"\s+run: \|\s+npm ci', repo.read(WORKFLOW))
 
@@ -133,30 +176,48 @@ def run_steps(clone, temporary):
     env = {**os.environ, **ACTIONS, "BASE": "main"}
     env.update(GITHUB_STEP_SUMMARY=str(temporary / "summary"), GITHUB_PATH=str(temporary / "path"))
     for step in clone.read(WORKFLOW).split("\n      - ")[1:]:
-        script, folder = re.search(r"(?s)run: (?:\|\n)?(.*)", step), re.search('working-directory: "(.*)"', step)
+        script, folder = (
+            re.search(r"(?s)run: (?:\|\n)?(.*)", step),
+            re.search('working-directory: "(.*)"', step),
+        )
         # doneguard itself is on PATH already, and its source here is a placeholder.
         if script and not step.startswith("name: Install doneguard"):
             argv = ["bash", "-e", "-c", textwrap.dedent(script[1])]
-            done = subprocess.run(argv, cwd=clone.root / folder[1], env=env, capture_output=True, text=True)
+            done = subprocess.run(
+                argv, cwd=clone.root / folder[1], env=env, capture_output=True, text=True
+            )
             assert done.returncode == 0 or step.startswith("name: Check"), done.stderr
     return done.returncode, (temporary / "summary").read_text("utf-8")
 
 
 @pytest.mark.needs("bash", "npm")
-@pytest.mark.parametrize("text, code, shown", [("good\n", 0, "✓ passed"), ("BAD\n", 1, "a.txt:1: BAD")])
+@pytest.mark.parametrize(
+    "text, code, shown", [("good\n", 0, "✓ passed"), ("BAD\n", 1, "a.txt:1: BAD")]
+)
 def test_the_steps_of_the_workflow_check_a_pull_request(linted, tmp_path, text, code, shown):
-    linted.write({"package.json": '{"dependencies": {"tool": "file:tool"}}', "tool/package.json": '{"name": "tool"}'})
-    linted.write({".doneguard.conf": "*.txt | . | files name=lint | python3 node_modules/tool/lint.py\n"})
+    linted.write(
+        {
+            "package.json": '{"dependencies": {"tool": "file:tool"}}',
+            "tool/package.json": '{"name": "tool"}',
+        }
+    )
+    linted.write(
+        {".doneguard.conf": "*.txt | . | files name=lint | python3 node_modules/tool/lint.py\n"}
+    )
     linted.sh("mv lint.py tool && mkdir app && mv *.txt package.json tool .doneguard.conf app")
     linted.run("init", "github", cwd="app")
     linted.commit().sh("git checkout -qb work")
-    linted.commit({"app/a.txt": text}).sh(f"git clone -q . {tmp_path}/clone && git -C {tmp_path}/clone checkout -q -d")
+    linted.commit({"app/a.txt": text}).sh(
+        f"git clone -q . {tmp_path}/clone && git -C {tmp_path}/clone checkout -q -d"
+    )
     result = run_steps(Project(tmp_path / "clone"), tmp_path)
     assert result[0] == code and shown in result[1]
 
 
 @pytest.mark.parametrize("path, before", [(".github/CODEOWNERS", None), ("CODEOWNERS", "* @all\n")])
-def test_an_owner_gets_the_config_and_the_workflow_and_uninstall_takes_both_back(linted, path, before):
+def test_an_owner_gets_the_config_and_the_workflow_and_uninstall_takes_both_back(
+    linted, path, before
+):
     linted.commit({path: before} if before else {})
     for owner in ("@first", "@shop/core", "@shop/core"):
         assert linted.run("init", "github", "--owner", owner).returncode == 0
@@ -169,7 +230,9 @@ def test_an_owner_gets_the_config_and_the_workflow_and_uninstall_takes_both_back
 @pytest.mark.parametrize("args", ["github --owner me", "claude --owner @me"])
 def test_a_wrong_owner_is_refused(linted, args):
     done = linted.run("init", *args.split())
-    assert done.returncode == 2 and "--owner" in done.stderr and linted.sh("git status --short") == ""
+    assert (
+        done.returncode == 2 and "--owner" in done.stderr and linted.sh("git status --short") == ""
+    )
 
 
 def test_an_edited_workflow_is_neither_overwritten_nor_removed(linted):
