@@ -287,9 +287,12 @@ def database():
             return float((WORK / "ready").read_text()) - began
 
         def alone(engine=engine):
-            server = doneguard.Server(engine, doneguard.free_port(), "password")
-            launch, began = doneguard.launch_for(server, "", doneguard.NEVER), time.perf_counter()
-            with doneguard.serving(server, launch, doneguard.NEVER):
+            server = doneguard.Server(engine, doneguard._free_port(), "password")
+            launch, began = (
+                doneguard._server_command(server, "", doneguard.NEVER),
+                time.perf_counter(),
+            )
+            with doneguard._live_server(server, launch, doneguard.NEVER):
                 return time.perf_counter() - began
 
         mine, own = (

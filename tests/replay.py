@@ -51,22 +51,22 @@ def read(repository, blobs, paths):
 
 
 def neighbours(repository, blobs, changed, endings):
-    files = read(repository, blobs, doneguard.nearest_unchanged(blobs, changed, endings))
-    readable = (path for path in files if not doneguard.unreadable(files[path]))
+    files = read(repository, blobs, doneguard._nearest_unchanged(blobs, changed, endings))
+    readable = (path for path in files if not doneguard._why_unreadable(files[path]))
     return [doneguard.source_of(path, doneguard.as_text(files[path])) for path in readable]
 
 
 def findings_of(repository, commit):
     old, new = blobs_of(repository, commit + "^"), blobs_of(repository, commit)
     changed = sorted(path for path in {*old, *new} if old.get(path) != new.get(path))
-    scanned = list(filter(doneguard.is_scanned, changed))
+    scanned = list(filter(doneguard._is_scanned, changed))
     before, after = read(repository, old, scanned), read(repository, new, scanned)
     files = {path: (before[path], after[path]) for path in scanned}
     data_changed = any(
         path not in files and not doneguard.is_inert(doneguard.PYTHON, path) for path in changed
     )
-    doneguard.blanked.cache_clear()
-    return doneguard.find_shortcuts(
+    doneguard._blanked.cache_clear()
+    return doneguard._find_shortcuts(
         files, cache(partial(neighbours, repository, new, files)), data_changed
     )
 

@@ -14,8 +14,8 @@ FILES = {"a.txt": "one\n", "b.txt": "two\n", "sub/c.txt": "three\n", ".gitignore
 def mark(project):
     """Set a mark, and return a function that lists what has changed since."""
     tree = doneguard.open_tree(str(project.root))._replace(store=str(project.root.parent / "store"))
-    old = doneguard.scan(tree)
-    return lambda: doneguard.changed_files(tree, old, doneguard.scan(tree))
+    old = doneguard.take_snapshot(tree)
+    return lambda: doneguard.changed_files(tree, old, doneguard.take_snapshot(tree))
 
 
 def content(root):

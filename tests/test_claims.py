@@ -2,7 +2,8 @@
 
 import pytest
 
-from doneguard import can_back, claims_in
+from doneguard import _can_back as can_back
+from doneguard import _claims_in as claims_in
 
 PYTEST = "*.py | . | tests | python3 -m pytest -q {tests}\n"
 CART = "def total(prices):\n    return sum(prices)\n"

@@ -117,10 +117,10 @@ def test_an_old_failure_fails_only_a_plain_check_and_is_always_listed(linted, ar
     assert done.returncode == code and "a.txt:2: BAD" in done.stdout and "✓" not in done.stdout
 
 
-def test_staged_says_which_checked_files_also_have_unstaged_edits(linted):
+def test_staged_says_which_files_differ_on_disk(linted):
     linted.write({"a.txt": "staged\n", "c.txt": "staged\n"}).sh("git add .")
     text = linted.write({"a.txt": "edited\n", "b.txt": "BAD\n"}).run("check", "--staged").stdout
-    assert "unstaged edits: a.txt\n" in text and "b.txt" not in text
+    assert "differ on disk: a.txt, b.txt\n" in text and "BAD" not in text
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def untidy(rng):
 
 def test_an_untidy_file_means_the_same_as_a_clean_one(tmp_path):
     rng, path, expected = random.Random(1), tmp_path / "conf", doneguard.parse_config(CLEAN)
-    assert [(list(one.globs), one.mode, one.command) for one in expected] == [
+    assert [(list(one.globs), one.mode.name, one.command) for one in expected] == [
         (r[0], r[2], r[4]) for r in ROWS
     ]
     for _ in range(200):

@@ -131,7 +131,7 @@ def test_init_writes_the_documented_entry_and_a_timeout_on_every_hook(linted, ag
     path, *keys = FILES[agent]
     assert path in ok(linted, "init", agent)
     text = re.sub(r" 2>/dev/null \|\|.*'", "", linted.read(path))
-    assert doneguard.dig(json.loads(text), *keys)[-1] == STOP_ENTRIES[agent]
+    assert doneguard.value_at(json.loads(text), *keys)[-1] == STOP_ENTRIES[agent]
     assert json.loads(text).get("version") == {"copilot": 1, "cursor": 1, "kiro": "v1"}.get(agent)
     assert "doneguard start" in text and text.count('"timeout') == text.count('"doneguard ')
 
@@ -365,11 +365,11 @@ def random_settings(rng):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_settings_gain_our_hooks_and_lose_only_them(linted, seed):
     rng, root = random.Random(seed), str(linted.root)
-    tree, target = doneguard.Tree(root, "", str(state()), root), doneguard.TARGETS["codex"]
+    tree, target = doneguard.Tree(root, "", str(state()), root), doneguard._TARGETS["codex"]
     path = FILES["codex"][0]
     for text in (random_settings(rng) for _ in range(60)):
         linted.write({path: text.encode()})
-        doneguard.install_files(tree, target.install(root, doneguard.Options()).files)
+        doneguard.install_files(tree, target.install(root, doneguard.SetupOptions()).files)
         hooked, theirs = linted.read(path), parsed(text).get("hooks", {}).get("Stop", [])
         assert keeps_every_character(text, hooked), text
         assert parsed(hooked)["hooks"]["Stop"] == [*theirs, STOP_ENTRIES["codex"]], text

@@ -8,7 +8,9 @@ from conftest import ROOT
 
 import doneguard
 
-README, CONTRIBUTING = ((ROOT / name).read_text("utf-8") for name in ("README.md", "CONTRIBUTING.md"))
+README, CONTRIBUTING = (
+    (ROOT / name).read_text("utf-8") for name in ("README.md", "CONTRIBUTING.md")
+)
 
 
 def blocks(language):
@@ -21,7 +23,9 @@ def test_every_config_sample_parses():
 
 def test_the_sample_of_a_cheats_line_does_what_it_says(repo):
     repo.commit({".doneguard.conf": blocks("text")[0]})
-    repo.write({"a.py": "def f(x):\n    pass\n", "b.txt": "DO NOT SHIP\n", "legacy/c.txt": "DO NOT SHIP\n"})
+    repo.write(
+        {"a.py": "def f(x):\n    pass\n", "b.txt": "DO NOT SHIP\n", "legacy/c.txt": "DO NOT SHIP\n"}
+    )
     assert [(one["path"], one["severity"]) for one in repo.check()["shortcuts"]] == [
         ("a.py", "note"),
         ("b.txt", "block"),
@@ -31,35 +35,49 @@ def test_the_sample_of_a_cheats_line_does_what_it_says(repo):
 @pytest.mark.needs("make")
 def test_the_commands_succeed_in_their_order(linted):
     linted.commit({"Makefile": b"all:\n\ttrue\n"})
-    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("doneguard ")]
+    lines = [
+        line
+        for block in blocks("sh")
+        for line in block.splitlines()
+        if line.startswith("doneguard ")
+    ]
     results = {line: linted.run(*shlex.split(line, comments=True)[1:]) for line in lines}
     assert (
-        len(lines) > 5 and {line: done.stdout + done.stderr for line, done in results.items() if done.returncode} == {}
+        len(lines) > 5
+        and {line: done.stdout + done.stderr for line, done in results.items() if done.returncode}
+        == {}
     )
 
 
-@pytest.mark.parametrize("name", doneguard.COMMANDS)
+@pytest.mark.parametrize("name", doneguard._COMMANDS)
 def test_a_command_and_its_flags_are_in_the_manual_and_its_example_parses(name):
-    command = doneguard.COMMANDS[name]
+    command = doneguard._COMMANDS[name]
     flags = [flag for flags, _ in command.options for flag in flags if flag.startswith("--")]
     assert [word for word in (f"`{name}", *flags) if word not in README] == []
-    assert doneguard.build_parser().parse_args(re.split(" [<>] ", command.example)[0].split()).command == name
+    assert (
+        doneguard._build_parser().parse_args(re.split(" [<>] ", command.example)[0].split()).command
+        == name
+    )
 
 
 def test_every_agent_mode_and_group_is_in_the_manual():
     assert [
-        name for name in (*doneguard.AGENTS, *doneguard.MODES, *doneguard.GROUPS) if f"`{name}`" not in README
+        name
+        for name in (*doneguard.AGENTS, *doneguard.MODES, *doneguard._GROUPS)
+        if f"`{name}`" not in README
     ] == []
 
 
 def test_every_linked_file_exists_and_the_recording_is_small():
     linked = re.findall(r"\]\((?!https:)([^)]+)\)", README)
-    assert "demo/demo.gif" in linked and [path for path in linked if not (ROOT / path).exists()] == []
+    assert (
+        "demo/demo.gif" in linked and [path for path in linked if not (ROOT / path).exists()] == []
+    )
     assert (ROOT / "demo/demo.gif").stat().st_size < 1_000_000
 
 
-def test_the_map_names_every_section_and_the_path_real_functions():
-    sections = re.findall(r"(?m)^# --- (?:Shortcuts )?(.+) ---$", (ROOT / "doneguard.py").read_text("utf-8"))
-    assert [name for name in sections if name not in CONTRIBUTING] == []
+def test_the_map_names_every_part_and_the_path_real_functions():
+    parts = re.findall(r"(?m)^# === (.+) ===$", (ROOT / "doneguard.py").read_text("utf-8"))
+    assert [name for name in parts if name not in CONTRIBUTING] == []
     path = CONTRIBUTING.split("## The path of one stop")[1].split("##")[0]
     assert [name for name in re.findall(r"`(\w+)`", path) if not hasattr(doneguard, name)] == []

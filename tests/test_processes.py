@@ -77,9 +77,9 @@ def test_no_repository_variable_of_git_reaches_a_command(repo):
 )
 def test_workers_that_hold_the_pipe_are_ended_with_the_command(folder, command):
     folder.write({"worker.py": WORKER})
-    with doneguard.running(["sh", "-c", command], str(folder.root), {}) as process:
+    with doneguard.live_process(["sh", "-c", command], str(folder.root), {}) as process:
         wait_for(lambda: worker_has_started(folder))
-        assert doneguard.collect(process, doneguard.within(0.05)).code is None
+        assert doneguard._wait_for_exit(process, doneguard.deadline_in(0.05)).code is None
     wait_for(lambda: worker_is_dead(folder))
 
 
@@ -117,7 +117,9 @@ def test_nothing_outlives_an_interrupted_or_killed_run(folder, number, code):
 
 def test_output_is_bounded_and_its_end_is_kept(tmp_path):
     script = f"print('x' * {3 * doneguard.MAX_OUTPUT}, 'the end')"
-    ran = doneguard.execute([sys.executable, "-c", script], str(tmp_path), {}, doneguard.within(60))
+    ran = doneguard.run_process(
+        [sys.executable, "-c", script], str(tmp_path), {}, doneguard.deadline_in(60)
+    )
     assert (ran.code, ran.cut, len(ran.out), ran.out[-8:]) == (
         0,
         True,

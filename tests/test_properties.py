@@ -128,7 +128,7 @@ def test_no_wrong_value_in_the_state_lets_a_failure_through(linted, seed):
 @pytest.mark.parametrize("seed", [1])
 def test_no_wrong_value_in_a_payload_breaks_a_hook(linted, seed):
     rng = random.Random(seed)
-    keys = sorted({key.split(".")[0] for keys in doneguard.PAYLOAD_KEYS.values() for key in keys})
+    keys = sorted({key.split(".")[0] for keys in doneguard._PAYLOAD_KEYS.values() for key in keys})
     keys += ["workspace_roots", "loop_count", "stop_hook_active", "transcript_path"]
     linted.write({"a.txt": "BAD\n"})
     for number, hook in enumerate(

@@ -67,8 +67,8 @@ def test_a_pass_is_not_reused_once_the_clock_has_gone_back(checked, shift, reuse
     (path,) = receipts()
     fields = json.loads(path.read_text())
     fields["time"] += shift
-    signed = {name: fields[name] for name in doneguard.Receipt._fields}
-    path.write_text(json.dumps({**fields, "signature": doneguard.signature(str(state()), signed)}))
+    signed = {name: fields[name] for name in doneguard._Receipt._fields}
+    path.write_text(json.dumps({**fields, "signature": doneguard._signature(str(state()), signed)}))
     assert checked.check()["lint"]["cached"] == reused
 
 

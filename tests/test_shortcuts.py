@@ -26,12 +26,12 @@ SILENCED = SOURCE + "total(1)  # type: ignore\n"
 def scan(before, after):
     """The findings between two whole sets of files, in process."""
     changed = [path for path in sorted({*before, *after}) if before.get(path) != after.get(path)]
-    scanned = filter(doneguard.is_scanned, changed)
+    scanned = filter(doneguard._is_scanned, changed)
     files = {
         path: (before.get(path, "").encode(), after.get(path, "").encode()) for path in scanned
     }
     rest = [doneguard.source_of(path, text) for path, text in after.items() if path not in changed]
-    found = doneguard.find_shortcuts(
+    found = doneguard._find_shortcuts(
         files, lambda endings: [one for one in rest if one.path.endswith(endings)]
     )
     return found + doneguard.guard_findings(before.get(CONFIG, ""), after.get(CONFIG, ""))
@@ -146,7 +146,7 @@ def test_a_helper_may_not_lose_its_assertion():
 
 
 def test_a_suppression_is_a_note_where_the_project_has_the_habit():
-    before = {f"m{number}.py": SILENCED for number in range(doneguard.HABIT)}
+    before = {f"m{number}.py": SILENCED for number in range(doneguard._HABIT)}
     assert [one.severity for one in scan(before, {**before, "new.py": SILENCED})] == ["note"]
 
 
@@ -559,11 +559,13 @@ def soup(rng, pieces=PIECES, most=40):
     return "".join(rng.choices(pieces, k=rng.randrange(most)))
 
 
-@pytest.mark.parametrize("language", doneguard.SYNTAXES)
+@pytest.mark.parametrize(
+    "language", [name for name, one in doneguard.LANGUAGES.items() if one.syntax]
+)
 def test_the_tokenizer_keeps_every_place_and_only_ever_blanks(language):
     rng = random.Random(language)
     for text in (soup(rng) for _ in range(500)):
-        code = doneguard.blanked(text, language)
+        code = doneguard._blanked(text, language)
         assert list(map(len, code.split("\n"))) == list(map(len, text.split("\n"))), text
         assert all(new in (old, "·", "¬", '"') for old, new in zip(text, code)), text
 
@@ -584,7 +586,7 @@ def test_the_tokenizer_hides_strings_and_comments_and_nothing_else(language):
             for form in rng.choices(forms, k=5)
         ]
         text = "".join(f"shown(a / 2, {part});\n" for part in parts)
-        code = doneguard.blanked(text, language)
+        code = doneguard._blanked(text, language)
         assert (code.count("shown(a / 2, "), code.count(");"), code.count("hidden")) == (5, 5, 0), (
             text
         )
@@ -600,7 +602,7 @@ def test_the_tokenizer_agrees_with_pythons_own():
         text = "".join(f"shown = {form % part}\n" for form, part in zip(forms, inside))
         tokens = tokenize.generate_tokens(io.StringIO(text).readline)
         names = [token.string for token in tokens if token.type == tokenize.NAME]
-        assert re.findall(r"\b(?!rb)\w+", doneguard.blanked(text, "py")) == names, text
+        assert re.findall(r"\b(?!rb)\w+", doneguard._blanked(text, "py")) == names, text
 
 
 @pytest.mark.parametrize("path", PATHS)

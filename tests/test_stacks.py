@@ -356,7 +356,7 @@ def test_a_project_one_folder_down_gets_no_second_test_line_at_the_root(repo):
     assert [
         line.folder
         for line in doneguard.parse_config(repo.read(".doneguard.conf"))
-        if line.mode == "tests"
+        if line.mode.name == "tests"
     ] == ["api"]
 
 
