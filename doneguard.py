@@ -3845,6 +3845,36 @@ _SWIFT_TEST = _SWIFT_BUILD._replace(
 
 _RUBOCOP = Tool(("rubocop",), (LINT,), _RUBY, ".rubocop.yml")
 
+
+def _propose_rspec(project: Folder) -> Iterator[Draft]:
+    if project.find("/.rspec,/spec/**/*_spec.rb"):
+        launcher = "bundle exec " if project.above("Gemfile") else ""
+        yield Draft("*", "tests", f"{launcher}rspec {{tests}}")
+
+
+_RSPEC = Tool(
+    ("rspec",),
+    (TESTS,),
+    _RUBY,
+    configs=".rspec",
+    propose=_propose_rspec,
+    everything=(),
+    failures=(
+        # `  1) Cart adds`. Pending examples are listed in the same way, further up.
+        _Failure(
+            r"  \d+\) .*",
+            end=r"  \d+\) |Finished in |Top \d+ slowest",
+            after="Failures:$",
+            frame=r"^ +# (?P<path>.+?):(?P<line>\d+):in ",
+            noise=r"^ +# .*|(?<=:)0x[0-9a-f]+",
+        ),
+        _Failure(r"An error occurred (?:while loading|in a) .*", r"# |Finished in ", kind=_CRASH),
+    ),
+    stopped_early=r"errors? occurred outside of examples",
+    missing=r"^bundler: command not found: .*|Could not find .* in (?:locally installed )?gems.*",
+    none_ran=r"^(\d+) examples?, 0 failures(?:, \1 pending$)|^0 examples, 0 failures$",
+)
+
 # --- Finding a command's tool ---
 
 # `init` writes lines in this order. Of a folder's test runners it takes the first that offers one.
@@ -3865,7 +3895,7 @@ TOOLS = (
     ),
     *(_RUFF, _FLAKE8, _PYLINT, _MYPY, _PYRIGHT, _DJANGO, _PYTEST, _UNITTEST),
     *(_GO_VET, _GOLANGCI_LINT, _GO_TEST, _CARGO_CHECK, _CLIPPY, _CARGO_TEST),
-    *(_MAVEN, _GRADLE, _SWIFT_BUILD, _SWIFT_TEST, _RUBOCOP),
+    *(_MAVEN, _GRADLE, _SWIFT_BUILD, _SWIFT_TEST, _RUBOCOP, _RSPEC),
 )
 UNKNOWN_TOOL = Tool(())
 # The words that only start a tool, such as `TZ=UTC`, `npx --no --`, `uv run` and `python -m`.

@@ -175,6 +175,15 @@ TOOLS = [
         files=PACKAGE,
     ),
     case(
+        "rspec",
+        "rspec",
+        "tests | rspec {tests}",
+        "spec/a_spec.rb",
+        '  it("NAME") { expect("WORD").to eq("fig") }',
+        'RSpec.describe "Cart" do',
+        "end",
+    ),
+    case(
         "node",
         "node",
         "tests | node --test {tests}",
