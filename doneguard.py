@@ -1890,7 +1890,7 @@ class _Manager(Record):
     language: str
     launcher: str  # a pattern for the words with which it starts another tool
     lock: str = ""  # its lock file
-    run: str = ""  # how `init` starts a tool through it, where the tool has no path of its own
+    run: str = ""  # starts a tool in its environment; `init` writes this, and `doctor` looks there
     install: str = ""  # installs what is locked
     add: str = ""  # adds a tool that is not
     fresh_installs: Mapping[str, str] = {}  # on a new machine: by the file that a folder has
@@ -1899,7 +1899,8 @@ class _Manager(Record):
     copy_env: Mapping[str, str] = {}  # keeps it from installing into shared dependencies
 
 
-# Of the managers of one language, the first whose file a folder has is the one in use.
+# Of the managers of one language, the first whose file a folder has is the one in use. In
+# `fresh_installs`, VENV stands for the commands that make a virtual environment.
 MANAGERS = (
     _Manager(
         "pnpm",
@@ -1975,20 +1976,17 @@ MANAGERS = (
             "pyproject.toml": "VENV && pip install -e '.[dev,test]'",
         },
     ),
-    _Manager("pipenv", "py", launcher="pipenv run"),
-    _Manager("pdm", "py", launcher="pdm run"),
+    _Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
+    _Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
     _Manager("hatch", "py", launcher="hatch run"),
     _Manager("bundle", "rb", launcher="bundle (?:exec|run)", lock="Gemfile.lock"),
 )
+MANAGER_NAMED = {manager.program: manager for manager in MANAGERS}
 NPX = r"\bnpx +(?:--no|--no-install) +(?:-- +)?([\w@./-]+)"  # npx --no -- tsc
 
 
 def _lock_files(language: str) -> str:
     return ",".join(one.lock for one in MANAGERS if one.language == language and one.lock)
-
-
-def manager_named(program: str) -> _Manager | None:
-    return next((manager for manager in MANAGERS if manager.program == program), None)
 
 
 def node_program(folder: str, name: str) -> str | None:
@@ -2263,12 +2261,14 @@ def _fresh_bytecode(site: Site) -> Iterator[dict[str, str]]:
     ignored = site.tree.top and is_ignored(site.tree.root, join(site.folder, "__pycache__/a.pyc"))
     options = f"-o cache_dir={shlex.quote(site.cache)} {os.environ.get('PYTEST_ADDOPTS', '')}"
     drop()
-    yield {
-        "PYTEST_ADDOPTS": options,
-        "PYTHONPYCACHEPREFIX": "",
-        "PYTHONDONTWRITEBYTECODE": "" if ignored else "1",
-    }
-    drop()
+    try:
+        yield {
+            "PYTEST_ADDOPTS": options,
+            "PYTHONPYCACHEPREFIX": "",
+            "PYTHONDONTWRITEBYTECODE": "" if ignored else "1",
+        }
+    finally:
+        drop()
 
 
 def _python_copy_env(site: Site) -> dict[str, str]:
@@ -2306,7 +2306,7 @@ PYTHON = Language(
     ),
     markers="/{pyproject.toml,setup.py,setup.cfg,requirements*.txt,Pipfile,manage.py,pytest.ini}",
     loose_sources="/*.py,/tests/test*.py",
-    manifests="pyproject.toml,setup.cfg,setup.py,tox.ini," + _lock_files("py"),
+    manifests="pyproject.toml,setup.cfg,setup.py,tox.ini,Pipfile," + _lock_files("py"),
     shared_settings="pyproject.toml",
     imports=_python_imports,
     names=_python_names,
@@ -2775,7 +2775,7 @@ class _Failure(Record):
 class Tool(Record):
     """All that we know of one tool. A tool with no row runs as it is written."""
 
-    names: tuple[str, ...]  # what `tool_name` makes of its commands
+    names: tuple[str, ...]  # its program, or its program and verb
     kinds: tuple[str, ...] = ()
     language: Language | None = None
     configs: str = ""  # a change to one of these, or to a manifest, may change any result
@@ -2804,7 +2804,7 @@ class Tool(Record):
     reads_prose: Callable[[Site], bool] | None = None
     selects: tuple[str, str] | None = None  # the words that make it pick related tests, or run all
     subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
-    everything: tuple[str, ...] | None = None  # arguments for all tests; None names each file
+    everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
 
     # How its output is read. These are patterns, matched line by line.
     errors: tuple[str, ...] = ()  # a diagnostic, with `message` and maybe `path`, `line`, `level`
@@ -2818,6 +2818,7 @@ class Tool(Record):
     some_ran: str = ""  # unless this is there too
     none_ran_codes: tuple[int, ...] = (0, 5)  # the exit codes that go with `none_ran`
     no_tests_code: int | None = None  # an exit code that says so by itself
+    exits_with_count: bool = False  # its exit code is the number of failures
     is_noisy: bool = False  # only its failures are worth showing, and not its whole output
 
 
@@ -3157,6 +3158,7 @@ _MOCHA = Tool(
     stopped_early=r'^ Exception during run: |"before (?:all|each)" hook',
     none_ran=r"^ +0 passing",
     some_ran=r"^ +[1-9]\d* passing",
+    exits_with_count=True,
 )
 _AVA_NOISE = (
     r"^ +\d+:.*|^  › .*|^  \S+:\d+$|(?<=\A  )(?:\S+ › )+"  # source, frames, the file's name
@@ -3349,7 +3351,7 @@ def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
     venv = next(filter(None, venvs), "")
     installed = venv and exists(join(project.path, dirname(venv), tool))
     from_path = standalone and not installed and which(tool)
-    uv, poetry = (manager for manager in MANAGERS if manager.run and manager.language == "py")
+    uv, poetry = MANAGER_NAMED["uv"], MANAGER_NAMED["poetry"]
     if project.above(uv.lock) and not from_path:
         return f"{uv.run} {tool}"
     if venv and (installed or not which(tool)):
@@ -3905,7 +3907,7 @@ _LAUNCHER = (
     + r"|(?:--(?:with|group|extra|python|project|package|filter)|-[WX]) \S+|-\S*)\s+)*"
 )
 # Programs whose verb is part of their name, such as `go vet`. Checks are named after it, and people
-# and receipts know them by that name, so this can't grow.
+# and receipts know them by that name, so this can't grow. A row may still name any verb.
 _TOOL_WITH_VERB = r"(?:go|cargo|swift|npm|deno|bun|dotnet|make) +[a-z][\w:-]*|node(?= .*--test\b)"
 
 
@@ -3925,8 +3927,17 @@ def tool_name(command: str) -> str:
 
 @cache
 def tool_for(command: str) -> Tool:
-    name = tool_name(command)
-    return next((tool for tool in TOOLS if name in tool.names), UNKNOWN_TOOL)
+    """The row that is named for a command's program and its verb, or else for its program."""
+    name, words = tool_name(command), tool_call(command).split()
+    for wanted in (f"{name} {''.join(words[1:2])}", name):
+        if found := next((tool for tool in TOOLS if wanted in tool.names), None):
+            return found
+    return UNKNOWN_TOOL
+
+
+def launcher_language(command: str) -> Language | None:
+    """The language of the package manager that starts a command's tool, if one does."""
+    return JS if "npx" in command else None
 
 
 def mention_of(tool: Tool) -> str:
@@ -4014,7 +4025,7 @@ def _failures_like(
             files.pop(0)
         frames = re.finditer(shape.frame, text, re.M) if shape.frame else ()
         own = [one for one in frames if "node_modules" not in one["path"] and locate(one["path"])]
-        place = [*own[-1:], *files[:1], match][0].groupdict("")
+        place = (own[-1] if own else files[0] if files else match).groupdict("")
         said = re.sub(shape.noise, "", text, flags=re.M) if shape.noise else text
         message = stable_message(re.sub(_TEST_NOISE, "", said), root)
         path, line = locate(place.get("path", "")) or "", int(place.get("line") or 0)
@@ -4038,7 +4049,8 @@ def read_failures(tool: Tool, output: str, root: str, folder: str) -> list[Probl
 
 def _compile_errors(output: str, root: str, folder: str) -> list[Problem]:
     languages = [language for language in LANGUAGES.values() if language.compiled]
-    endings = tuple(end for one in languages for end in (*one.endings, *one.manifests.split(",")))
+    manifests = (name.lstrip("*") for one in languages for name in one.manifests.split(","))
+    endings = (*(end for one in languages for end in one.endings), *manifests)
     if not any(ending + ":" in output for ending in endings):
         return []
     errors = (one for one in read_errors(output, root, folder) if one.path.endswith(endings))
@@ -7480,12 +7492,14 @@ def _with_flags(line: Line, call: Call) -> str:
     """A call's command with its own flags and those of its tool's row."""
     tool, command = line.tool, call.command
     wanted = tool.flags + tool.subset_flags if call.subset else tool.flags
-    lacking = (flag for flag in wanted if flag.split("=")[0] not in command)
+    given = set(re.findall(r"(?<![\w-])-[\w.-]+", command))
+    lacking = (flag for flag in wanted if flag.split("=")[0] not in given)
     flags = "".join(f" {shlex.quote(flag)}" for flag in (*call.flags, *lacking))
     if not flags:
         return command
     own = tool_call(command)
-    after = tool.flags_after or re.escape(line.program).replace(r"\ ", " +") + r"\S*"
+    names = "|".join(name.replace(" ", r"\S* +") for name in tool.names)
+    after = tool.flags_after or rf"(?:{names or re.escape(line.program)})\S*"
     return command[: -len(own)] + re.sub(after, lambda match: match[0] + flags, own, count=1)
 
 
@@ -7501,7 +7515,7 @@ def _shell_script(line: Line, call: Call, folder: str) -> str:
 # --- Copies ---
 
 _DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn")
-_LOCK_FILES = "*.lock,*-lock.json,*-lock.yaml,requirements*.txt"
+_LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
 _MAX_IGNORED_FILES = 2000
 
 
@@ -8031,7 +8045,7 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
 # --- One call ---
 
 ACTIVE = "DONEGUARD_ACTIVE"  # holds the project's root while one of its checks runs
-_SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", "go.mod", "go.work")
+_SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", ".mod", ".work")
 _STOPS_AT_FIRST_FAILURE = r"&&| --?(?:bail|fail-?fast)\b"
 
 
@@ -8077,7 +8091,7 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
-    language = line.tool.language or (JS if "npx" in line.command else None)
+    language = line.tool.language or launcher_language(line.command)
     own = language.env(site.path) if language and language.env else {}
     return {**env, **own, "CI": "1", ACTIVE: site.tree.origin}
 
@@ -8128,7 +8142,8 @@ def _read_exits(job: Job, place: _Place, exits: Sequence[Exit], command: str) ->
     short = with_short_lines(output, place.root)
     problems = _read_problems(job, place.root, code, short, command)
     # What a killed tool, or one that flooded us, has printed may be any part of the truth.
-    killed = code < 0 or code > 128 or sum(len(one.out) for one in exits) >= MAX_OUTPUT
+    signalled = code < 0 or (code > 128 and not job.line.tool.exits_with_count)
+    killed = signalled or sum(len(one.out) for one in exits) >= MAX_OUTPUT
     crash = [] if problems or killed else read_crash(short, place.root)
     misconfigured = any(
         not one.is_test and one.path.endswith(_SETTINGS_ENDINGS) for one in problems
@@ -8183,6 +8198,13 @@ def _baseline_record(done: _Reading) -> dict[str, Any]:
     return {"problems": problems, "partial": bool(done.code and (done.partial or not problems))}
 
 
+def _is_baseline(record: Mapping[str, Any]) -> bool:
+    """Whether a stored record is there, and whole."""
+    pairs = record.get("problems")
+    shapes = ([*map(type, as_list(pair))] for pair in as_list(pairs))
+    return isinstance(pairs, list) and all(shape == [str, str] for shape in shapes)
+
+
 def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iterable[str]) -> None:
     """Keep a result as the baseline of the present state, unless the tool may have seen other
     content.
@@ -8206,10 +8228,7 @@ def _old_problems(
     seen = read_json(_baseline_path(tree, job, asked, old.key, old.time))
     path = _baseline_path(tree, job, asked, old.key, _job_stamps(tree.origin, job))
     record = seen or (read_json(path) if run.reuse else {})
-    if all(
-        isinstance(pair, list) and list(map(type, pair)) == [str, str]
-        for pair in record.get("problems", [0])
-    ):
+    if _is_baseline(record):
         return record
     if (
         (call.files and not asked.files)
@@ -8297,7 +8316,9 @@ def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Ou
     """A runner that ran no test has not passed. It has failed if new settings lose the tests."""
     outcome = Outcome(job, EMPTY, "no related test ran", done.output, code=done.code)
     outcome, language = outcome._replace(command=done.command), job.line.tool.language
-    reconfigured = not call.subset and any(_affects_all(job.line, path) for path in job.files)
+    reconfigured = not call.subset and any(
+        _affects_all(job.line, path) for path in job.scope.changed
+    )
     if reconfigured and language and not re.search(r"[1-9]\d* (?:skipped|pending)", done.output):
         paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
         if any(path.endswith(language.endings) and is_test_file(path) for path in paths):
@@ -9551,7 +9572,8 @@ def on_prompt(event: Event) -> Answer:
 
 # --- Stops ---
 
-_MAX_REMINDERS = 4
+_MAX_ATTEMPTS = 3  # blocks in a row for a failure, before the agent is let go
+_MAX_REMINDERS = 4  # blocks in a row for what is sent only once
 
 
 class _Decision(Record):
@@ -9739,7 +9761,7 @@ def _stop_in(event: Event, tree: Tree, stored: _TreeState) -> _Stop:
         outcomes = _check_turn(event, run, state, scope_since)
     except UserError as error:
         return unchecked(f"nothing was checked: {redact(str(error))}")
-    decision = _decide(state, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", 3))
+    decision = _decide(state, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS))
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
     if unverified:
         remarks.append(claims_remark(unverified))
@@ -11507,7 +11529,7 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
         if run_process([first, "-c", probe], project.path, {}, deadline_in(30)).code:
             return module, f"{first} -m pip install {module}"
-    manager, tool = manager_named(first), "python" if "python" in command else module
+    manager, tool = MANAGER_NAMED.get(first), "python" if "python" in command else module
     if (
         not manager
         or not manager.run

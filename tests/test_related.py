@@ -238,6 +238,12 @@ def test_a_run_in_which_no_test_passed_is_no_pass(shop, ran, change, status):
     assert ran(change)[0] == status
 
 
+@needs("py:pytest")
+def test_settings_that_lose_every_test_fail_a_line_whose_globs_leave_them_out(shop, ran):
+    shop.commit({".doneguard.conf": PYTEST.replace("*", "*.py", 1)})
+    assert ran({"pytest.ini": "[pytest]\naddopts = -k nothing\n"})[0] == "failed"
+
+
 @needs("py:pytest_cov")
 def test_a_coverage_floor_is_judged_on_the_whole_suite(shop, ran):
     files = {
