@@ -57,6 +57,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["main"]
 
+gc.disable()  # until the end of the module: nothing that it defines is garbage
+
 # === System ===
 #
 # What any program needs from the machine, with nothing about checks in it. It offers immutable
@@ -797,15 +799,14 @@ _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))"
 def env_files(root: str, folder: str) -> list[str]:
     """The .env files that a check in this folder may load, nearest last. Samples are left out."""
     folders = [join(root, above) for above in reversed(list(path_and_parents(folder)))]
-    paths = [
-        join(one, name)
-        for one in (*folders, join(root, folder, "prisma"))
-        for name in names_in(one)
-    ]
-    named = (
-        path for path in paths if re.fullmatch(r"\.env(\..+)?", basename(path)) and isfile(path)
+    paths = (
+        join(home, name)
+        for home in (*folders, join(root, folder, "prisma"))
+        for name in names_in(home)
+        if name == ".env" or name.startswith(".env.")
     )
-    return [path for path in named if not path.endswith(("example", "sample", "template", "dist"))]
+    samples = ("example", "sample", "template", "dist")
+    return [path for path in paths if isfile(path) and not path.endswith(samples)]
 
 
 def parse_env(text: str) -> dict[str, str]:
@@ -12410,5 +12411,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _with_error_boundary(partial(_command_main, words), _print_error)
 
 
+gc.enable()
 if __name__ == "__main__":
     sys.exit(main())
