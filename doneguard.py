@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A stop hook that sends a coding agent back until the project's own checks pass.
 
-The module reads from the top, in twelve parts. Each opens with a few sentences on its job, and uses
+The module reads from the top, in thirteen parts. Each opens with a few sentences on its job, and uses
 only earlier ones. A name that starts with `_` stays inside its part.
 
     System               files, globs, JSON, processes and secrets
@@ -14,6 +14,7 @@ only earlier ones. A name that starts with `_` stays inside its part.
     Reports              outcomes as text, Markdown, JSON and a page
     Sessions             turns, and the decision at a stop
     Agents               one row for each agent; its payloads, replies and hook files
+    Own checks           what the project's CI, hooks and scripts run
     Setup                what `init` writes and what `doctor` says
     Commands             the command line, and the one error boundary
 
@@ -41,7 +42,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from operator import itemgetter
 from os.path import basename, dirname, exists, isdir, isfile, join
 
@@ -504,7 +505,11 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, dict)) else []
 
 
-def json_append(text: str, path: Sequence[str], item: object) -> str:
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def json_append(text: str, path: Sequence[str], item: object, unit: str = "  ") -> str:
     """Add an item to the list at a path of keys, making what is missing.
 
     Every existing character stays.
@@ -517,7 +522,7 @@ def json_append(text: str, path: Sequence[str], item: object) -> str:
     for key in reversed(path[depth:]):
         item = {key: [item] if key == path[-1] else item}
     indent = re.search(r'^([ \t]+)"', text, re.M)
-    unit = indent[1] if indent else "  "
+    unit = indent[1] if indent else unit
     lines = json.dumps([item] if depth == len(path) else item, indent=unit).split("\n")[1:-1]
     return _json_insert(text, node, [unit * depth + line for line in lines], unit * depth)
 
@@ -545,11 +550,291 @@ def json_delete(text: str, container: JsonNode, member: JsonNode) -> str:
     return text[:comma] + text[after:start] + text[member.end :]
 
 
+# --- YAML ---
+
+_YAML_QUOTED = r""""(?:[^"\\]|\\[\s\S])*"|'(?:[^']|'')*'"""
+_YAML_WORDS = r"(?:[^\n:#]|:(?=\S)|(?<=\S)#)*"  # up to a comment, a ": " or the end of the line
+_YAML_PLAIN_START = r"""(?![-?:](?:\s|\Z)|[\s\[\]{},#&*!|>'"%@`])"""
+_YAML_KEY = rf"({_YAML_QUOTED}|{_YAML_PLAIN_START}{_YAML_WORDS}?)[ \t]*:(?=\s|\Z)"
+_YAML_ITEM = r"-(?=\s|\Z)"
+# The same inside brackets, where a text may go on over lines.
+_YAML_FLOW_PLAIN = _YAML_PLAIN_START + r"(?:[^:#,\[\]{}]|:(?=[^\s,\[\]{}])|(?<=\S)#)+"
+_ESCAPES = dict(zip('0abtnvfre "/\\_\t', '\0\a\b\t\n\v\f\r\x1b "/\\\xa0\t'))
+
+
+def _unescaped(text: str) -> str:
+    """A text with the backslash escapes that YAML and TOML share. Raises ValueError for others."""
+
+    def character(match: re.Match[str]) -> str:
+        if len(match[1]) == 1 and match[1] not in _ESCAPES:
+            raise ValueError(f"the escape \\{match[1]} is unknown")
+        return _ESCAPES.get(match[1]) or chr(int(match[1][1:], 16))
+
+    return re.sub(r"(?s)\\(x\w{2}|u\w{4}|U\w{8}|.)", character, text)
+
+
+def _folded(text: str) -> str:
+    """Lines joined as YAML joins them: by a space, or by a line break for each empty line."""
+    return re.sub(r"[ \t]*\n\s*", lambda gap: "\n" * (gap[0].count("\n") - 1) or " ", text)
+
+
+def _yaml_scalar(token: str) -> str:
+    if token[:1] == "'":
+        return _folded(token[1:-1]).replace("''", "'")
+    if token[:1] == '"':
+        # A backslash at the end of a line joins it to the next one, with nothing between them.
+        joined = re.sub(r"(?s)\\\n[ \t]*|(\\.)", lambda match: match[1] or "", token[1:-1])
+        return _unescaped(_folded(joined))
+    return _folded(token.strip())
+
+
+class _Cursor:
+    """A place in a text that is being read."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.at = re.sub(r"\r\n?", "\n", text), 0
+
+    def peek(self, pattern: str) -> re.Match[str] | None:
+        return re.compile(pattern).match(self.text, self.at)
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = self.peek(pattern)
+        self.at = match.end() if match else self.at
+        return match
+
+    def need(self, pattern: str, what: str) -> re.Match[str]:
+        match = self.take(pattern)
+        if not match:
+            raise self.error(f"expected {what}")
+        return match
+
+    def skip_comments(self) -> None:
+        self.take(r"(?:\s+|#.*)*")
+
+    def error(self, cause: str) -> ValueError:
+        return ValueError(f"line {self.text.count(chr(10), 0, self.at) + 1}: {cause}")
+
+
+class _YamlReader(_Cursor):
+    """Reads the YAML that CI files use. Every scalar is a text, and a missing value is ""."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.anchors: dict[str, Any] = {}
+
+    def next_token(self) -> tuple[int, bool]:
+        """Go to the next token. Gives its column, -1 at the end, and whether it begins its line."""
+        self.skip_comments()
+        margin = self.text[self.text.rfind("\n", 0, self.at) + 1 : self.at]
+        if self.peek(r"\Z") or (not margin and self.peek(r"(?:---|\.\.\.)(?=\s|\Z)")):
+            return -1, True
+        if "\t" in margin and not margin.strip():
+            raise self.error("a tab is used to indent")
+        return len(margin), not margin.strip()
+
+    def value(self, parent: int, after_key: bool) -> Any:
+        """The value that belongs to a key or a dash in the column `parent`."""
+        column, begins_line = self.next_token()
+        is_item = self.peek(_YAML_ITEM)
+        if begins_line and column <= parent and not (after_key and is_item and column == parent):
+            return ""
+        if begins_line or not after_key:
+            if is_item:
+                return self.sequence(column)
+            if self.peek(_YAML_KEY):
+                return self.mapping(column)
+        if self.peek("[&!]"):
+            return self.marked(partial(self.value, parent, after_key))
+        if header := self.take(r"([|>])([-+\d]{0,2})[ \t]*(?:#.*)?(?:\n|\Z)"):
+            return self.block_text(parent, header[1], header[2])
+        if self.peek(r"""[\[{*"']"""):
+            return self.flow_value()
+        more_lines = rf"(?:\n(?:[ \t]*\n)* {{{parent + 1},}}(?=[^\s#])(?!---){_YAML_WORDS})*"
+        return _yaml_scalar(self.need(_YAML_PLAIN_START + _YAML_WORDS + more_lines, "a value")[0])
+
+    def marked(self, read: Callable[[], Any]) -> Any:
+        """A value with an anchor or a tag. GitLab's `!reference` becomes a key of that name."""
+        mark = self.need(r"&[^\s,\[\]{}]+|!reference\b", "a plain value, and not a tag")[0]
+        if mark[0] == "!":
+            return {mark: read()}
+        self.anchors[mark[1:]] = read()
+        return self.anchors[mark[1:]]
+
+    def goes_on(self, column: int) -> bool:
+        found, begins_line = self.next_token()
+        if found > column or not begins_line:
+            raise self.error("the indentation or a ': ' is out of place")
+        return found == column
+
+    def sequence(self, column: int) -> list[Any]:
+        items = []
+        while self.take(_YAML_ITEM):
+            items.append(self.value(column, after_key=False))
+            if not self.goes_on(column):
+                break
+        return items
+
+    def mapping(self, column: int) -> dict[str, Any]:
+        pairs: list[tuple[str, Any]] = []
+        while not pairs or self.goes_on(column):
+            key = _yaml_scalar(self.need(_YAML_KEY, "a key")[1])
+            pairs.append((key, self.value(column, after_key=True)))
+        return self.merged(pairs)
+
+    def merged(self, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        """A mapping, with what its `<<` keys bring where it has no value of its own."""
+        found: dict[str, Any] = {}
+        for value in (value for key, value in pairs if key == "<<"):
+            for other in reversed(value if isinstance(value, list) else [value]):
+                if not isinstance(other, dict):
+                    raise self.error("<< needs a mapping")
+                found.update(other)
+        return {**found, **{key: value for key, value in pairs if key != "<<"}}
+
+    def block_text(self, parent: int, style: str, options: str) -> str:
+        """The lines below a `|` or a `>`."""
+        first, stated = self.peek(r"(?: *\n)*( *)"), options.strip("+-")
+        depth = (
+            max(parent, 0) + int(stated)
+            if stated
+            else max(parent + 1, len(first[1]) if first else 0)
+        )
+        lines = self.need(rf"(?: {{{depth}}}.*(?:\n|\Z)| *\n)*", "a text")[0].split("\n")
+        text = "\n".join(line[depth:] for line in lines)
+        body = text.rstrip("\n")
+        ending = (
+            "" if "-" in options else text[len(body) :][: None if "+" in options else bool(body)]
+        )
+        if style == ">":
+            # Lines are joined, except those that are indented further.
+            gaps = r"(?m)^(\S.*)\n(\n*)(?=\S)"
+            body = re.sub(gaps, lambda match: match[1] + (match[2] or " "), body)
+        return body + ending
+
+    def flow_value(self) -> Any:
+        self.skip_comments()
+        if self.peek("[&!]"):
+            return self.marked(self.flow_value)
+        if alias := self.take(r"\*([^\s,\[\]{}]+)"):
+            if alias[1] not in self.anchors:
+                raise self.error(f"the anchor {alias[1]} is not defined")
+            return self.anchors[alias[1]]
+        if opener := self.take(r"[\[{]"):
+            return self.flow_collection(is_list=opener[0] == "[")
+        return _yaml_scalar(self.need(f"{_YAML_QUOTED}|{_YAML_FLOW_PLAIN}", "a value")[0])
+
+    def flow_collection(self, is_list: bool) -> Any:
+        closer, items, pairs = r"\]" if is_list else r"\}", [], []
+        self.skip_comments()
+        while not self.take(closer):
+            key = self.flow_value()
+            has_value = self.take(r"\s*:")
+            value = self.flow_value() if has_value and not self.peek(r"\s*[,}\]]") else ""
+            if (has_value or not is_list) and not isinstance(key, str):
+                raise self.error("a key is not a text")
+            items.append({key: value} if has_value else key)
+            pairs.append((key, value))
+            self.skip_comments()
+            self.need(f",|(?={closer})", "a comma or a closing bracket")
+            self.skip_comments()
+        return items if is_list else self.merged(pairs)
+
+
+def parse_yaml(text: str) -> Any:
+    """The one document in a text. Raises ValueError with the line of what we can't read."""
+    reader = _YamlReader(text)
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text (UTF-16?)")
+    reader.skip_comments()
+    reader.take(r"---(?=\s|\Z)")
+    try:
+        value = reader.value(-1, after_key=False)
+    except RecursionError:
+        raise reader.error("it is nested too deeply") from None
+    reader.skip_comments()
+    reader.need(r"(?:\.\.\.\s*)?\Z", "the end of the file's one document")
+    return value
+
+
+# --- TOML ---
+
+_TOML_STRING = (
+    r'"""(?:[^\\]|\\[\s\S])*?"{3,5}|\'\'\'[\s\S]*?\'{3,5}'  # those of several lines
+    r"""|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
+)
+
+
+def _toml_string(token: str) -> str:
+    body = token[3:-3].removeprefix("\n") if token[:3] in ('"""', "'''") else token[1:-1]
+    if token[0] == "'":
+        return body
+    return _unescaped(re.sub(r"\\[ \t]*\n\s*|(\\.)", lambda match: match[1] or "", body))
+
+
+def _toml_place(cursor: _Cursor, table: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Read a dotted key. Gives the table that holds its last part, and that part."""
+    while True:
+        token = cursor.need(rf"[ \t]*({_TOML_STRING}|[\w-]+)[ \t]*", "a key")[1]
+        key = _toml_string(token) if token[0] in "'\"" else token
+        if not cursor.take(r"\."):
+            return table, key
+        inner = table.setdefault(key, {})
+        table = as_dict(inner[-1] if inner and isinstance(inner, list) else inner)
+
+
+def _toml_pair(cursor: _Cursor, table: dict[str, Any]) -> None:
+    holder, key = _toml_place(cursor, table)
+    cursor.need(r"=[ \t]*", "=")
+    holder[key] = _toml_value(cursor)
+
+
+def _toml_value(cursor: _Cursor) -> Any:
+    opener = cursor.take(r"[\[{]")
+    if not opener:
+        token = cursor.need(rf"{_TOML_STRING}|[^\n#,\]}}]+", "a value")[0]
+        return _toml_string(token) if token[0] in "'\"" else token.strip()
+    items: list[Any] = []
+    table: dict[str, Any] = {}
+    while cursor.take(r"(?:[\s,]+|#.*)*") and not cursor.take(r"[\]}]"):
+        if opener[0] == "[":
+            items.append(_toml_value(cursor))
+        else:
+            _toml_pair(cursor, table)
+    return items if opener[0] == "[" else table
+
+
+def toml_object(text: str) -> dict[str, Any]:
+    """The tables of a TOML text, with every scalar as a text; empty if it does not parse."""
+    cursor = _Cursor(text)
+    root: dict[str, Any] = {}
+    table = root
+    with suppress(ValueError, RecursionError):
+        while cursor.take(r"(?:\s+|#.*)*") and not cursor.peek(r"\Z"):
+            if header := cursor.take(r"\[\[?"):
+                holder, key = _toml_place(cursor, root)
+                cursor.need(r"\]\]?", "]")
+                if header[0] == "[[":
+                    holder[key] = [*as_list(holder.get(key)), table := {}]
+                else:
+                    table = as_dict(holder.setdefault(key, {}))
+            else:
+                _toml_pair(cursor, table)
+        return root
+    return {}
+
+
 # --- Processes ---
 
 MAX_OUTPUT = 8 * MB
 # A quoted text or an escaped character, in a shell command.
 QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\."""
+
+
+def shell_words(command: str) -> list[str]:
+    """The words of a simple command, each with its quotes."""
+    return re.findall(rf"""(?:{QUOTED}|[^\s'"\\])+""", command)
+
+
 _MAX_ARGUMENTS = 100_000
 # What `git rev-parse --local-env-vars` lists. A test that inherits these from a git hook writes to
 # the real repository.
@@ -774,7 +1059,7 @@ _NOT_SECRET = (
 )
 # A word also starts right after a colour code, or after an escape in a quoted text.
 _WORD_START = r"(?:\b|(?<=\dm)|(?<=\\[nrt]))"
-_TOKEN_SHAPES = (
+TOKEN_SHAPES = (
     # A private key in PEM, even without its last line.
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.{0,20000}?-----END [A-Z ]*-----|[\w+/=\s\\]*)",
     # ghp_…, glpat-… and sk_live_…, but not npm_config_registry.
@@ -793,7 +1078,8 @@ _ASSIGNMENT = (
     r"""(?:'([^'\n$]{6,200})'|"([^"\n$]{6,200})"|['"]?([^\s'"$-][^\s'"]+))"""
 )
 REDACTED = "[redacted]"
-_ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))"
+# A colour or a cursor's move, a link or a title, and the short ones such as ESC ( B
+_ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x0e\x0f]"
 
 
 def env_files(root: str, folder: str) -> list[str]:
@@ -836,7 +1122,7 @@ def assignments(text: str) -> list[tuple[str, str]]:
 def _secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
     """What to hide of some variables: a secret whole and line by line, and a URL's password."""
     for name, value in pairs:
-        if len(value) >= 6 and _is_secret(name, value):
+        if len(value) >= 6 and is_secret(name, value):
             yield from (
                 value,
                 *(line for line in value.splitlines() if len(line) >= 16 and "-----" not in line),
@@ -845,7 +1131,7 @@ def _secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
             "@" in value
             and (url := re.search(_URL_PASSWORD, value))
             and len(url[2]) >= 6
-            and _is_secret("KEY", url[2])
+            and is_secret("KEY", url[2])
         ):
             yield url[2]
 
@@ -865,7 +1151,7 @@ def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
         text = text.replace(value, REDACTED)
     text = re.sub(_URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
     return (
-        re.sub("|".join(_TOKEN_SHAPES), REDACTED, text)
+        re.sub("|".join(TOKEN_SHAPES), REDACTED, text)
         if re.search(r"[\w-]{16}|-----", text)
         else text
     )
@@ -875,7 +1161,7 @@ def _may_hold(text: str, value: str) -> bool:
     return len(value) >= 6 and (len(text) > 1000 or value in text or "\n" in value or "@" in value)
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     """A short plain word such as `postgres` is no secret, and hiding it would garble messages."""
     plain_word = value.isalpha() and value.islower() and len(value) < 10
     return (
@@ -1203,6 +1489,21 @@ def export_commit(top: str, commit: str, target: str) -> None:
         path = os.fsdecode(name)
         if exists(join(top, path, ".git")):
             export_commit(join(top, path), linked.decode(), join(target, path))
+
+
+def make_repository(top: str, commit: str, target: str) -> None:
+    """Make a copy of a commit's files into a repository, which borrows the objects of the real one."""
+    hashing = ["--object-format=sha256"] if len(commit) == 64 else []
+    git(target, "init", "-q", "--template=", *hashing, env={"GIT_DEFAULT_REF_FORMAT": "files"})
+    own, shared = join(target, ".git"), common_folder(top)
+    write_file(join(own, "objects/info/alternates"), join(shared, "objects") + "\n")
+    write_file(join(own, "packed-refs"), git(top, "show-ref", "--tags", check=False))
+    for name in ("shallow", "info/exclude"):
+        if content := read_bytes(join(shared, name)):
+            write_file(join(own, name), content)
+    if commit:
+        write_file(join(own, "HEAD"), commit + "\n")
+        git(target, "-c", "core.fsmonitor=false", "read-tree", commit, check=False)
 
 
 # A rebase changes a commit's hash, but not its author, its time of writing or its subject.
@@ -1895,6 +2196,11 @@ class _Manager(Record):
     install: str = ""  # installs what is locked
     add: str = ""  # adds a tool that is not
     fresh_installs: Mapping[str, str] = {}  # on a new machine: by the file that a folder has
+    manifest: str = ""  # globs for the files that its lock file must agree with
+    lock_check: str = ""  # fails if they disagree, without the network
+    lock_sign: str = ""  # text that its lock file must hold for that check to work
+    check_writes: bool = False  # that check rewrites the lock file, so it runs in a copy
+    relock: str = ""  # makes them agree, where `install` does not
     install_record: str = ""  # the file in node_modules that each install rewrites
     prints_environment: str = ""  # the command that prints its virtual environment's folder
     copy_env: Mapping[str, str] = {}  # keeps it from installing into shared dependencies
@@ -1910,6 +2216,9 @@ MANAGERS = (
         lock="pnpm-lock.yaml",
         install="pnpm install",
         fresh_installs={"pnpm-lock.yaml": "corepack enable && pnpm install --frozen-lockfile"},
+        manifest="package.json,pnpm-workspace.yaml",
+        lock_check="pnpm install --frozen-lockfile --lockfile-only --offline --ignore-scripts",
+        check_writes=True,
         install_record=".modules.yaml",
         copy_env={"pnpm_config_verify_deps_before_run": "false"},
     ),
@@ -1920,6 +2229,10 @@ MANAGERS = (
         lock="yarn.lock",
         install="yarn install",
         fresh_installs={"yarn.lock": "corepack enable && yarn install"},
+        manifest="package.json",
+        # Its exit code is also about node_modules, so only its words tell.
+        lock_check="yarn -v >/dev/null && ! yarn check --integrity --offline 2>&1 | grep Lockfile",
+        lock_sign="# yarn lockfile v1",
         install_record=".yarn-integrity,.yarn-state.yml",
     ),
     _Manager(
@@ -1929,6 +2242,8 @@ MANAGERS = (
         lock="bun.lock*",
         install="bun install",
         fresh_installs={"bun.lock": "npm install -g bun && bun install --frozen-lockfile"},
+        manifest="package.json",
+        lock_check="bun install --frozen-lockfile --dry-run --offline --ignore-scripts",
     ),
     _Manager(
         "npm",
@@ -1941,6 +2256,9 @@ MANAGERS = (
             "package-lock.json": "npm ci",
             "package.json": "npm install --no-package-lock",
         },
+        manifest="package.json",
+        # `npm ci --dry-run` would rewrite a file in node_modules.
+        lock_check="npm ls --package-lock-only --all --offline >/dev/null",
         install_record=".package-lock.json",
     ),
     _Manager(
@@ -1952,6 +2270,8 @@ MANAGERS = (
         install="uv sync",
         add="uv add --dev",
         fresh_installs={"uv.lock": "pipx install uv && uv sync --all-extras"},
+        manifest="pyproject.toml",
+        lock_check="uv lock --check --offline",
         copy_env={"UV_NO_SYNC": "1"},
     ),
     _Manager(
@@ -1963,6 +2283,9 @@ MANAGERS = (
         install="poetry install",
         add="poetry add --group dev",
         fresh_installs={"poetry.lock": "pipx install poetry && poetry install"},
+        manifest="pyproject.toml",
+        lock_check="poetry check --lock",
+        relock="poetry lock",
         prints_environment="poetry env info -p",
     ),
     _Manager(
@@ -1980,7 +2303,25 @@ MANAGERS = (
     _Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
     _Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
     _Manager("hatch", "py", launcher="hatch run"),
-    _Manager("bundle", "rb", launcher="bundle (?:exec|run)", lock="Gemfile.lock"),
+    _Manager(
+        "bundle",
+        "rb",
+        launcher="bundle (?:exec|run)",
+        lock="Gemfile.lock",
+        install="bundle install",
+        manifest="Gemfile",
+        lock_check="BUNDLE_FROZEN=true bundle check --dry-run",
+    ),
+    _Manager(
+        "composer",
+        "php",
+        launcher="",
+        lock="composer.lock",
+        install="composer install",
+        manifest="composer.json",
+        lock_check="composer validate --no-check-all --no-check-publish --check-lock --no-plugins",
+        relock="composer update --lock",
+    ),
 )
 MANAGER_NAMED = {manager.program: manager for manager in MANAGERS}
 NPX = r"\bnpx +(?:--no|--no-install) +(?:-- +)?([\w@./-]+)"  # npx --no -- tsc
@@ -2069,7 +2410,7 @@ def js_scripts(root: str, folder: str) -> dict[str, str]:
     return {name: str(value_at(scripts, name)) for name in as_list(scripts)}
 
 
-def _js_dependencies(package: Mapping[str, Any]) -> set[str]:
+def js_dependencies(package: Mapping[str, Any]) -> set[str]:
     lists = (names for key, names in package.items() if key.lower().endswith("dependencies"))
     return {str(name) for names in lists for name in as_list(names)}
 
@@ -2110,7 +2451,7 @@ def _dependent_packages(tree: Tree, now: Snapshot, changed: Iterable[str]) -> se
         return packages
     users: dict[str, list[str]] = {}
     for folder in packages:
-        for name in _js_dependencies(package_json(tree.root, folder)):
+        for name in js_dependencies(package_json(tree.root, folder)):
             users.setdefault(name, []).append(folder)
 
     def users_of(folder: str) -> list[str]:
@@ -2130,6 +2471,57 @@ def _js_script_env(folder: str) -> dict[str, str]:
     if any(b"# yarn lockfile v1" in lock[:200] for lock in locks):
         env["YARN_WRAP_OUTPUT"] = "false"
     return env
+
+
+# --- The environments of pre-commit ---
+
+HOOKS_CONFIG = ".pre-commit-config.yaml"
+HOOK_ENVIRONMENT = "{pre-commit}"  # in a command: the folder in which pre-commit has the program
+
+
+def hooks_in_config(config: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each hook of a pre-commit config, after the entry of its repository."""
+    for repository in map(as_dict, as_list(value_at(config, "repos"))):
+        yield from ((repository, as_dict(hook)) for hook in as_list(repository.get("hooks")))
+
+
+def hook_checkout(repository: Mapping[str, Any], hook: Mapping[str, Any]) -> str:
+    """Where pre-commit has installed a hook, or "". Its index is only read."""
+    import sqlite3
+    from contextlib import closing
+
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    index = join(os.environ.get("PRE_COMMIT_HOME") or join(cache_home, "pre-commit"), "db.db")
+    extras = ",".join(map(str, as_list(hook.get("additional_dependencies"))))
+    key = f"{repository.get('repo')}:{extras}".rstrip(":"), str(repository.get("rev", "1"))
+    if not isfile(index):
+        return ""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(index)) as database:
+        for (path,) in database.execute("SELECT path FROM repos WHERE repo = ? AND ref = ?", key):
+            return str(path)
+    return ""
+
+
+def hook_program(checkout: str, name: str) -> str:
+    paths = (join(checkout, one, "bin", name) for one in names_in(checkout) if "_env-" in one)
+    return next(filter(isfile, paths), "")
+
+
+def with_hook_programs(command: str, folder: str) -> str:
+    """A command with the installed program in place of each {pre-commit}/NAME."""
+
+    def installed(match: re.Match[str]) -> str:
+        text = next(
+            filter(None, (read_text(up, HOOKS_CONFIG) for up in path_and_parents(folder))), ""
+        )
+        with suppress(ValueError):
+            for repository, hook in hooks_in_config(parse_yaml(text)):
+                is_its = str(hook.get("id")).startswith(match[1])
+                if program := is_its and hook_program(hook_checkout(repository, hook), match[1]):
+                    return shlex.quote(program)
+        raise Unavailable(f"{match[1]} is not installed (`pre-commit install-hooks` brings it)")
+
+    return re.sub(re.escape(HOOK_ENVIRONMENT) + r"/([\w.-]+)", installed, command)
 
 
 # --- Languages ---
@@ -2491,13 +2883,21 @@ _RUBY = Language(
     nests=False,
     manifests="Gemfile,*.gemspec," + _lock_files("rb"),
 )
+PHP = Language(
+    "php",
+    (".php",),
+    tests="*Test.php",
+    markers="/composer.json",
+    nests=False,
+    manifests="composer.json," + _lock_files("php"),
+)
 SHELL = Language(
     "sh",
     (".sh", ".bash", ".bats"),
     tests="*.bats,*test*.sh",
     syntax=Syntax(comment=r"(?<![^\s;])#[^\n]*", string=f"{DOUBLE}|'[^'\n]*'"),
 )
-LANGUAGES = {one.name: one for one in (JS, PYTHON, _GO, _RUST, _JVM, _SWIFT, _RUBY, SHELL)}
+LANGUAGES = {one.name: one for one in (JS, PYTHON, _GO, _RUST, _JVM, _SWIFT, _RUBY, PHP, SHELL)}
 
 
 def language_of(path: str) -> Language | None:
@@ -2506,7 +2906,7 @@ def language_of(path: str) -> Language | None:
 
 # --- Kinds of file ---
 
-# How tests are named in a language that has no row: cart_test.exs, CartTest.php, cart.t
+# How tests are named in a language that has no row: cart_test.exs, CartTests.cs, cart.t
 _OTHER_TESTS = r"(^|[/_.-])(?i:tests?|spec)[_.-][^/]*$|[a-z](Test|Spec)s?\.\w+$|\.t$"
 # What may only serve other tests: spec_helper.rb, test-utils.js, support/db.js
 TEST_HELPER = (
@@ -2621,7 +3021,7 @@ def line_at(text: str, place: int) -> str:
 
 # The kinds of problem: a diagnostic, a failing test, the summary of some failing tests, a coverage
 # floor that was missed, and an exception that ended the tool.
-_ERROR, _TEST, SUITE, FLOOR, _CRASH = "error", "test", "suite", "floor", "crash"
+ERROR, TEST, SUITE, FLOOR, CRASH = "error", "test", "suite", "floor", "crash"
 
 
 class Problem(Record):
@@ -2631,13 +3031,13 @@ class Problem(Record):
     line: int
     message: str
     text: str  # as the tool printed it
-    kind: str = _ERROR
+    kind: str = ERROR
     title: str = ""  # the words that name a test, where they are more than the first line
 
     @property
     def is_test(self) -> bool:
         """Whether a test run reported it, as opposed to a compiler or a linter."""
-        return self.kind != _ERROR
+        return self.kind != ERROR
 
     @property
     def heading(self) -> str:
@@ -2731,7 +3131,11 @@ def split_by_age(
 # --- What a row says of a tool ---
 
 # What a tool checks.
-TESTS, TYPES, LINT, BUILD, BROWSER = "tests", "types", "lint", "build", "browser"
+TESTS, TYPES, LINT, FORMAT_CHECK = "tests", "types", "lint", "format"
+BUILD, BROWSER, LOCK, DRIFT = "build", "browser", "lockfile", "migrations"
+PREPARE = "prepare"  # it checks nothing, but makes what other checks need
+# What a build or a second suite depends on.
+SOURCE_GLOBS = "*,!/*.md,!/LICENSE*,!.*,!.*/**"
 _PLACE = r"(?P<path>[^\s:][^:\n]{0,500}?)"
 _MORE = r"(?P<more>(?:\n[ \xa0\t]{2,}(?![^\n]*:\d+:\d+ - )\S.*)*)"  # the indented lines that follow
 
@@ -2755,10 +3159,34 @@ class Draft(Record):
     folder: str = ""
     note: str = ""
     is_guess: bool = False  # the project only depends on the tool, and no script or config names it
+    name: str = ""
+    kind: str = ""  # where its tool's row does not say
+    slow: bool = False
+    copy: bool = False
 
     @property
     def columns(self) -> tuple[str, str, str, str]:
-        return self.globs, self.folder or ".", self.mode, self.command
+        switches = {"compare": self.kind == PREPARE, "slow": self.slow, "copy": self.copy}
+        options = [f"name={self.name}"] if self.name else []
+        options += [f"{switch}=yes" for switch, is_on in switches.items() if is_on]
+        return self.globs, self.folder or ".", " ".join([self.mode, *options]), self.command
+
+
+class Usage(Record):
+    """One call of a tool in a project's CI or scripts, without the options that its row drops."""
+
+    project: Folder
+    tool: Tool
+    program: str  # the words with which we start it
+    args: Sequence[str]  # the words after those, with their quotes
+    whole: bool = False  # it is a second suite, which may reach the code without importing it
+
+    def command(self, args: Iterable[str] | None = None, adds: str | None = None) -> str:
+        """Its command with the row's own options, which go before any `--`."""
+        words = list(self.args if args is None else args)
+        at = words.index("--") if "--" in words else len(words)
+        added = self.tool.adds if adds is None else adds
+        return " ".join(filter(None, [self.program, *words[:at], added, *words[at:]]))
 
 
 class _Failure(Record):
@@ -2770,7 +3198,7 @@ class _Failure(Record):
     file_above: str = ""  # an earlier line that has the group `path`
     frame: str = ""  # a stack frame with `path` and `line`; the outermost in the project counts
     noise: str = ""  # what else differs between two runs
-    kind: str = _TEST
+    kind: str = TEST
 
 
 class Tool(Record):
@@ -2786,6 +3214,19 @@ class Tool(Record):
     mention: str = ""  # a pattern for a script's call of it as a check, where a name won't do
     package: str = ""  # what pip installs for it
     fresh_install: str = ""  # what a new machine runs for it, where a folder has its config
+
+    hooks: tuple[str, ...] = ()  # the ids of its pre-commit hooks
+    actions: Mapping[str, str] = {}  # each GitHub action that runs it, and the command that it runs
+
+    # How a project's own call of it becomes a line.
+    reads: str = "*"  # a glob for the files that it checks
+    mode: str = "filter"
+    drops: str = ""  # a pattern for the options that rewrite, watch, cache or change its output
+    adds: str = ""  # options that make it only check, and print what we can read
+    rewrites: str = ""  # a pattern for its calls that rewrite files, and don't check them
+    mend: tuple[str, str] | None = None  # a pattern and its replacement, to get such a call back
+    builds_apart: bool = False  # CI runs it in a build folder, for which our own stands in
+    adopt: Callable[[Usage], Iterable[Draft]] | None = None  # where these are not enough
 
     # How it is called.
     flags: tuple[str, ...] = ()  # added unless the command has them
@@ -2817,6 +3258,7 @@ class Tool(Record):
     obstacle: Callable[[str, str], str] | None = None  # why a browser run could not take place
     none_ran: str = ""  # no test passed,
     some_ran: str = ""  # unless this is there too
+    count_passed: Callable[[str], int] | None = None  # where a failed run does not say it outright
     none_ran_codes: tuple[int, ...] = (0, 5)  # the exit codes that go with `none_ran`
     no_tests_code: int | None = None  # an exit code that says so by itself
     exits_with_count: bool = False  # its exit code is the number of failures
@@ -2833,19 +3275,81 @@ def _named_like(globs: str) -> Callable[[Site, Iterable[str]], Iterable[str]]:
     return lambda site, sources: (path for path in sources if is_among(globs, path))
 
 
+VERB = "check|ci|format|lint|run"
+# Options that are followed by a path, which is then not something to check.
+_PATH_OPTION = (
+    r"-c|-p|--(?:\S*(?:config|ignore|exclude|dir|path|file|project|plugin)\S*|cov|deselect)"
+)
+
+
+def unquoted(word: str) -> str:
+    with suppress(ValueError):
+        return " ".join(shlex.split(word))
+    return word
+
+
+def _without_paths(usage: Usage) -> tuple[list[str], list[str]]:
+    """A call's verb and options, and apart from them the files, folders and globs that it names."""
+    options, paths = [], []
+    for before, word in zip(["", *usage.args], usage.args):
+        text = unquoted(word)
+        is_verb = not before and re.fullmatch(VERB, text)
+        takes_value = re.fullmatch(_PATH_OPTION, before) and not re.search(
+            "unknown|force-|no-", before
+        )
+        is_path = re.search(r"[*{]", text) or exists(join(usage.project.path, text))
+        if is_path and not (is_verb or takes_value or text.startswith("-")):
+            paths.append(text)
+        else:
+            options.append(word)
+    return options, paths
+
+
+def _globs_within(usage: Usage, paths: Sequence[str], reads: str) -> str:
+    """Globs for the files that a tool reads among some paths, which are from its folder."""
+    project, globs, folders = usage.project, [], []
+    for path in paths:
+        sign = "!" if path.startswith("!") else ""
+        place = os.path.normpath(join(project.folder, path.removeprefix("!")))
+        place = re.sub(r"[+@]\(([\w|]+)\)", lambda one: "{" + one[1].replace("|", ",") + "}", place)
+        if place == (project.folder or ".") or re.search(r"[|(\s]|^\.\.", place):
+            globs.append(reads)
+        elif isdir(join(project.root, place)) and not sign:
+            folders.append(place)
+        else:
+            globs.append(sign + (place if "/" in place else "/" + place))
+    if folders:
+        globs.append(f"{'{' + ','.join(folders) + '}' if folders[1:] else folders[0]}/**/{reads}")
+    if reads in globs or all(glob[0] == "!" for glob in globs):
+        globs = [reads, *(glob for glob in globs if glob[0] == "!")]
+    return ",".join(dict.fromkeys(globs))
+
+
+def adopt_by_row(usage: Usage) -> Iterator[Draft]:
+    """A tool that takes files gets the changed ones, and the paths that it had become globs."""
+    tool = usage.tool
+    if tool.mode != "files":
+        yield Draft(tool.reads, tool.mode, usage.command())
+        return
+    options, paths = _without_paths(usage)
+    yield Draft(_globs_within(usage, paths, tool.reads), "files", usage.command(options))
+
+
 # --- JavaScript tools ---
 
 JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
 TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
+_JS_SOURCES = "*.{js,jsx,mjs,cjs,ts,tsx,mts,cts,vue,svelte,astro}"
+_CACHE_OPTIONS = r"--cache(?:-(?:location|strategy)[ =]\S+)?|--(?:no-)?color"
 
 
 def js_program(project: Folder, tool: str) -> str:
     return f"yarn run -T {tool}" if project.above(".pnp.cjs") else f"npx --no -- {tool}"
 
 
-def _js_uses(project: Folder, package: str) -> bool:
+def js_uses(project: Folder, package: str) -> bool:
     return any(
-        package in _js_dependencies(package_json(project.root, folder))
+        package in js_dependencies(package_json(project.root, folder))
         for folder in path_and_parents(project.folder)
     )
 
@@ -2906,14 +3410,32 @@ def _tsc_calls(call: Call, site: Site) -> list[Call]:
     return calls
 
 
+def _typed_globs(project: Folder, with_vue: bool) -> str:
+    globs = f"{TS_GLOBS},*.json" + (",*.vue" if with_vue else "")
+    takes_js = re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/[jt]sconfig*.json"))
+    return f"{globs},{JS_GLOBS}" if takes_js or project.find("/jsconfig.json") else globs
+
+
 def _propose_tsc(project: Folder) -> Iterator[Draft]:
-    tool = "vue-tsc" if _js_uses(project, "vue-tsc") else "tsc"
-    installed = _js_uses(project, "typescript") or node_program(project.path, "tsc")
-    if project.find("/tsconfig.json") and installed:
-        globs = f"{TS_GLOBS},*.json" + (",*.vue" if tool == "vue-tsc" else "")
-        if re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/tsconfig*.json")):
-            globs += f",{JS_GLOBS}"
-        yield Draft(globs, "filter", f"{js_program(project, tool)} --noEmit --pretty false -p .")
+    tool = "vue-tsc" if js_uses(project, "vue-tsc") else "tsc"
+    installed = js_uses(project, "typescript") or node_program(project.path, "tsc")
+    if project.find("/tsconfig.json") and installed and not js_uses(project, "svelte-check"):
+        command = f"{js_program(project, tool)} --noEmit --pretty false -p ."
+        yield Draft(_typed_globs(project, tool == "vue-tsc"), "filter", command)
+
+
+def _adopt_tsc(usage: Usage) -> Iterator[Draft]:
+    """Any call becomes one that only checks. `tsc_calls` builds references where it must."""
+    text = " ".join(usage.args)
+    built = re.search(r"(?:^| )(?:-b|--build)(?: ([^-\s]\S*))?", text)
+    if built:
+        text = f"-p {built[1]}" if built[1] else ""
+    has_files = not re.search(r"(?:^| )(?:-p|--project)\b", text) and re.search(r"\.tsx?\b", text)
+    project = "" if has_files or re.search(r"(?:^| )(?:-p|--project)\b", text) else "-p ."
+    if re.search(r'"emitDeclarationOnly"\s*:\s*true', usage.project.text("/tsconfig*.json")):
+        project += " --emitDeclarationOnly false" if "emitDeclarationOnly" not in text else ""
+    command = " ".join([usage.program, "--noEmit --pretty false", *text.split(), *project.split()])
+    yield Draft(_typed_globs(usage.project, "vue-tsc" in usage.program), "filter", command)
 
 
 def root_types_cover(project: Folder) -> tuple[bool, bool]:
@@ -2925,11 +3447,14 @@ def root_types_cover(project: Folder) -> tuple[bool, bool]:
 
 
 _TSC = Tool(
-    ("tsc", "vue-tsc"),
+    ("tsc", "vue-tsc", "tsgo"),
     (TYPES,),
     JS,
     propose=_propose_tsc,
     mention="tsc",
+    drops=r"--(?:noEmit|pretty|incremental)(?: true| false)?|--emitDeclarationOnly(?! false)(?: true)?"
+    r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
+    adopt=_adopt_tsc,
     calls=_tsc_calls,
     errors=(
         # src/a.ts(1,14): error TS2322: Type 'string' is not assignable
@@ -2944,7 +3469,7 @@ _TSC = Tool(
 
 
 def _lintable_globs(project: Folder) -> str:
-    components = (f"*.{name}" for name in ("vue", "svelte") if _js_uses(project, name))
+    components = (f"*.{name}" for name in ("vue", "svelte") if js_uses(project, name))
     return ",".join([JS_GLOBS, TS_GLOBS, *components])
 
 
@@ -2958,8 +3483,24 @@ def _propose_eslint(project: Folder) -> Iterator[Draft]:
     if project.find("/eslint.config.*"):
         strict = " --max-warnings 0" if _scripts_say(project, "--max-warnings[ =]0") else ""
         yield Draft(globs, "files", f"{eslint} --no-warn-ignored{strict}")
-    elif old_config and _js_uses(project, "eslint"):
-        yield Draft(globs if _js_uses(project, "typescript") else JS_GLOBS, "files", eslint)
+    elif old_config and js_uses(project, "eslint"):
+        yield Draft(globs if js_uses(project, "typescript") else JS_GLOBS, "files", eslint)
+
+
+def _adopt_eslint(usage: Usage) -> Iterator[Draft]:
+    """A flat config says which files it is for, so it is given all that it may be for."""
+    project, (options, paths) = usage.project, _without_paths(usage)
+    configs = (project.above(f"eslint.config.{end}") for end in ("js", "mjs", "cjs", "ts", "mts"))
+    if flat := next(filter(None, configs), ""):
+        reads_prose = re.search(
+            "(?i)/json|jsonc|markdown|ya?ml|antfu", read_text(project.path, flat)
+        )
+        reads = _JS_SOURCES.replace("}", ",json,md,yml,yaml}") if reads_prose else _JS_SOURCES
+        adds = "" if "--no-warn-ignored" in options else "--no-warn-ignored"
+        yield Draft(_globs_within(usage, paths, reads), "files", usage.command(options, adds))
+    else:
+        # An old ESLint reads any file that it is given, also one that its settings leave out.
+        yield Draft(_JS_SOURCES, "filter", usage.command())
 
 
 _ESLINT = Tool(
@@ -2968,6 +3509,11 @@ _ESLINT = Tool(
     JS,
     configs="eslint.config.*,.eslintrc*,.eslintignore",
     propose=_propose_eslint,
+    hooks=("eslint",),
+    reads=_JS_SOURCES,
+    mode="files",
+    drops=rf"--fix(?:-dry-run)?|{_CACHE_OPTIONS}|(?:-f|--format|--fix-type|-o|--output-file)[ =]\S+",
+    adopt=_adopt_eslint,
     # `  1:7  error  'a' is not defined  no-undef`, below the file's name
     errors=(r"^ +(?P<line>\d+):\d+ +(?P<level>error|warning) +(?P<message>.*)",),
 )
@@ -2985,6 +3531,14 @@ _BIOME = Tool(
     JS,
     configs="biome.json,biome.jsonc",
     propose=_propose_biome,
+    hooks=("biome-check", "biome-ci", "biome-lint", "biome-format"),
+    reads="*.{js,jsx,mjs,cjs,ts,tsx,mts,cts,vue,svelte,astro,json,jsonc,css,graphql}",
+    mode="files",
+    drops=r"--(?:write|fix|apply(?:-unsafe)?|unsafe|staged|changed|no-errors-on-unmatched)"
+    r"|--(?:reporter|colors|max-diagnostics)[ =]\S+",
+    adds="--reporter=github --no-errors-on-unmatched",
+    rewrites="--(?:write|fix|apply)",
+    mend=(r"\b(?:ci|(check|lint|format))\b(.*) --reporter=github", r"check --write\2"),
     errors=(
         # ::error title=lint/style/useConst,file=a.js,line=1,endLine=1::Use const
         r"^::(?P<level>error|warning) (?P<more>title=[^,]*),file=(?P<path>.*?),line=(?P<line>\d+)"
@@ -2997,13 +3551,139 @@ _BIOME = Tool(
 
 
 def _propose_oxlint(project: Folder) -> Iterator[Draft]:
-    if "oxlint" in _js_dependencies(package_json(project.root, project.folder)):
+    if "oxlint" in js_dependencies(package_json(project.root, project.folder)):
         strict = " --deny-warnings" if _scripts_say(project, "--deny-warnings") else ""
         command = f"{js_program(project, 'oxlint')} -f unix --no-error-on-unmatched-pattern{strict}"
         yield Draft(_lintable_globs(project), "files", command)
 
 
-_OXLINT = Tool(("oxlint",), (LINT,), JS, ".oxlintrc.json,oxlint.config.*", propose=_propose_oxlint)
+_OXLINT = Tool(
+    ("oxlint",),
+    (LINT,),
+    JS,
+    configs=".oxlintrc.json,oxlint.config.*",
+    propose=_propose_oxlint,
+    hooks=("oxlint",),
+    reads=_JS_SOURCES,
+    mode="files",
+    drops=r"--fix\S*|(?:-f|--format)[ =]\S+|--no-error-on-unmatched-pattern",
+    adds="-f unix --no-error-on-unmatched-pattern",
+)
+_XO = Tool(
+    ("xo",),
+    (LINT,),
+    JS,
+    configs="xo.config.*,.xo-config*",
+    reads="*.{js,jsx,mjs,cjs,ts,tsx,mts,cts}",
+    mode="files",
+    drops=r"--fix|--reporter[ =]\S+",
+    # `  ✖  1:14  Missing semicolon.  semi`, below the file's name
+    errors=(r"^  (?P<level>[✖⚠]) +(?P<line>\d+):\d+ +(?P<message>.*)",),
+)
+
+
+def _propose_prettier(project: Folder) -> Iterator[Draft]:
+    in_manifest = "prettier" in package_json(project.root, project.folder)
+    if (in_manifest or project.find("/.prettierrc*,/prettier.config.*")) and js_uses(
+        project, "prettier"
+    ):
+        yield Draft("*", "files", f"{js_program(project, 'prettier')} {_PRETTIER.adds}")
+
+
+_PRETTIER = Tool(
+    ("prettier",),
+    (FORMAT_CHECK,),
+    JS,
+    configs=".prettierrc*,prettier.config.*,.prettierignore",
+    propose=_propose_prettier,
+    mention=r"prettier(?=.* (?:--check|-c|-l|--list-different)\b)",
+    hooks=("prettier",),
+    mode="files",
+    drops=rf"--(?:write|check|list-different|ignore-unknown|no-error-on-unmatched-pattern)|-[wclu]"
+    rf"|{_CACHE_OPTIONS}|--log-?level[ =]\S+",
+    adds="--check --ignore-unknown --no-error-on-unmatched-pattern",
+    rewrites=r"^(?!.* (?:--check|-c|-l|--list-different)\b)",
+    mend=("--check", "--write"),
+    errors=(r"^\[(?:warn|error)\] (?P<path>[^\n:]+?)(?:: (?P<message>SyntaxError.*))?$",),
+)
+
+
+def _propose_svelte_check(project: Folder) -> Iterator[Draft]:
+    if "svelte-check" in js_dependencies(package_json(project.root, project.folder)):
+        command = f"{js_program(project, 'svelte-check')} {_SVELTE_CHECK.adds}"
+        yield Draft(_SVELTE_CHECK.reads, "filter", command)
+
+
+_SVELTE_CHECK = Tool(
+    ("svelte-check",),
+    (TYPES,),
+    JS,
+    configs="svelte.config.*",
+    propose=_propose_svelte_check,
+    reads="*.{svelte,ts,js,json}",
+    drops=r"--output[ =]\S+",
+    adds="--output machine",
+    # 1798356560199 ERROR "A.svelte" 2:5 "Type 'string' is not assignable"
+    errors=(r'^\d+ (?P<level>ERROR|WARNING) "(?P<path>.*?)" (?P<line>\d+):\d+ (?P<message>.*)',),
+)
+
+
+def _propose_generator(package: str, command: str, reads: str, project: Folder) -> Iterator[Draft]:
+    if package in js_dependencies(package_json(project.root, project.folder)):
+        yield Draft(reads, "command", js_program(project, command), kind=PREPARE)
+
+
+def _generator(package: str, command: str, reads: str = _JS_SOURCES) -> Tool:
+    """The row of a command that writes types, in every project that depends on its package."""
+    propose = partial(_propose_generator, package, command, reads)
+    return Tool((command,), (PREPARE,), JS, propose=propose, reads=reads, mode="command")
+
+
+def _propose_next_types(project: Folder) -> Iterator[Draft]:
+    """`next typegen` came with 15.5. It leaves the types of deleted routes, so those go first."""
+    own = package_json(project.root, project.folder)
+    homes = (
+        join(above, "node_modules/next/package.json") for above in path_and_parents(project.path)
+    )
+    installed = next((read_json(path).get("version") for path in homes if isfile(path)), None)
+    version = re.findall(r"\d+", str(installed or value_at(own, "dependencies", "next")))
+    if "next" in js_dependencies(own) and [*map(int, version[:2])] >= [15, 5]:
+        yield Draft(_JS_SOURCES, "command", js_program(project, "next typegen"), kind=PREPARE)
+
+
+@contextmanager
+def _fresh_route_types(site: Site) -> Iterator[dict[str, str]]:
+    """Next leaves the types that it made for a route when the route is deleted."""
+    for folder in (".next/types", ".next/dev/types"):
+        for name in walk_files(join(site.path, folder), ()):
+            path = join(site.path, folder, name)
+            routes = re.findall(r"""import\(['"](\.\./[^'"]+)\.js['"]\)""", read_text(path))
+            stems = (os.path.normpath(join(dirname(path), route)) for route in routes)
+            if any(
+                not any(isfile(stem + end) for end in (*JS.endings, ".mdx", ".md"))
+                for stem in stems
+            ):
+                remove_path(path)
+    yield {}
+
+
+def _propose_prisma_client(project: Folder) -> Iterator[Draft]:
+    if project.find("/prisma/**/*.prisma,/*.prisma"):
+        yield from _propose_generator("prisma", "prisma generate", "*.prisma", project)
+
+
+GENERATORS = (
+    _generator("next", "next typegen")._replace(
+        propose=_propose_next_types,
+        prepare=_fresh_route_types,
+        env={"NEXT_TELEMETRY_DISABLED": "1"},
+    ),
+    _generator("@sveltejs/kit", "svelte-kit sync"),
+    _generator("@react-router/dev", "react-router typegen"),
+    _generator("astro", "astro sync"),
+    _generator("nuxt", "nuxt prepare")._replace(names=("nuxt prepare", "nuxi prepare")),
+    _generator("prisma", "prisma generate", "*.prisma")._replace(propose=_propose_prisma_client),
+)
 
 
 def _test_script_steps(project: Folder) -> list[str]:
@@ -3019,7 +3699,7 @@ def _propose_related_tests(tool: str, words: str, project: Folder) -> Iterator[D
     call = rf"(^|[ /]){tool}(\.js)?( |$)"
     step = next((step for step in _test_script_steps(project) if re.search(call, step)), "")
     is_named = bool(step or project.find(f"/{tool}.config.*"))
-    if not is_named and tool not in _js_dependencies(package_json(project.root, project.folder)):
+    if not is_named and tool not in js_dependencies(package_json(project.root, project.folder)):
         return
     env = "".join(re.findall(r"(?<![\w-])[A-Z_]+=(?:'[^']*'|\"[^\"]*\"|\S+) ", step))
     if "vm-modules" in step and "vm-modules" not in env:
@@ -3050,12 +3730,42 @@ def _has_own_test_names(site: Site, sources: Collection[str]) -> bool:
     return "{test" in site.command and bool(re.search(setting, _js_runner_settings(site)[1]))
 
 
+# Options about reports, coverage files and slices of a suite.
+_REPORT_OPTIONS = (
+    r"--(?:reporters?|outputFile\S*?|shard|coverage\.reporter|coverageReporters|coverageDirectory)"
+    r"[ =]\S+|--(?:verbose|silent|colors?|ci|watch=false|no-watch|passWithNoTests)"
+)
+
+
+def _adopt_related_tests(related: str, whole: str, usage: Usage) -> Iterator[Draft]:
+    """A runner picks the related tests, unless its call already picks tests by their names."""
+    args = list(usage.args)
+    if not re.search("(?i)threshold", _js_runner_settings_in(usage.project) + " ".join(args)):
+        args = [word for word in args if not re.match(r"--(?:coverage|collectCoverage)\b", word)]
+    filters = [
+        word
+        for before, word in zip(["", *args], args)
+        if not word.startswith("-") and (not before.startswith("-") or "=" in before)
+    ]
+    options = "".join(f" {word}" for word in args)
+    if usage.whole or filters or re.search("--testPathPattern", options):
+        yield Draft("*", "tests", usage.program + whole.format(options))
+    else:
+        yield Draft("*", "files", f"{usage.program}{related.format(options)} --passWithNoTests")
+
+
+def _js_runner_settings_in(project: Folder) -> str:
+    return project.text("/{vite,vitest,jest}.config.*,/package.json")
+
+
 _VITEST = Tool(
     ("vitest",),
     (TESTS,),
     JS,
     configs="vite.config.*,vitest.config.*,vitest.workspace.*",
     propose=partial(_propose_related_tests, "vitest", " related --run{}"),
+    drops=rf"^(?:run|watch)|--run|--watch|-u|--update|{_REPORT_OPTIONS}",
+    adopt=partial(_adopt_related_tests, " related --run{}", " run{}"),
     flags=("--passWithNoTests",),
     flags_after=r"vitest\S*(?: +(?:related|run)\b)?",
     collects=_named_like(JS.tests),
@@ -3082,6 +3792,8 @@ _JEST = Tool(
     JS,
     configs="jest.config.*,babel.config.*,.babelrc*,.swcrc",
     propose=partial(_propose_related_tests, "jest", "{} --findRelatedTests"),
+    drops=rf"--watch(?:All)?(?:=\w+)?|-u|--updateSnapshot|--json|{_REPORT_OPTIONS}",
+    adopt=partial(_adopt_related_tests, "{} --findRelatedTests", "{}"),
     flags=("--passWithNoTests",),
     collects=_named_like(JS.tests),
     loads=_js_setup_files,
@@ -3112,11 +3824,18 @@ def _propose_node_test(project: Folder) -> Iterator[Draft]:
         yield Draft("*", "tests", own + (" {tests}" if own.split()[-1].startswith("--") else ""))
 
 
+def _adopt_node_test(usage: Usage) -> Iterator[Draft]:
+    names_no_file = usage.args[-1].startswith("--") and not usage.whole
+    yield Draft("*", "tests", usage.command(adds="{tests}" if names_no_file else ""))
+
+
 _NODE_TEST = Tool(
     ("node --test",),
     (TESTS,),
     JS,
     propose=_propose_node_test,
+    drops=r"--test-(?:reporter(?:-destination)?|shard)[ =]\S+|--watch",
+    adopt=_adopt_node_test,
     flags=("--test-reporter=spec",),
     flags_after="--test(?!-)",
     collects=_named_like(JS.tests + ",!*.{cy,test-d}.*"),
@@ -3146,6 +3865,8 @@ _MOCHA = Tool(
     JS,
     configs=".mocharc*",
     propose=partial(_propose_test_script, "mocha"),
+    mode="tests",
+    drops=r"(?:-R|--reporter|--reporter-options?)[ =]\S+|--bail|-b|--watch",
     failures=(
         # `  2) cart`, and then `       adds:`
         _Failure(
@@ -3154,7 +3875,7 @@ _MOCHA = Tool(
             after=r"  \d+ failing$",
             frame=_NODE_FRAME,
         ),
-        _Failure(r" Exception during run: .*", end=r" +at ", kind=_CRASH),
+        _Failure(r" Exception during run: .*", end=r" +at ", kind=CRASH),
     ),
     stopped_early=r'^ Exception during run: |"before (?:all|each)" hook',
     none_ran=r"^ +0 passing",
@@ -3170,6 +3891,8 @@ _AVA = Tool(
     JS,
     configs="ava.config.*",
     propose=partial(_propose_test_script, "ava"),
+    mode="tests",
+    drops="--tap|-u|--update-snapshots|--fail-fast|--watch",
     failures=(
         # `  cart › adds`, below a rule or three empty lines
         _Failure(
@@ -3183,9 +3906,9 @@ _AVA = Tool(
             r"  (?:Uncaught exception|Unhandled rejection) in (?P<path>.*)",
             end=r"  [✘✔─]",
             noise=_AVA_NOISE,
-            kind=_CRASH,
+            kind=CRASH,
         ),
-        _Failure(r"  ✘ (?:No tests found|Timed out|Couldn.t find|\S+ exited).*", "", kind=_CRASH),
+        _Failure(r"  ✘ (?:No tests found|Timed out|Couldn.t find|\S+ exited).*", "", kind=CRASH),
     ),
     stopped_early=r"^  ✘ (?:Timed out|Couldn.t find|\S+ exited|.*before(?:Each)? hook)|fail-fast",
     none_ran=r"^  \d+ tests? (?:skipped|todo)",
@@ -3197,6 +3920,8 @@ _TAP = Tool(
     JS,
     configs=".taprc",
     propose=partial(_propose_test_script, "tap"),
+    mode="tests",
+    drops=r"(?:-R|--reporter)[ =]?\S+|--snapshot",
     mention=r"(?<![\w-] )tap",
     failures=(
         # `not ok 2 - adds # time=4ms`, and a block of YAML
@@ -3206,7 +3931,7 @@ _TAP = Tool(
             frame=r"fileName: (?P<path>.*)\n +lineNumber: (?P<line>\d+)",
             noise=r"^( *)(?:at|source|stack|args|env|cwd):.*(?:\n\1 .*)*| # time=\S+",
         ),
-        _Failure(r"\w*Error\b.*(?=(?:\n.*){1,60}\nNode\.js v)", end=r" +at ", kind=_CRASH),
+        _Failure(r"\w*Error\b.*(?=(?:\n.*){1,60}\nNode\.js v)", end=r" +at ", kind=CRASH),
     ),
     stopped_early=r"^Node\.js v|^ *Bail out!",
     none_ran=r"^# \{ total: \d+, pass: 0(?:, (?:skip|todo): \d+)* \}",
@@ -3218,10 +3943,62 @@ _UVU = Tool(
     (TESTS,),
     JS,
     propose=partial(_propose_test_script, "uvu"),
+    mode="tests",
     # `   FAIL  cart  "adds"`
     failures=(_Failure(r'   FAIL .*"', end=r"   FAIL |\S| \S|  Total:", frame=_NODE_FRAME),),
     none_ran=r"^  Passed: +0$",
     some_ran=r"^  Passed: +[1-9]",
+)
+
+
+def _propose_bun_test(project: Folder) -> Iterator[Draft]:
+    if "bun:test" in project.text("*.{test,spec}.*,*_{test,spec}.*"):
+        yield Draft("*", "tests", "bun test {tests}")
+
+
+def _adopt_bun_test(usage: Usage) -> Iterator[Draft]:
+    picks_files = usage.whole or any(not word.startswith("-") for word in usage.args[1:])
+    yield Draft("*", "tests", usage.command(adds="" if picks_files else "{tests}"))
+
+
+def _read_bun_test(output: str, root: str, folder: str) -> Iterator[Problem]:
+    """Bun prints a test's error first, and then `(fail) cart > adds [0.17ms]`."""
+    locate, path, start = _path_locator(root, folder), "", 0
+    marks = r"(?m)^(?:(?P<file>\S.*\.\w+):|\((?P<result>\w+)\) (?P<name>.*?)(?: \[[\d.]+m?s\])?)$"
+    tests = re.split(r"(?m)^\d+ tests? (?:failed|skipped):$", output)[0]
+    for mark in re.finditer(marks, tests):
+        body, start = tests[start : mark.start()].strip("\n"), mark.end()
+        path = locate(mark["file"]) or path if mark["file"] else path
+        if mark["result"] == "fail":
+            text = f"(fail) {mark['name']}\n{body}"
+            place = re.search(rf"{re.escape(basename(path))}:(\d+):", body)
+            message = stable_message(re.sub(_TEST_NOISE, "", text), root)
+            yield Problem(path, int(place[1]) if place else 0, message, text, TEST)
+    for crash in re.finditer(r"(?ms)^# Unhandled error between tests\n-+\n(.*?)^-{20,}", tests):
+        message = stable_message(re.sub(_TEST_NOISE, "", crash[1]), root)
+        yield Problem("", 0, message, crash[0], CRASH)
+
+
+def _bun_setup_files(site: Site) -> str:
+    return read_text(site.path, "bunfig.toml")
+
+
+_BUN_TEST = Tool(
+    ("bun test",),
+    (TESTS,),
+    JS,
+    configs="bunfig.toml",
+    propose=_propose_bun_test,
+    drops=r"--watch|-u|--update-snapshots|--bail\S*|--reporter\S*[ =]\S+",
+    adopt=_adopt_bun_test,
+    collects=_named_like("*.{test,spec}.*,*_{test,spec}.*"),
+    loads=_bun_setup_files,
+    everything=(),
+    read_failures=_read_bun_test,
+    stopped_early="^# Unhandled error between tests",
+    none_ran=r"^ 0 pass$|^No tests found!",
+    some_ran=r"^ [1-9]\d* pass$",
+    none_ran_codes=(0, 1),
 )
 
 EVIDENCE = "DONEGUARD_EVIDENCE"
@@ -3299,7 +4076,13 @@ def _playwright_obstacle(command: str, output: str) -> str:
 
 def _propose_playwright(project: Folder) -> Iterator[Draft]:
     if "webServer" in project.text("/playwright.config.*"):
-        yield Draft("*,!*.md,!.*", "e2e", js_program(project, "playwright test"))
+        yield Draft(SOURCE_GLOBS, "e2e", js_program(project, "playwright test"), slow=True)
+
+
+def _adopt_playwright(usage: Usage) -> Iterator[Draft]:
+    if "webServer" not in usage.project.text("playwright*.config.*"):
+        raise Unavailable("it needs a running app, and its config has no webServer")
+    yield Draft(SOURCE_GLOBS, "e2e", usage.command(), slow=True)
 
 
 _PLAYWRIGHT = Tool(
@@ -3309,6 +4092,8 @@ _PLAYWRIGHT = Tool(
     configs="playwright.config.*",
     propose=_propose_playwright,
     mention="playwright test",
+    drops=r"--(?:reporter|shard|output)[ =]\S+|-u|--update-snapshots\S*|--ui|--headed",
+    adopt=_adopt_playwright,
     fresh_install="npx --no -- playwright install --with-deps",
     flags_after="playwright +test",
     lane="browser",
@@ -3344,6 +4129,7 @@ def browser_suggestions(top: Folder) -> Iterator[str]:
 _PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
 _PYTHON_REQUIREMENTS = "/requirements*.txt,/requirements/*,/*-requirements.txt,/setup.py,/Pipfile"
 _PYTHON_GLOBS = "*.py,*.pyi"
+_PYTHON_SOURCES = "*.{py,pyi}"
 
 
 def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
@@ -3388,21 +4174,121 @@ _ARROW_ERROR = (
     r"^(?P<message>\S.*)\n *--> (?P<path>.+?):(?P<line>\d+):\d+(?P<more>(?:\n[ \d]*\|.*)*)"
 )
 _RUFF = Tool(
-    ("ruff",),
+    ("ruff check", "ruff"),
     (LINT,),
     PYTHON,
     configs="ruff.toml,.ruff.toml",
     propose=_propose_ruff,
     package="ruff",
     mention="ruff(?! format)",
+    hooks=("ruff", "ruff-check"),
+    actions={"astral-sh/ruff-action": "ruff check", "chartboost/ruff-action": "ruff check"},
+    reads=_PYTHON_SOURCES,
+    mode="files",
+    drops=r"--(?:(?:no-)?fix(?:-only)?|unsafe-fixes|show-fixes|exit-non-zero-on-fix|diff|watch)"
+    r"|--output-format[ =]\S+|--force-exclude",
+    adds="--no-fix --output-format concise",
     flags=("--no-fix", "--no-fix-only", "--force-exclude"),
     flags_after=r"ruff\S* +check",
     env={"RUFF_NO_CACHE": "true"},
     errors=(_ARROW_ERROR,),
     missing=_python_lacks("ruff"),
 )
-_FLAKE8 = Tool(("flake8",), (LINT,), PYTHON, ".flake8", missing=_python_lacks("flake8"))
-_PYLINT = Tool(("pylint",), (LINT,), PYTHON, "{,.}pylintrc", missing=_python_lacks("pylint"))
+
+
+def _propose_if_configured(section: str, command: str, project: Folder) -> Iterator[Draft]:
+    """A Python tool that checks files, in a project whose settings have its section."""
+    if re.search(rf"(?m)^\[(?:tool[.:])?{section}\]", project.text(f"{_PYTHON_SETTINGS},/.*")):
+        program, _, rest = command.partition(" ")
+        yield Draft(_PYTHON_GLOBS, "files", f"{python_program(project, program)} {rest}".strip())
+
+
+def _adopt_unless_excluding(usage: Usage) -> Iterator[Draft]:
+    """For a tool that reads any file that it is given, also one that its settings exclude."""
+    settings = usage.project.text(f"{_PYTHON_SETTINGS},{usage.tool.configs}")
+    section = rf"(?ms)^\[(?:tool\.)?{usage.tool.names[0]}\](?:(?!^\[).)*?^\s*[\w-]*exclude\s*="
+    if re.search(section, settings) or any("exclude" in word for word in usage.args):
+        paths = "" if _without_paths(usage)[1] else " ."
+        yield Draft(_PYTHON_SOURCES, "filter", usage.command() + paths)
+    else:
+        yield from adopt_by_row(usage)
+
+
+_RUFF_FORMAT = _RUFF._replace(
+    names=("ruff format",),
+    kinds=(FORMAT_CHECK,),
+    propose=partial(_propose_if_configured, r"ruff\.format", "ruff format --check"),
+    mention=r"ruff format(?=.* --(?:check|diff))",
+    hooks=("ruff-format",),
+    actions={},
+    drops=r"--(?:check|diff|exit-non-zero-on-\w+|force-exclude|quiet)|-q|--output-format[ =]\S+",
+    adds="--check",
+    rewrites=r"^(?!.* --(?:check|diff|exit-non-zero))",
+    mend=(" --check", ""),
+    flags=("--force-exclude",),
+    flags_after="",
+    errors=(_ARROW_ERROR, r"^Would reformat: (?P<path>.*)"),
+)
+_BLACK = Tool(
+    ("black",),
+    (FORMAT_CHECK,),
+    PYTHON,
+    propose=partial(_propose_if_configured, "black", "black --check"),
+    package="black",
+    mention=r"black(?=.* --check)",
+    hooks=("black", "black-jupyter"),
+    actions={"psf/black": "black --check ."},
+    reads=_PYTHON_SOURCES,
+    mode="files",
+    drops="--(?:check|diff|color|quiet|verbose)|-[qv]",
+    adds="--check",
+    rewrites=r"^(?!.* --check)",
+    mend=(" --check", ""),
+    adopt=_adopt_unless_excluding,
+    errors=(r"^would reformat (?P<path>.*)",),
+    missing=_python_lacks("black"),
+)
+_ISORT = Tool(
+    ("isort",),
+    (FORMAT_CHECK,),
+    PYTHON,
+    configs=".isort.cfg",
+    package="isort",
+    mention=r"isort(?=.* (?:--check|-c\b))",
+    hooks=("isort",),
+    actions={"isort/isort-action": "isort --check-only ."},
+    reads=_PYTHON_SOURCES,
+    mode="files",
+    drops="--(?:check(?:-only)?|diff|df|color|filter-files|recursive)|-c|-rc",
+    adds="--check-only --filter-files",
+    rewrites=r"^(?!.* (?:--check|-c\b))",
+    mend=(" --check-only", ""),
+    errors=(r"^ERROR: (?P<path>.*?) (?P<message>Imports are incorrectly sorted.*)",),
+    missing=_python_lacks("isort"),
+)
+_FLAKE8 = Tool(
+    ("flake8",),
+    (LINT,),
+    PYTHON,
+    configs=".flake8,setup.cfg,tox.ini",
+    package="flake8",
+    hooks=("flake8",),
+    reads="*.py",
+    mode="files",
+    drops=r"--(?:count|statistics|show-source)|--format[ =]\S+",
+    adopt=_adopt_unless_excluding,
+    missing=_python_lacks("flake8"),
+)
+_PYLINT = Tool(
+    ("pylint",),
+    (LINT,),
+    PYTHON,
+    configs="{,.}pylintrc",
+    package="pylint",
+    reads="*.py",
+    drops=r"(?:-f|--output-format)[ =]\S+",
+    missing=_python_lacks("pylint"),
+)
 
 
 def _propose_mypy(project: Folder) -> Iterator[Draft]:
@@ -3441,6 +4327,8 @@ _MYPY = Tool(
     configs="mypy.ini,.mypy.ini",
     propose=_propose_mypy,
     package="mypy",
+    reads=_PYTHON_SOURCES,
+    drops=r"--(?:pretty|install-types|non-interactive)|--(?:cache-dir|junit-xml|\w+-report)[ =]\S+",
     flags=("--no-pretty",),
     lane="mypy",
     prepare=_fresh_mypy_cache,
@@ -3462,16 +4350,32 @@ def _propose_pyright(project: Folder) -> Iterator[Draft]:
         path = f'PATH={dirname(python)}:"$PATH" ' if "/" in python else ""
         external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
         command = f"{path}{pyright} --verifytypes {public[1]}{external}"
-        yield Draft(f"{_PYTHON_GLOBS},py.typed", "filter name=verifytypes", command)
+        yield Draft(f"{_PYTHON_GLOBS},py.typed", "filter", command, name="verifytypes")
+
+
+def _adopt_pyright(usage: Usage) -> Iterator[Draft]:
+    """It must be told of an environment that is not active, and --verifytypes goes by PATH."""
+    python = python_program(usage.project, "python")
+    if "--verifytypes" in usage.args:
+        path = f'PATH={dirname(python)}:"$PATH" ' if "/" in python else ""
+        yield Draft(_PYTHON_SOURCES, "filter", path + usage.command(), name="verifytypes")
+    else:
+        is_told = "/" not in python or "--pythonpath" in usage.args
+        adds = "" if is_told else f"--pythonpath {python}"
+        yield Draft(_PYTHON_SOURCES, "filter", usage.command(adds=adds))
 
 
 _PYRIGHT = Tool(
-    ("pyright",),
+    ("pyright", "basedpyright"),
     (TYPES,),
     PYTHON,
     configs="pyrightconfig.json",
     propose=_propose_pyright,
     package="pyright",
+    actions={"jakebailey/pyright-action": "pyright"},
+    reads=_PYTHON_SOURCES,
+    drops="--outputjson",
+    adopt=_adopt_pyright,
     # `  /shop/a.py:1:10 - error: Type "str" is not assignable`
     errors=(rf"^  {_PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){_MORE}",),
     missing=_python_lacks("pyright"),
@@ -3507,7 +4411,9 @@ def _pytest_files(site: Site, sources: Iterable[str]) -> list[str]:
     left_out = [glob.replace("*", "**") for glob in left_out]
     closed = _setting_words(text, "norecursedirs") or (".*", "build", "dist", "venv")
     left_out += [f"!**/{name}/**" for name in closed]
-    starts = _setting_words(text, "testpaths") if home == site.folder else []
+    override = re.search(r"""testpaths=(['"]?)(.*?)\1(?: |$)""", site.command)
+    starts = override[2].split() if override else _setting_words(text, "testpaths")
+    starts = starts if home == site.folder else []
     paths = [os.path.normpath(join(home, path)) for path in starts]
     places = tuple(f"/{path}{end}" for path in paths if path != "." for end in ("", "/**"))
     named = (*(_setting_words(text, "python_files") or split_globs(_PYTEST_FILES)), *left_out)
@@ -3556,7 +4462,7 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
         place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
         message = stable_message("\n".join([line, *re.findall(r"(?m)^E .*", body)]), root)
         number = int(place[1]) if place else 0
-        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", _TEST)
+        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST)
 
 
 def _python_browser_tests(project: Folder) -> list[str]:
@@ -3598,16 +4504,41 @@ def _propose_pytest(project: Folder) -> Iterator[Draft]:
     if browser:
         evidence = "--screenshot on --video on --tracing retain-on-failure"
         command = f"{pytest} {browser} {evidence} --output {{evidence}}/results"
-        yield Draft("*,!*.md,!.*", "e2e name=playwright", command)
+        yield Draft(SOURCE_GLOBS, "e2e", command, name="playwright", slow=True)
+
+
+def _adopt_pytest(usage: Usage) -> Iterator[Draft]:
+    """The folders that a call names become its `testpaths`, among which the related tests run."""
+    project, (home, settings) = (
+        usage.project,
+        _pytest_settings(usage.project.root, usage.project.folder),
+    )
+    args, floors = " ".join(usage.args), project.text(f"{_PYTHON_SETTINGS},/.coveragerc")
+    if not re.search("fail.under", args + floors):
+        args = re.sub(r"(?<!\S)--cov(?:-\w+)?(?:[= ](?!-)\S+|=)?(?!\S)", "", args)
+    usage = usage._replace(args=shell_words(args))
+    options, paths = _without_paths(usage)
+    has_ids = any("::" in word or word == "--pyargs" for word in options)
+    if usage.whole or has_ids or (paths and home != project.folder):
+        yield Draft("*", "tests", usage.command(adds="-q --tb=short"))
+        return
+    places = sorted(map(os.path.normpath, paths))
+    usual = sorted(map(os.path.normpath, _setting_words(settings, "testpaths"))) or ["."]
+    if places and places != usual:
+        options.append(f"-o testpaths={shlex.quote(' '.join(places))}")
+    yield Draft("*", "tests", usage.command(options, "-q --tb=short {tests}"))
 
 
 _PYTEST = Tool(
-    ("pytest",),
+    ("pytest", "py.test"),
     (TESTS,),
     PYTHON,
     configs=_PYTEST_CONFIGS,
     propose=_propose_pytest,
     package="pytest",
+    drops=r"-[vqsx]+|--(?:verbose|quiet|exitfirst|showlocals|lf|ff|snapshot-update)|-r\w+"
+    r"|--(?:tb|color|durations|maxfail|basetemp|junit-?xml|html|splits|group|report-log)[ =]\S+",
+    adopt=_adopt_pytest,
     flags=("-rfE", "--continue-on-collection-errors", "--maxfail=0"),
     prepare=_fresh_bytecode,
     collects=_pytest_files,
@@ -3634,15 +4565,24 @@ def _propose_unittest(project: Folder) -> Iterator[Draft]:
     yield Draft("*", "tests", f"{python} -m unittest {arguments}")
 
 
+def _unittest_passes(output: str) -> int:
+    """Reads `Ran 9 tests in 0.1s`, and then `FAILED (failures=1, skipped=2)`."""
+    summary = re.search(r"(?m)^Ran (\d+) tests? in \S+\s+(.*)", output)
+    return int(summary[1]) - sum(map(int, re.findall(r"=(\d+)", summary[2]))) if summary else 0
+
+
 _UNITTEST = Tool(
     ("unittest",),
     (TESTS,),
     PYTHON,
     propose=_propose_unittest,
+    mode="tests",
+    drops="-[vfb]+|--(?:verbose|failfast)",
     prepare=_fresh_bytecode,
     collects=_named_like(_UNITTEST_FILES),
     # FAIL: test_total (test_a.Cart.test_total)
     failures=(_Failure(r"(?:FAIL|ERROR|UNEXPECTED SUCCESS): \S+ \(.*", r"={70}|-{70}\nRan "),),
+    count_passed=_unittest_passes,
     none_ran=r"^Ran \d+ tests?|^Found 0 test",
     some_ran=r"^Ran ([1-9]\d*) tests? in \S+\s+OK(?! \(skipped=\1\))",
 )
@@ -3659,12 +4599,23 @@ def _propose_django_tests(project: Folder) -> Iterator[Draft]:
     if reusable_app and not is_site:
         yield Draft("*", "tests", f"{python} -m django test --noinput {reusable_app[1]}")
     elif is_site and "DJANGO_SETTINGS" not in for_pytest:
-        yield Draft("*", "tests name=django", f"{python} manage.py test --noinput")
+        yield Draft("*", "tests", f"{python} manage.py test --noinput", name="django")
+
+
+def _adopt_django(usage: Usage) -> Iterator[Draft]:
+    """Its tests, and its checks that only read. The others are run where they are safe, or not."""
+    verb = "".join(usage.args[:1])
+    if verb == "test":
+        yield Draft("*", "tests", usage.command(adds="--noinput"), name="django")
+    elif verb == "check":
+        yield Draft("*.py", "filter", usage.command(), name="django-check", kind=LINT)
 
 
 _DJANGO = _UNITTEST._replace(
-    names=("manage.py", "django"),
+    names=("manage.py", "django", "django-admin"),
     propose=_propose_django_tests,
+    drops=r"--(?:no-?input|failfast|keepdb)|(?:-v|--verbosity)[ =]?\d",
+    adopt=_adopt_django,
     mention=r"(?:manage\.py|django) test",
     everything=(),
     read_failures=_read_pytest,  # a site may name pytest as its runner
@@ -3687,6 +4638,8 @@ _GO_VET = Tool(
     _GO,
     propose=_always(Draft("*.go", "filter", "go vet ./...")),
     mention=r"go(?: -\S+)* vet",
+    reads="*.go",
+    drops="-v",
     # An error in a package's syntax, imports or types hides the rest: `a.go:2:1: undefined: x`
     stopped_early=r"^vet: |^# \S+\n\S+\.go:\d+:\d+: (?:undefined|syntax error|cannot use)"
     r"|^found packages |import cycle not allowed"
@@ -3694,12 +4647,32 @@ _GO_VET = Tool(
     r"|no required module|missing go\.sum|pattern \S+: |use of internal"
     r"|cannot find (?:module|package))",
 )
+_GO_BUILD = Tool(
+    ("go build",),
+    (TYPES, BUILD),
+    _GO,
+    mention=r"go(?: -\S+)* build",
+    reads="*.go",
+    drops=r"-v|-o[ =]\S+|-ldflags[ =](?:\"[^\"]*\"|'[^']*'|\S+)",
+    adopt=lambda usage: [
+        Draft("*.go", "filter", usage.command(["build -o /dev/null", *usage.args[1:]]))
+    ],
+)
+
+
+def _adopt_go_test(usage: Usage) -> Iterator[Draft]:
+    narrowed = ("{test_dirs}" if word == "./..." else word for word in usage.args)
+    yield Draft("*", "tests", usage.command(usage.args if usage.whole else narrowed))
+
+
 _GO_TEST = Tool(
     ("go test",),
     (TESTS,),
     _GO,
     propose=_always(Draft("*", "tests", "go test {test_dirs}")),
     mention=r"go(?: -\S+)* test",
+    drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
+    adopt=_adopt_go_test,
     collects=_go_test_files,
     everything=("./...",),
     failures=(
@@ -3710,7 +4683,35 @@ _GO_TEST = Tool(
     none_ran=r"\[no test(?:s to run| files)\]",
     some_ran=r"^ok\s(?!.*no tests to run)",
 )
-_GOLANGCI_LINT = Tool(("golangci-lint",), (LINT,), _GO, ".golangci.*")
+_GOLANGCI_LINT = Tool(
+    ("golangci-lint run",),
+    (LINT,),
+    _GO,
+    configs=".golangci.*",
+    mention="golangci-lint",
+    hooks=("golangci-lint", "golangci-lint-full"),
+    actions={"golangci/golangci-lint-action": "golangci-lint run"},
+    reads="*.go",
+    drops=r"--fix|-v|--verbose|--(?:out-format|new-from-rev|color|output\.\S+)[ =]\S+",
+    # By default it shows only the first few, so a new one could hide behind old ones.
+    flags=("--max-issues-per-linter=0", "--max-same-issues=0"),
+    stopped_early=r"\(typecheck\)$",
+)
+_GOFMT = Tool(
+    ("gofmt", "gofumpt", "goimports"),
+    (FORMAT_CHECK,),
+    _GO,
+    mention="gofmt|gofumpt|goimports",
+    hooks=("go-fmt", "gofmt"),
+    reads="*.go,!vendor",
+    mode="files",
+    drops=r"-[wdle]+|\./\.\.\.",
+    adds="-l",
+    rewrites=r" -w\b",
+    mend=(r" -l\b", " -w"),
+    errors=(r"^(?P<path>\S.*\.go)$",),
+    fails_silently=r"^\S.*\.go$",
+)
 
 
 @contextmanager
@@ -3747,6 +4748,10 @@ _CARGO_CHECK = Tool(
     _RUST,
     propose=_propose_cargo_check,
     mention=r"cargo(?: -\S+)* check",
+    hooks=("cargo-check",),
+    reads="*.rs",
+    drops=r"-v+|--(?:verbose|fix|allow-dirty|allow-staged)|--(?:message-format|color)[ =]\S+",
+    adds="--message-format short",
     lane="cargo",
     build_folder="target",
     prepare=_fresh_cargo_build,
@@ -3754,14 +4759,53 @@ _CARGO_CHECK = Tool(
     stopped_early="^error: could not compile",
     missing="^error: no such command.*",
 )
-_CLIPPY = _CARGO_CHECK._replace(
-    names=("cargo clippy",), kinds=(TYPES, LINT), propose=None, mention=r"cargo(?: -\S+)* clippy"
+_CARGO_BUILD = _CARGO_CHECK._replace(
+    names=("cargo build",), propose=None, mention=r"cargo(?: -\S+)* build", hooks=()
+)
+_CARGO_DOC = _CARGO_BUILD._replace(names=("cargo doc",), kinds=(BUILD,), mention="cargo doc")
+_CLIPPY = _CARGO_BUILD._replace(
+    names=("cargo clippy",),
+    kinds=(TYPES, LINT),
+    configs="{,.}clippy.toml",
+    mention=r"cargo(?: -\S+)* clippy",
+    hooks=("clippy",),
+)
+
+
+def _propose_rustfmt(project: Folder) -> Iterator[Draft]:
+    if project.find("/{,.}rustfmt.toml"):
+        yield Draft("*.rs", "filter", "cargo fmt --all --check")
+
+
+# It follows `mod` from any file that it is given, so it runs whole, and only new diffs count.
+_RUSTFMT = Tool(
+    ("cargo fmt", "rustfmt"),
+    (FORMAT_CHECK,),
+    _RUST,
+    configs="{,.}rustfmt.toml",
+    propose=_propose_rustfmt,
+    mention=r"(?:cargo fmt|rustfmt)(?=.* --check)",
+    hooks=("fmt",),
+    actions={"actions-rust-lang/rustfmt": "cargo fmt --all --check"},
+    reads="*.rs",
+    drops=r"(?:-- )?--check$|--check|-v|--verbose",
+    adds="--check",
+    rewrites=r"^(?!.* --check)",
+    mend=(r"(?: --)? --check", ""),
+    # Diff in /shop/src/a.rs:1:, and the lines that would change
+    errors=(r"^Diff in (?P<path>.*?)(?::| at line )(?P<line>\d+):(?P<shown>(?:\n[-+ ].*)*)",),
+    missing=r"^error: no such command.*|^error: .* is not installed for the toolchain.*",
 )
 _CARGO_TEST = _CARGO_CHECK._replace(
     names=("cargo test",),
     kinds=(TESTS,),
     propose=lambda project: [Draft("*", "tests", f"cargo test{_cargo_members(project)}")],
     mention=r"cargo(?: -\S+)* test",
+    hooks=(),
+    reads="*",
+    mode="tests",
+    drops=r"-v+|-q|--(?:verbose|quiet|nocapture)|--color[ =]\S+",
+    adds="",
     flags=("--no-fail-fast",),
     failures=(
         _Failure(r"---- .* stdout ----", end=r"---- |failures:|stack backtrace"),
@@ -3779,8 +4823,10 @@ _CARGO_TEST = _CARGO_CHECK._replace(
 def _propose_maven(project: Folder) -> Iterator[Draft]:
     maven = "./mvnw" if project.find("/mvnw") else "mvn"
     if project.find("/pom.xml"):
-        yield Draft("*.java,*.kt", "filter name=compile", f"{maven} -B -q test-compile")
-        yield Draft("*", "tests name=maven", f"{maven} -B test")
+        yield Draft(
+            "*.java,*.kt", "filter", f"{maven} -B -q test-compile", name="compile", kind=TYPES
+        )
+        yield Draft("*", "tests", f"{maven} -B test", name="maven", kind=TESTS)
 
 
 # e: file:///shop/Cart.kt:3:7 Unresolved reference
@@ -3788,11 +4834,30 @@ _KOTLIN_ERROR = (
     r"^(?:\[ERROR\] |e: )(?:file://)?(?P<path>/.*?\.kts?):(?: \()?(?P<line>\d+)[:, \d)]*"
     r" (?P<message>.*)"
 )
+
+
+def _adopt_goals(name: str, adds: str, usage: Usage) -> Iterator[Draft]:
+    """A build tool runs whole. Its goals say whether it tests, and whether it may run at all."""
+    args = [re.sub(r"^install$", "verify", word) for word in usage.args if word != "clean"]
+    goals = " ".join(word for word in args if not word.startswith("-"))
+    if re.search(r"(?i)deploy|publish|release:|upload|push|apply|:format|jib|sonar|docker", goals):
+        raise Unavailable("it publishes or rewrites sources")
+    skips_tests = re.search(r"skipTests|maven\.test\.skip|-x test", " ".join(args))
+    if not skips_tests and re.search(
+        r"(?i)test\b(?!-)|\b(?:verify|package|build|check)(?: |$)", goals
+    ):
+        yield Draft("*", "tests", usage.command(args, adds), name=name, kind=TESTS)
+    elif re.search("(?i)check|lint|compile|assemble|verify|package|build|detekt|javadoc", goals):
+        yield Draft(SOURCE_GLOBS, "filter", usage.command(args, adds), name=name, kind=BUILD)
+
+
 # Maven and Gradle have no `kinds`: what they check depends on the goal.
 _MAVEN = Tool(
     ("mvn", "mvnw"),
     language=_JVM,
     propose=_propose_maven,
+    drops=r"-[BVUqe]|--(?:batch-mode|show-version|update-snapshots|quiet)|-Dstyle\.color=\S+",
+    adopt=partial(_adopt_goals, "maven", "-B"),
     mention=r"mvnw?(?: -\S+)* (?:test|check|verify|lint)",
     lane="jvm",
     errors=(
@@ -3813,14 +4878,16 @@ _MAVEN = Tool(
 def _propose_gradle(project: Folder) -> Iterator[Draft]:
     gradle = ("./gradlew" if project.find("/gradlew") else "gradle") + " --console=plain"
     if project.find("/{build,settings}.gradle{,.kts}"):
-        yield Draft("*.java,*.kt", "filter name=compile", f"{gradle} -q testClasses")
-        yield Draft("*", "tests name=gradle", f"{gradle} --continue test")
+        yield Draft("*.java,*.kt", "filter", f"{gradle} -q testClasses", name="compile", kind=TYPES)
+        yield Draft("*", "tests", f"{gradle} --continue test", name="gradle", kind=TESTS)
 
 
 _GRADLE = Tool(
     ("gradle", "gradlew"),
     language=_JVM,
     propose=_propose_gradle,
+    drops=r"--(?:scan|info|stacktrace|continue|no-daemon|refresh-dependencies)|--console[ =]\S+",
+    adopt=partial(_adopt_goals, "gradle", "--console=plain --continue"),
     mention=r"gradlew?(?: -\S+)* (?:test|check|verify|lint)",
     lane="jvm",
     build_folder=".gradle",
@@ -3832,6 +4899,8 @@ _SWIFT_BUILD = Tool(
     (TYPES, BUILD),
     _SWIFT,
     propose=_always(Draft("*.swift", "filter", "swift build")),
+    reads="*.swift",
+    drops="-v|--verbose",
     lane="swift",
     build_folder=".build",
     stopped_early="^error: fatalError",
@@ -3840,19 +4909,84 @@ _SWIFT_TEST = _SWIFT_BUILD._replace(
     names=("swift test",),
     kinds=(TESTS,),
     propose=_always(Draft("*", "tests", "swift test")),
+    reads="*",
+    mode="tests",
     none_ran="Executed 0 tests",
     some_ran=r"Executed [1-9]|with [1-9]\d* tests? passed",
 )
 
+
+def _adopt_cmake(usage: Usage) -> Iterator[Draft]:
+    """CMake builds in a folder of ours, with the settings that don't depend on CI's machine."""
+    if "--build" in usage.args:
+        command = "cmake --build {cache} --parallel 4"
+        yield Draft(SOURCE_GLOBS, "command", command, name="cmake-build", kind=PREPARE)
+    elif not {"--install", "-E", "-P", "--version"} & set(usage.args):
+        settings = re.findall(r"(?<!\S)-D ?\w+(?::\w+)?=[\w.+-]+(?!\S)", " ".join(usage.args))
+        plain = (one for one in settings if not re.search("COMPILER|TOOLCHAIN|LAUNCHER", one))
+        command = " ".join(["cmake -S . -B {cache}", *plain])
+        yield Draft(SOURCE_GLOBS, "command", command, kind=PREPARE)
+
+
+_CMAKE = Tool(("cmake",), (PREPARE,), adopt=_adopt_cmake, builds_apart=True, lane="cmake")
+_CTEST = Tool(
+    ("ctest",),
+    (TESTS,),
+    adopt=lambda usage: [
+        Draft(SOURCE_GLOBS, "tests", "ctest --test-dir {cache} --output-on-failure")
+    ],
+    builds_apart=True,
+    lane="cmake",
+    none_ran="No tests were found",
+    some_ran=r"^\s*\d+/\d+ Test .* Passed",
+)
+
+
+def _adopt_meson(usage: Usage) -> Iterator[Draft]:
+    settings = [word for word in usage.args if re.fullmatch(r"-D[\w:]+=[\w.+-]+|--werror", word)]
+    if "test" in usage.args[:1]:
+        yield Draft(SOURCE_GLOBS, "tests", "meson test -C {cache} --print-errorlogs", kind=TESTS)
+    elif "compile" in usage.args[:1]:
+        yield Draft(
+            SOURCE_GLOBS, "command", "meson compile -C {cache}", name="meson-compile", kind=PREPARE
+        )
+    elif not {"install", "dist", "configure", "subprojects", "--cross-file"} & set(usage.args):
+        command = " ".join(["meson setup {cache}", *settings])
+        yield Draft(SOURCE_GLOBS, "command", command, name="meson-setup", kind=PREPARE)
+
+
+_MESON = Tool(("meson",), (PREPARE,), adopt=_adopt_meson, builds_apart=True, lane="meson")
+
 # --- Ruby tools ---
 
-_RUBOCOP = Tool(("rubocop",), (LINT,), _RUBY, ".rubocop.yml")
+
+def _ruby_program(project: Folder, tool: str) -> str:
+    return f"bundle exec {tool}" if project.above("Gemfile") else tool
+
+
+def _propose_rubocop(project: Folder) -> Iterator[Draft]:
+    if project.find("/.rubocop.yml"):
+        yield Draft(_RUBOCOP.reads, "files", f"{_ruby_program(project, 'rubocop')} {_RUBOCOP.adds}")
+
+
+_RUBOCOP = Tool(
+    ("rubocop", "standardrb"),
+    (LINT,),
+    _RUBY,
+    configs=".rubocop.yml,.rubocop_todo.yml,.standard.yml",
+    propose=_propose_rubocop,
+    hooks=("rubocop",),
+    reads="{*.rb,*.rake,*.gemspec,*.ru,Gemfile,Rakefile}",
+    mode="files",
+    drops=r"-[aAxP]|--(?:auto-?correct(?:-all)?|fix\S*|parallel|force-exclusion)|(?:-f|--format)[ =]\S+",
+    adds="--format emacs --force-exclusion",
+    mend=("--format emacs", "--autocorrect"),
+)
 
 
 def _propose_rspec(project: Folder) -> Iterator[Draft]:
     if project.find("/.rspec,/spec/**/*_spec.rb"):
-        launcher = "bundle exec " if project.above("Gemfile") else ""
-        yield Draft("*", "tests", f"{launcher}rspec {{tests}}")
+        yield Draft("*", "tests", f"{_ruby_program(project, 'rspec')} {{tests}}")
 
 
 _RSPEC = Tool(
@@ -3861,6 +4995,8 @@ _RSPEC = Tool(
     _RUBY,
     configs=".rspec",
     propose=_propose_rspec,
+    mode="tests",
+    drops=r"(?:-f|--format|-o|--out)[ =]\S+|--fail-fast|--(?:force-)?color",
     everything=(),
     failures=(
         # `  1) Cart adds`. Pending examples are listed in the same way, further up.
@@ -3871,40 +5007,103 @@ _RSPEC = Tool(
             frame=r"^ +# (?P<path>.+?):(?P<line>\d+):in ",
             noise=r"^ +# .*|(?<=:)0x[0-9a-f]+",
         ),
-        _Failure(r"An error occurred (?:while loading|in a) .*", r"# |Finished in ", kind=_CRASH),
+        _Failure(r"An error occurred (?:while loading|in a) .*", r"# |Finished in ", kind=CRASH),
     ),
     stopped_early=r"errors? occurred outside of examples",
     missing=r"^bundler: command not found: .*|Could not find .* in (?:locally installed )?gems.*",
     none_ran=r"^(\d+) examples?, 0 failures(?:, \1 pending$)|^0 examples, 0 failures$",
+)
+# --- PHP tools ---
+
+
+def _propose_phpunit(project: Folder) -> Iterator[Draft]:
+    if project.find("/phpunit*.xml*"):
+        yield Draft("*", "tests", "vendor/bin/phpunit")
+
+
+# It is never given files, because version 9 runs only the first.
+_PHPUNIT = Tool(
+    ("phpunit", "simple-phpunit"),
+    (TESTS,),
+    PHP,
+    configs="phpunit*.xml*",
+    propose=_propose_phpunit,
+    mode="tests",
+    drops=r"--(?:coverage-(?:clover|html|xml|cobertura)|log-junit)[ =]\S+|--coverage-text"
+    r"|--(?:colors\S*|testdox|verbose|stop-on-\w+)",
+    flags=("--do-not-cache-result",),
+    failures=(
+        # `1) CartTest::testAdds`, among the errors and failures that come before any warnings
+        _Failure(
+            r"\d+\) \S+::.*",
+            end=r"\d+\) |--$|FAILURES!|ERRORS!",
+            after=r"There (?:was|were) \d+ (?:error|failure)s?:",
+            frame=r"^(?P<path>/.*):(?P<line>\d+)$",
+            noise=r"^/.*:\d+$",
+        ),
+    ),
+    none_ran=r"^No tests executed|^Tests: (\d+), Assertions: 0, Skipped: \1\.",
+    some_ran=r"^OK \([1-9]",
 )
 
 # --- Finding a command's tool ---
 
 # `init` writes lines in this order. Of a folder's test runners it takes the first that offers one.
 TOOLS = (
+    *GENERATORS,
+    *(_TSC, _SVELTE_CHECK, _ESLINT, _BIOME, _OXLINT, _XO, _PRETTIER),
+    *(_VITEST, _JEST, _NODE_TEST, _BUN_TEST, _MOCHA, _AVA, _TAP, _UVU, _PLAYWRIGHT),
     *(
-        _TSC,
-        _ESLINT,
-        _BIOME,
-        _OXLINT,
-        _VITEST,
-        _JEST,
-        _NODE_TEST,
-        _MOCHA,
-        _AVA,
-        _TAP,
-        _UVU,
-        _PLAYWRIGHT,
+        _RUFF,
+        _FLAKE8,
+        _PYLINT,
+        _RUFF_FORMAT,
+        _BLACK,
+        _ISORT,
+        _MYPY,
+        _PYRIGHT,
+        _DJANGO,
+        _PYTEST,
+        _UNITTEST,
     ),
-    *(_RUFF, _FLAKE8, _PYLINT, _MYPY, _PYRIGHT, _DJANGO, _PYTEST, _UNITTEST),
-    *(_GO_VET, _GOLANGCI_LINT, _GO_TEST, _CARGO_CHECK, _CLIPPY, _CARGO_TEST),
-    *(_MAVEN, _GRADLE, _SWIFT_BUILD, _SWIFT_TEST, _RUBOCOP, _RSPEC),
+    *(_GO_VET, _GO_BUILD, _GOLANGCI_LINT, _GOFMT, _GO_TEST),
+    *(_CARGO_CHECK, _CARGO_BUILD, _CARGO_DOC, _CLIPPY, _RUSTFMT, _CARGO_TEST),
+    *(
+        _MAVEN,
+        _GRADLE,
+        _SWIFT_BUILD,
+        _SWIFT_TEST,
+        _CMAKE,
+        _CTEST,
+        _MESON,
+        _RUBOCOP,
+        _RSPEC,
+        _PHPUNIT,
+    ),
 )
-UNKNOWN_TOOL = Tool(())
+UNKNOWN_TOOL = Tool(
+    (),
+    # 0 runs, 0 assertions; There are no tests to run; No test is available
+    none_ran=r"(?i)^0 (?:runs|tests),|\bno tests? (?:to run|is available|found|executed)",
+    some_ran=r"^[1-9]\d* (?:runs|tests?|doctests?),|Passed: +[1-9]|[Tt]ests passed",
+)
+# Tools without a row that are known to only check, although their names do not say so.
+OTHER_CHECKERS = {
+    TYPES: "tsd tstyche attw flow ty pyrefly phpstan psalm srb steep dialyzer",
+    LINT: "standard knip sherif publint madge cspell codespell typos bandit vulture "
+    "deptry pydocstyle"
+    " pycodestyle pyflakes doc8 credo brakeman phpcs revive zizmor tsp size-limit "
+    "interrogate sobelow",
+    FORMAT_CHECK: "pint php-cs-fixer dprint oxfmt shfmt clang-format taplo stylua csharpier",
+    TESTS: "pest behat cucumber jasmine karma qunit tape bats borp nextest gotestsum ginkgo",
+    BUILD: "sphinx-build",
+}
+# Programs that run another one, beyond the launchers that a check's name leaves out.
+_WRAPPER = r"(?:(?:\S*dotenv(?: -\S+ \S+)* --|\S*coverage run(?: -\S+)*|\S*cross-env|php)\s+)"
 # The words that only start a tool, such as `TZ=UTC`, `npx --no --`, `uv run` and `python -m`.
 _LAUNCHER = (
     r"(?:(?:\w+=\S*|env|exec|time|cd \S+ &&|(?:ba)?sh(?! +-c)|"
-    + "|".join(manager.launcher for manager in MANAGERS)
+    + "|".join(manager.launcher for manager in MANAGERS if manager.launcher)
     + r"|(?:--(?:with|group|extra|python|project|package|filter)|-[WX]) \S+|-\S*)\s+)*"
 )
 # Programs whose verb is part of their name, such as `go vet`. Checks are named after it, and people
@@ -3912,28 +5111,40 @@ _LAUNCHER = (
 _TOOL_WITH_VERB = r"(?:go|cargo|swift|npm|deno|bun|dotnet|make) +[a-z][\w:-]*|node(?= .*--test\b)"
 
 
-@cache
-def tool_call(command: str) -> str:
-    """A command from its tool's own word on."""
+def _after_launchers(command: str) -> str:
     return re.sub("^" + _LAUNCHER, "", command) if command.partition(" ")[2] else command
 
 
 @cache
+def tool_call(command: str) -> str:
+    """A command from its tool's own word on."""
+    call = _after_launchers(command)
+    while " " in call and (wrapper := re.match(_WRAPPER, call)):
+        call = _after_launchers(call[wrapper.end() :])
+    return call
+
+
+@cache
 def tool_name(command: str) -> str:
-    program, _, rest = " ".join(tool_call(command).split()).partition(" ")
+    """What a check is called if its line gives no name."""
+    program, _, rest = " ".join(_after_launchers(command).split()).partition(" ")
     program = basename(program.strip("'\"(){};")) or "command"
     verb = rest and re.match(_TOOL_WITH_VERB, f"{program} {rest}")
     return {"node": "node --test"}.get(verb[0], verb[0]) if verb else program
 
 
 @cache
+def row_name(command: str) -> str:
+    """The name that a row has for a command: its program and verb, or else its program, or ""."""
+    call = tool_call(command)
+    name, verb = tool_name(call), "".join(call.split()[1:2])
+    known = {name for tool in TOOLS for name in tool.names}
+    return next((one for one in (f"{name} {verb}", name) if one in known), "")
+
+
+@cache
 def tool_for(command: str) -> Tool:
-    """The row that is named for a command's program and its verb, or else for its program."""
-    name, words = tool_name(command), tool_call(command).split()
-    for wanted in (f"{name} {''.join(words[1:2])}", name):
-        if found := next((tool for tool in TOOLS if wanted in tool.names), None):
-            return found
-    return UNKNOWN_TOOL
+    return next((tool for tool in TOOLS if row_name(command) in tool.names), UNKNOWN_TOOL)
 
 
 def launcher_language(command: str) -> Language | None:
@@ -3950,8 +5161,10 @@ def mention_of(tool: Tool) -> str:
 
 # a.py:3:7: message, as most tools print an error
 _PLAIN_ERROR = rf"^(?:vet: )?{_PLACE}:(?P<line>\d+)(?::\d+)*(?::| -) (?P<message>.*)"
-_MILD = r"(?i)(!|warning|information)(\W|$)|.*\[Warning[/\]]"
-_WARNINGS_FAIL = r"deny-warnings|max-warnings|-D ?warnings|error-on-warnings|--warnings"
+# The line that names the file of the errors below it: `/shop/a.js`, or `  a.js:1:7`
+_FILE_HEADING = r"^(?:(/.*)|  (\S.*?):\d+:\d+)$"
+_MILD = r"(?i)([!⚠]|warning|information)(\W|$)|.*\[Warning[/\]]"
+_WARNINGS_FAIL = r"deny-warnings|max-warnings|-D ?warnings|(?:error|fail)-on-warnings|--warnings"
 _COVERAGE_FLOOR = _Failure(
     r".*(?:Required test coverage of .* not reached|does not meet .*threshold"
     r"|threshold for .* not met).*",
@@ -3974,7 +5187,8 @@ def any_found(patterns: Iterable[str], output: str) -> re.Match[str] | None:
 
 def _possible_runners(tool: Tool) -> Sequence[Tool]:
     """Whose output a command may print. One that we don't know may start any tool."""
-    return [tool] if tool.failures or tool.read_failures or tool.none_ran else TOOLS
+    is_runner = tool.failures or tool.read_failures or tool.none_ran
+    return [tool] if is_runner and tool is not UNKNOWN_TOOL else [*TOOLS, UNKNOWN_TOOL]
 
 
 def read_errors(output: str, root: str, folder: str, command: str = "") -> list[Problem]:
@@ -3982,32 +5196,32 @@ def read_errors(output: str, root: str, folder: str, command: str = "") -> list[
 
     Warnings count where the command fails on them, or where nothing else can have failed it.
     """
-    locate = _path_locator(root, folder)
+    from bisect import bisect
+
+    locate, tool = _path_locator(root, folder), tool_for(command)
+    # A formatter may print little more than a file's name, which from another tool means nothing.
+    rows = [row for row in TOOLS if FORMAT_CHECK not in row.kinds or tool in (row, UNKNOWN_TOOL)]
+    headings = list(re.finditer(_FILE_HEADING, output, re.M))
+    places = [heading.start() for heading in headings]
     found: dict[int, tuple[bool, Problem]] = {}
-    for shape in dict.fromkeys([*(shape for tool in TOOLS for shape in tool.errors), _PLAIN_ERROR]):
+    for shape in dict.fromkeys([*(shape for row in rows for shape in row.errors), _PLAIN_ERROR]):
         for match in re.finditer(shape, output, re.M):
-            parts = match.groupdict("")
-            under_heading = "line" in parts and "path" not in parts
-            printed = _heading_above(output, match.start()) if under_heading else parts.get("path")
+            parts, text = match.groupdict(""), match[0]
+            printed, said = parts.get("path"), parts.get("message") or "it is not formatted"
+            if "line" in parts and "path" not in parts:
+                above = bisect(places, match.start())
+                printed = "".join(headings[above - 1].groups("")) if above else "?"
+                text = f"{locate(printed)}:{text.strip()}"
             path = locate(printed) if printed and REDACTED not in printed else ""
-            is_remark = parts["message"].startswith(("note:", "help:"))
-            if path is None or match.start() in found or is_remark:
+            if path is None or match.start() in found or said.startswith(("note:", "help:")):
                 continue
-            more = re.sub(_TEST_NOISE, "", parts.get("more", ""))
-            message = stable_message(parts["message"] + more, root)
-            text = f"{path}:{match[0].strip()}" if under_heading else match[0]
-            mild = bool(re.match(_MILD, parts.get("level") or parts["message"]))
+            message = stable_message(said + re.sub(_TEST_NOISE, "", parts.get("more", "")), root)
+            mild = bool(re.match(_MILD, parts.get("level") or said))
             found[match.start()] = mild, Problem(path, int(parts.get("line") or 0), message, text)
     problems = [found[start] for start in sorted(found)]
     warnings_fail = re.search(_WARNINGS_FAIL, command)
     errors = [problem for mild, problem in problems if warnings_fail or not mild]
     return errors or [problem for _, problem in problems]
-
-
-def _heading_above(output: str, place: int) -> str:
-    """The absolute path that stands alone above a list of problems."""
-    start = output.rfind("\n/", 0, place) + 1
-    return output[start : output.find("\n", start)]
 
 
 def _failures_like(
@@ -4065,7 +5279,7 @@ def read_crash(output: str, root: str) -> list[Problem]:
     raised = re.findall(exception, output[-4000:])
     said = re.sub(r'(?m)^(?:\s+(?:at |File ").*|\S+:\d+: in .*)$', "", output).strip()
     message = stable_message(said[-1500:], root)
-    return [Problem("", 0, message, f"{last}\n{output[-4000:]}", _CRASH) for last in raised[-1:]]
+    return [Problem("", 0, message, f"{last}\n{output[-4000:]}", CRASH) for last in raised[-1:]]
 
 
 def has_stopped_early(output: str) -> bool:
@@ -4086,6 +5300,13 @@ def ran_no_test(tool: Tool, code: int, output: str) -> bool:
     runners = _possible_runners(tool) if output and code in tool.none_ran_codes else ()
     says_so = any_found((runner.none_ran for runner in runners), output)
     return bool(says_so) and not any_found((runner.some_ran for runner in runners), output)
+
+
+def some_test_passed(tool: Tool, output: str) -> bool:
+    """Whether the output of a run with failures shows that another test passed."""
+    if tool.count_passed:
+        return tool.count_passed(output) > 0
+    return bool(any_found((runner.some_ran for runner in _possible_runners(tool)), output))
 
 
 # === Databases ===
@@ -4186,7 +5407,7 @@ ENGINES = {
         schemes="mysql2?|mariadb",
         variables=("DATABASE_URL", "MYSQL_URL"),
         prefixes="DB|DATABASE|MYSQL|MARIADB",
-        clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*",
+        clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*|trilogy",
         programs=("mariadbd", "mysqld"),
         flags="--innodb-flush-log-at-trx-commit=0 --skip-innodb-doublewrite --skip-log-bin",
         image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD", "MYSQL_INITDB_SKIP_TZINFO=1"),
@@ -4710,11 +5931,15 @@ def _script_steps(project: Folder) -> list[str]:
 class _Migrator(Record):
     """`markers` show that a project uses it, and `connects` are the files that say where it
     connects.
+
+    Without any, it always takes DATABASE_URL.
     """
 
     markers: str
     connects: str
     steps: Callable[[Folder], list[str]]
+    drift: str = ""  # a Python program's command that fails if a model has no migration
+    drift_needs_schema: bool = False
 
 
 _MIGRATORS = (
@@ -4725,12 +5950,17 @@ _MIGRATORS = (
         "/alembic.ini",
         "env.py",
         lambda project: [f"{python_program(project, 'alembic')} upgrade head"],
+        drift="alembic check",
+        drift_needs_schema=True,
     ),
     _Migrator(
         "/manage.py",
         "settings*.py,**/settings/*.py",
         lambda project: [f"{python_program(project, 'python')} manage.py migrate --noinput"],
+        drift="python manage.py makemigrations --check --dry-run",
     ),
+    # Rails lets DATABASE_URL win over its database.yml.
+    _Migrator("/bin/rails", "", lambda project: ["RAILS_ENV=test bin/rails db:schema:load"]),
     _Migrator(
         "/package.json",
         f"{JS_GLOBS},{TS_GLOBS},/database.json,/config/*.json,!*.{{test,spec}}.*",
@@ -4739,31 +5969,40 @@ _MIGRATORS = (
 )
 _MANIFESTS = (
     "/package.json,/pyproject.toml,/requirements*.txt,/requirements/*,/Pipfile,/go.mod,/Cargo.toml"
+    ",/Gemfile"
 )
 
 
+def _connecting_text(project: Folder, connects: str) -> str:
+    """The files that say where to connect, and the settings that they import, less comments."""
+    paths = project.find(connects)[:500]
+    text = "\n".join(read_text(project.path, path) for path in paths)
+    modules = re.findall(r"(?m)^from ([\w.]*(?:config|settings|database|db)) import", text)
+    imported = (project.text(f"**/{module.strip('.').replace('.', '/')}.py") for module in modules)
+    return re.sub(r"(?m)^\s*(#|//).*", "", "\n".join([text, *imported]))
+
+
+def _variables_read(text: str) -> set[str]:
+    """A field of a pydantic BaseSettings is read from the variable of its name."""
+    is_plain = "BaseSettings" in text and "env_prefix" not in text
+    fields = re.findall(r"(?m)^    (\w+) *: ", text) if is_plain else []
+    return {*re.findall(_READS_VARIABLE, text), *map(str.upper, fields)}
+
+
 def _connects_by_variable(project: Folder, engine: Engine, connects: str) -> bool:
-    """Whether these files take the connection from a variable that we redirect, and have none of
-    their own.
-    """
-    sources = (
-        source_of(path, read_text(project.root, project.folder, path))
-        for path in project.find(connects)[:500]
-    )
-    text = "\n".join(re.sub(r"(?m)^\s*(#|//).*", "", source.text) for source in sources)
-    known = known_variables(project.root, project.folder)
+    """Whether some files take the connection from a variable that we redirect, and have no other."""
+    text, known = _connecting_text(project, connects), known_variables(project.root, project.folder)
     read_by_orm = re.findall(_READS_VARIABLE, project.text(_ORM_CONFIGS))
     urls = _url_variables(engine, known, filter(_is_url_variable, read_by_orm), ())
     redirected = {*urls, *_part_variables(Server(engine, 0, ""), "", dict(known))}
-    reads = redirected & set(re.findall(_READS_VARIABLE, text)) or re.search(
+    reads = redirected & _variables_read(text) or re.search(
         r"dj_database_url\.config|env\.db", text
     )
     # A URL that only stands behind the variable, as its default, is harmless.
-    fixed = re.findall(rf"""(?m)^.*['"`](?:{engine.schemes})(?:\+\w+)?://""", text)
+    fixed = re.findall(rf"""(?m)^.*['"`](?:{engine.schemes})(?:\+\w+)?://(?!['"`])""", text)
+    is_default = r"env|default|^\s*(\|\||\?\?|['\"`])|^    \w+ *: \w+ = "
     in_parts = re.search(r"""\bdatabase['"]?\s*:\s*['"]\w""", text)
-    return bool(reads and not in_parts) and all(
-        re.search(r"env|default|^\s*(\|\||\?\?|['\"`])", line) for line in fixed
-    )
+    return bool(reads and not in_parts) and all(re.search(is_default, line) for line in fixed)
 
 
 def _has_orm_schema(project: Folder, engine: Engine) -> bool:
@@ -4794,7 +6033,9 @@ def _database_draft(project: Folder, mode: str) -> Draft:
     migrator = next(in_use, None)
     if engine.schemaless and not (migrator and _has_orm_schema(project, engine)):
         return draft
-    if migrator and _connects_by_variable(project, engine, migrator.connects):
+    if migrator and (
+        not migrator.connects or _connects_by_variable(project, engine, migrator.connects)
+    ):
         return draft._replace(command=" && ".join(filter(None, migrator.steps(project))))
     example = f", such as `{migrator.steps(project)[0]}` if it does" if migrator else ""
     return draft._replace(
@@ -4803,17 +6044,84 @@ def _database_draft(project: Folder, mode: str) -> Draft:
     )
 
 
-def database_drafts(top: Folder, tested: Collection[str]) -> Iterator[Draft]:
-    """A line for each engine that a tested folder, or a member of its workspace, talks to."""
-    members = (
-        [dirname(path) for path in top.files if matches(workspace_globs(top.root, ""), path)]
-        if tested
-        else []
-    )
+# How a project says that it uses SQLite unless it is told otherwise, by the files that say so.
+_SQLITE_DEFAULTS = {
+    "settings*.py,**/settings/*.py": r"(?s)\A(?:(?!db\.backends\.).)*db\.backends\.sqlite|['\"]sqlite:",
+    "*.prisma,/drizzle.config.*": r"""(?:provider|dialect)\s*[=:]\s*['"]sqlite""",
+    "/.env,/.env.example,/.env.test": r"(?m)^(?:DATABASE_URL|DB_CONNECTION)\s*=\W*(?:sqlite|file:)",
+    "/config/database.yml": r"(?s)\A(?:(?!adapter:).)*adapter: *sqlite",
+    "/phpunit*.xml*": r'(?m)^\s*<\w+ name="DB_CONNECTION" value="sqlite"',
+}
+
+
+def _defaults_to_sqlite(project: Folder) -> bool:
+    """A URL of a server in the project's .env says more than a default does."""
+    known = (parse_env(read_text(path)) for path in env_files(project.root, project.folder))
+    values = [value for variables in known for value in variables.values()]
+    if any(
+        _parse_url(one, value) for one in ENGINES.values() if not one.schemaless for value in values
+    ):
+        return False
+    return any(re.search(sign, project.text(globs)) for globs, sign in _SQLITE_DEFAULTS.items())
+
+
+def _is_used(project: Folder, engine: Engine, ci: str | None) -> bool:
+    """Whether a project's tests use an engine by default.
+
+    `ci` is the text of a CI that runs them.
+    """
+    if not _talks_to(project, engine) or (not engine.schemaless and _defaults_to_sqlite(project)):
+        return False
+    # Tests that pass in a CI that starts no such server need none.
+    return ci is None or bool(re.search(rf"(?i){engine.images}|{engine.extended}|compose", ci))
+
+
+def database_drafts(top: Folder, tested: Collection[str], ci: str | None) -> Iterator[Draft]:
+    """A line for each engine that a tested folder, or a member of its workspace, uses."""
+    globs = workspace_globs(top.root, "") if tested else ()
+    members = [dirname(path) for path in top.files if matches(globs, path)]
     projects = [top._replace(folder=folder) for folder in sorted({*tested, *members})]
     for mode, engine in ENGINES.items():
-        drafts = [_database_draft(one, mode) for one in projects if _talks_to(one, engine)]
+        drafts = [_database_draft(one, mode) for one in projects if _is_used(one, engine, ci)]
         yield from sorted(drafts, key=lambda draft: (draft.command == "-", -len(draft.folder)))[:1]
+
+
+def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]:
+    """A check that the models have their migrations. It connects, so never to a real database.
+
+    Raises Unavailable if we can't be sure of that.
+    """
+    in_use = (one for one in _MIGRATORS if one.drift and project.find(one.markers))
+    migrator = next(in_use, None)
+    if not migrator or not project.find("**/{migrations,versions}/*.py"):
+        return
+    program, _, verb = migrator.drift.partition(" ")
+    check = f"{python_program(project, program)} {verb}"
+    draft = Draft("*.py", "filter", check, project.folder, name=DRIFT, kind=DRIFT)
+    migrate = migrator.steps(project)[0]
+    if any(one.folder == project.folder and migrate in one.command for one in databases):
+        yield draft
+    elif (variables := _sqlite_variables(project, migrator)) is not None:
+        pinned = "".join(f"{name}=sqlite:///doneguard.db " for name in variables)
+        steps = [migrate, check] if migrator.drift_needs_schema else [check]
+        yield draft._replace(command=" && ".join(pinned + step for step in steps), copy=True)
+    else:
+        raise Unavailable(check)
+
+
+def _sqlite_variables(project: Folder, migrator: _Migrator) -> list[str] | None:
+    """The variables to set so that a copy of a project uses an SQLite file of its own, if any do."""
+    text = _connecting_text(project, migrator.connects)
+    settings = project.text(migrator.markers)
+    has_file = re.search(
+        r"""(?m)(?:^sqlalchemy\.url *= *|['"])sqlite[+\w]*:///(?!/)""", settings + text
+    )
+    if not (has_file or _defaults_to_sqlite(project)) or re.search(_CODE_OVERRIDES, text):
+        return None
+    names = {name for name in _variables_read(text) if _is_url_variable(name)}
+    if re.search(r"dj_database_url|env\.db", text):
+        names.add("DATABASE_URL")
+    return sorted(name for name in names if re.search("DATABASE|DB|SQL", name))
 
 
 # === Checks ===
@@ -4826,6 +6134,9 @@ def database_drafts(top: Folder, tested: Collection[str]) -> Iterator[Draft]:
 
 # What a line's last column holds.
 COMMAND, _LABEL, _GROUP_LIST = "command", "label", "groups"
+
+
+_SLOW_TIMEOUT = 420
 
 
 class _Mode(Record):
@@ -4872,7 +6183,13 @@ MODES = {
             follows_tool=True,
         ),
         _Mode("command", knows_old=False, generates=True),
-        _Mode("e2e", placeholders=("evidence",), timeout=420, runs_tests=True, keeps_evidence=True),
+        _Mode(
+            "e2e",
+            placeholders=("evidence",),
+            timeout=_SLOW_TIMEOUT,
+            runs_tests=True,
+            keeps_evidence=True,
+        ),
         *(_Mode(name, knows_old=False, engine=engine) for name, engine in ENGINES.items()),
         _Mode("cheats", _GROUP_LIST),
         _Mode("receipt", _LABEL),
@@ -4882,6 +6199,7 @@ MODES = {
 # --- Config ---
 
 _MAX_CONFIG = 1 * MB
+_SWITCHES = ("slow", "copy", "compare")  # the options that take yes or no
 _GROUPS = (
     "skips",
     "ignores",
@@ -4905,6 +6223,13 @@ class Line(Record):
     name: str
     timeout: float
     image: str = ""
+    slow: bool = False  # it runs last, and only if nothing has failed
+    copy: bool = False  # it runs in a temporary copy, because it writes files
+    compare: bool = False  # a `command` line that the lines below need, also on the old state
+
+    @property
+    def knows_old(self) -> bool:
+        return self.mode.knows_old or self.compare
 
     @property
     def program(self) -> str:
@@ -4958,8 +6283,11 @@ def _parse_options(text: str) -> tuple[_Mode, dict[str, str]]:
     options = {"image": image}
     for option in rest:
         key, _, value = option.partition("=")
-        if key.lower() not in ("timeout", "name") or not value:
-            raise UserError(f"unknown option '{option}'. Use timeout=SECONDS or name=NAME.")
+        if key.lower() in _SWITCHES and value.lower() not in ("yes", "no"):
+            raise UserError(f"'{option}': write {key.lower()}=yes or {key.lower()}=no")
+        if key.lower() not in ("timeout", "name", *_SWITCHES) or not value:
+            known = ", ".join(f"{switch}=yes" for switch in _SWITCHES)
+            raise UserError(f"unknown option '{option}'. Use timeout=SECONDS, name=NAME, {known}.")
         options[key.lower()] = value
     if not re.fullmatch(r"(?=.*[1-9])[0-9]+(\.[0-9]+)?", options.get("timeout", "1")):
         raise UserError(f"timeout must be a number of seconds above 0, not '{options['timeout']}'")
@@ -5046,8 +6374,10 @@ def parse_line(text: str) -> Line:
     mode, options = _parse_options(columns[2])
     command = _parse_command(columns[3], mode)
     name = options.get("name") or _default_name(mode, command)
-    timeout = float(options.get("timeout", mode.timeout))
-    return Line(globs, _parse_folder(columns[1]), mode, command, name, timeout, options["image"])
+    slow, copy, compare = (options.get(switch, "").lower() == "yes" for switch in _SWITCHES)
+    timeout = float(options.get("timeout", _SLOW_TIMEOUT if slow else mode.timeout))
+    folder = _parse_folder(columns[1])
+    return Line(globs, folder, mode, command, name, timeout, options["image"], slow, copy, compare)
 
 
 def line_of(draft: Draft) -> Line:
@@ -5095,7 +6425,7 @@ def _is_as_strong(new: Line, old: Line) -> bool:
     if not wide or (new.mode, new.folder) != (old.mode, old.folder) or new.timeout < old.timeout:
         return False
     if not new.mode.scans:
-        return new.command == old.command
+        return new.command == old.command and new.compare <= old.compare
     (levels, patterns), (old_levels, old_patterns) = (
         parse_groups(new.command),
         parse_groups(old.command),
@@ -5156,6 +6486,7 @@ class Job(Record):
     scope: Scope
     whole: bool = False
     databases: tuple[Line, ...] = ()  # the database lines above it
+    prerequisites: tuple[Line, ...] = ()  # the lines above it that generate what it needs
 
     @property
     def label(self) -> str:
@@ -5199,6 +6530,9 @@ class Outcome(Record):
     cached: bool = False
     stopped_early: bool = False  # its problems may hide others
     stand_in: str = ""  # the installed database server that took the place of an image
+    none_passed: bool = False  # its tests ran, and not one passed
+    uncompared: bool = False  # it fails on the old state too, in a way that we can't read
+    mend: str = ""  # the command that mends what it found
 
 
 class Run(Record):
@@ -5807,7 +7141,7 @@ _HABIT = 4  # how often a project must already do something for it to be its hou
 # Any call of a check: `pytest`, `go vet`, `make lint`, `npm run test`
 _CHECK_COMMAND = (
     r"\b(?:"
-    + "|".join(map(mention_of, TOOLS))
+    + "|".join(mention_of(tool) for tool in TOOLS if PREPARE not in tool.kinds)
     + r"|tox|nox|make(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
     r"|(?:npm|pnpm|yarn|bun)(?: run)? (?:test|lint|type-?check|check))\b"
 )
@@ -7299,7 +8633,7 @@ def _select_tests(site: Site, job: Job) -> _Selection:
     return _Selection(tests, True) if defies else _Selection(related, False)
 
 
-def _stem_of(path: str) -> str:
+def stem_of(path: str) -> str:
     return os.path.splitext(basename(path))[0]
 
 
@@ -7308,7 +8642,7 @@ def _runner_loads(site: Site, tool: Tool, paths: Iterable[str]) -> bool:
     settings = f"{tool.loads(site) if tool.loads else ''} {site.command}"
     # The stem in "./setup.js" or /plugin.
     named = re.findall(r"""(?<=[/'"])[\w.-]+?(?=(?:\.[cm]?[jt]sx?|\.)?(?:['"\s]|$))""", settings)
-    return not set(named).isdisjoint(map(_stem_of, paths))
+    return not set(named).isdisjoint(map(stem_of, paths))
 
 
 def _asserts_like_a_test(root: str, path: str) -> bool:
@@ -7330,7 +8664,7 @@ def _select_by_name(site: Site, job: Job, paths: Iterable[str]) -> _Selection:
     texts = {path: read_text(site.root, path) for path in tests}
 
     def is_shared(path: str) -> bool:
-        name = re.compile(rf"(?<![\w-]){re.escape(_stem_of(path))}(?![\w-])")
+        name = re.compile(rf"(?<![\w-]){re.escape(stem_of(path))}(?![\w-])")
         return any(name.search(text) for other, text in texts.items() if other != path)
 
     helpers = {path for path in tests if re.search(TEST_HELPER, path)}
@@ -7410,13 +8744,14 @@ def _users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> se
 
 
 def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list[Job]:
-    return plan_each(tree, now, [(line, scope) for line in lines])
+    return _plan_each(tree, now, [(line, scope) for line in lines])
 
 
-def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -> list[Job]:
+def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -> list[Job]:
     """The jobs, in the config's order. A database line is there whenever a job below it is."""
     jobs: list[Job] = []
     databases: tuple[Line, ...] = ()
+    prerequisites: tuple[Line, ...] = ()
 
     def has_files(job: Job) -> bool:
         return job.whole or any(isfile(join(tree.root, path)) for path in job.files)
@@ -7430,15 +8765,20 @@ def plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) ->
         # No test imports a migration, and any test may depend on what it makes.
         if databases and line.is_test and any(re.search(SCHEMA_FILE, p) for p in scope.changed):
             found = [job._replace(whole=True) for job in found]
-        jobs += [job._replace(databases=databases) for job in found]
+        jobs += [job._replace(databases=databases, prerequisites=prerequisites) for job in found]
         if line.is_database:
             databases += (line,)
+        elif line.mode.generates and line.compare:
+            prerequisites += (line,)
     while jobs and jobs[-1].line.is_database:
         jobs.pop()
     return jobs
 
 
 # --- Calls ---
+
+
+_CACHE_VARIABLE = "DONEGUARD_CACHE"  # holds the folder that a command calls {cache}
 
 
 def _call_for(run: Run, job: Job) -> Call | None:
@@ -7481,6 +8821,13 @@ def _as_argument(path: str, folder: str) -> str:
     return "./" + name if name[0] in "-@+!" else name
 
 
+def _with_placeholders(command: str, folder: str) -> str:
+    if HOOK_ENVIRONMENT in command:
+        command = with_hook_programs(command, folder)
+    command = re.sub(r"(?<!\$)\{cache\}", f'"${_CACHE_VARIABLE}"', command)
+    return re.sub(PLACEHOLDER, '"$@"', command)
+
+
 def _call_arguments(job: Job, call: Call) -> list[str]:
     if "{test_dirs}" not in call.command:
         return [_as_argument(path, job.folder) for path in call.files]
@@ -7508,7 +8855,7 @@ def _shell_script(line: Line, call: Call, folder: str) -> str:
     """The text for `sh`. File names are not in it: they arrive as "$@"."""
     command = with_installed_programs(_with_flags(line, call), folder)
     if "{" in command:
-        command = re.sub(PLACEHOLDER, '"$@"', command)
+        command = _with_placeholders(command, folder)
     appends = line.mode.appends_files and "{files}" not in call.command
     return command + ' "$@"' if appends else command
 
@@ -7518,6 +8865,7 @@ def _shell_script(line: Line, call: Call, folder: str) -> str:
 _DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn")
 _LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
 _MAX_IGNORED_FILES = 2000
+_MODULE_CACHES = {".vite", ".vite-temp", ".cache", ".tmp"}  # what tools keep in node_modules
 
 
 class _Place(Record):
@@ -7529,7 +8877,9 @@ class _Place(Record):
 
 
 @contextmanager
-def _copy_of(tree: Tree, snapshot: Snapshot, ignored_until: float) -> Iterator[str]:
+def _copy_of(
+    tree: Tree, snapshot: Snapshot, ignored_until: float, own_modules: bool = False
+) -> Iterator[str]:
     """The root of a temporary copy of a snapshot, which shares the project's installed
     dependencies.
 
@@ -7543,9 +8893,13 @@ def _copy_of(tree: Tree, snapshot: Snapshot, ignored_until: float) -> Iterator[s
         os.makedirs(root)
         if snapshot.head:
             export_commit(tree.top, snapshot.head, top)
+        if tree.top:
+            make_repository(tree.top, snapshot.head, top)
         _write_versions(tree, snapshot.files, root)
         for path in _ignored_paths(tree):
             with suppress(OSError):
+                if own_modules and basename(path) == "node_modules":
+                    _clone_modules(join(source, path), join(top, path))
                 _bring_ignored(source, top, path, ignored_until)
         yield root
 
@@ -7605,6 +8959,23 @@ def _ignored_paths(tree: Tree) -> list[str]:
     return [path.rstrip("/") for path in split_at_nul(git(tree.top, "ls-files", *options))]
 
 
+def _ignored_files(tree: Tree) -> Iterator[str]:
+    """The ignored files that a check may read as its input, by their paths from the root.
+
+    Dependencies, hidden folders and folders of very many files are left out.
+    """
+    left_out = {*_DEPENDENCY_FOLDERS, *CACHE_FOLDERS, *(tool.build_folder for tool in TOOLS)}
+    for path in tree.local(dict.fromkeys(_ignored_paths(tree))):
+        real = join(tree.origin, path)
+        if basename(path) in left_out or re.search(r"(^|/)\.", path) or os.path.islink(real):
+            continue
+        if not isdir(real):
+            yield path
+        elif not exists(join(real, "pyvenv.cfg")):
+            names = list(islice(walk_files(real, CACHE_FOLDERS), _MAX_IGNORED_FILES + 1))
+            yield from (join(path, name) for name in names if len(names) <= _MAX_IGNORED_FILES)
+
+
 def _bring_ignored(source: str, top: str, path: str, until: float) -> None:
     """Bring one ignored path into a copy: dependencies by a link, and other files only if all are
     old enough.
@@ -7653,8 +9024,27 @@ def _link_into_copy(source: str, top: str, path: str) -> None:
 def _link_modules(source: str, top: str, path: str) -> None:
     """Link each package on its own, because some are links to the workspace's."""
     os.mkdir(join(top, path))
-    for name in set(names_in(join(source, path))) - {".vite", ".vite-temp", ".cache", ".tmp"}:
+    for name in set(names_in(join(source, path))) - _MODULE_CACHES:
         (_link_modules if name.startswith("@") else _link_into_copy)(source, top, join(path, name))
+
+
+def _clone_modules(real: str, target: str) -> None:
+    """A node_modules of real folders, for tools that refuse links out of the project or write here.
+
+    Packages' files are hard links where the disk allows. What tools generate is copied.
+    """
+    import shutil
+
+    def bring(source: str, destination: str) -> None:
+        with suppress(OSError):
+            if dirname(source) != real and not re.search(r"/\.(?!pnpm/|bun/)", source[len(real) :]):
+                os.link(source, destination)
+                return
+        shutil.copy2(source, destination)
+
+    if isdir(dirname(target)) and not os.path.lexists(target):
+        caches = shutil.ignore_patterns(*_MODULE_CACHES)
+        shutil.copytree(real, target, symlinks=True, ignore=caches, copy_function=bring)
 
 
 def _copy_place(site: Site, env: Mapping[str, str | None]) -> _Place:
@@ -8060,41 +9450,49 @@ class _Reading(Record):
     command: str
     evidence: str = ""
     crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
+    killed: bool = False  # a signal or our limit on its output ended it
 
 
 def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     """Run a job's command in one place. Raises Unavailable for a missing tool or a timeout."""
-    tree, tool, mode = run.tree, job.line.tool, job.line.mode
+    tree, line, tool = run.tree, job.line, job.line.tool
     name = digest(tool.lane or job.key, job.folder, place.root == tree.origin)
     site = site_of(run, job, place.root)._replace(cache=join(tree.store, "caches", name))
     if not isdir(site.path):
         raise Unavailable(f"its folder {job.folder} does not exist")
-    calls, env = tool.calls(call, site) if tool.calls else [call], _check_env(job.line, site)
+    calls, inner = tool.calls(call, site) if tool.calls else [call], place
     # Without CI a dev server may be reused, which is right only for today's code and database.
-    unset = {"CI": None} if mode.keeps_evidence and not (site.is_copy or job.databases) else {}
+    unset = {"CI": None} if line.mode.keeps_evidence and not (site.is_copy or job.databases) else {}
     with ExitStack() as stack:
-        if calls[0].builds and not site.is_copy:
-            site = site._replace(root=stack.enter_context(_copy_of(tree, run.now, NEVER)))
-            place = _copy_place(site, place.env)
+        if (calls[0].builds or line.copy) and not site.is_copy:
+            copy = _copy_of(tree, run.now, NEVER, own_modules=line.copy and line.slow)
+            site = site._replace(root=stack.enter_context(copy))
+            inner = _copy_place(site, place.env)
+        env = _check_env(line, site)
         if tool.lane:
             stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
-        if mode.keeps_evidence:
+        if line.mode.keeps_evidence:
             home = place.root if place.is_old else tree.origin
             env[EVIDENCE] = stack.enter_context(_evidence_folder(home))
             calls = [stack.enter_context(_recording_call(tool, call, site))]
         for prepare in _preparations(job):
             env.update(stack.enter_context(prepare(site)))
         exits, command = _run_batches(
-            run, job, calls, _Place(site.root, {**env, **unset, **place.env})
+            run, job, calls, _Place(site.root, {**env, **unset, **inner.env})
         )
-        return _read_exits(job, place, exits, command)._replace(evidence=env.get(EVIDENCE, ""))
+    # A copy of the present state is an accident of the run, so its paths are told as the real ones.
+    copied, real = os.fsencode(site.root), os.fsencode(place.root)
+    exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
+    return _read_exits(job, place, exits, command)._replace(evidence=env.get(EVIDENCE, ""))
 
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
     language = line.tool.language or launcher_language(line.command)
     own = language.env(site.path) if language and language.env else {}
-    return {**env, **own, "CI": "1", ACTIVE: site.tree.origin}
+    # What is built for a copy must end with it, since it remembers the copy's path.
+    cache = join(site.path, ".doneguard.cache") if site.is_copy else site.cache
+    return {**env, **own, "CI": "1", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
 
 
 def _preparations(job: Job) -> list[Callable[[Site], AbstractContextManager[dict[str, str]]]]:
@@ -8146,13 +9544,14 @@ def _read_exits(job: Job, place: _Place, exits: Sequence[Exit], command: str) ->
     signalled = code < 0 or (code > 128 and not job.line.tool.exits_with_count)
     killed = signalled or sum(len(one.out) for one in exits) >= MAX_OUTPUT
     crash = [] if problems or killed else read_crash(short, place.root)
-    misconfigured = any(
-        not one.is_test and one.path.endswith(_SETTINGS_ENDINGS) for one in problems
+    in_settings = (one for one in problems if one.path.endswith(_SETTINGS_ENDINGS))
+    misconfigured = FORMAT_CHECK not in job.line.tool.kinds and any(
+        not p.is_test for p in in_settings
     )
     impatient = re.search(_STOPS_AT_FIRST_FAILURE, tool_call(job.line.command))
     hides_some = bool(has_stopped_early(short) or misconfigured or impatient or crash)
     shown = output if len(output) < MB else short
-    return _Reading(code, shown, [] if killed else problems, hides_some, command, crash=crash)
+    return _Reading(code, shown, [] if killed else problems, hides_some, command, "", crash, killed)
 
 
 def _read_problems(job: Job, root: str, code: int, output: str, command: str) -> list[Problem]:
@@ -8194,9 +9593,22 @@ def _baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
     return join(tree.store, "baselines", name)
 
 
-def _baseline_record(done: _Reading) -> dict[str, Any]:
+def _unread_lines(done: _Reading) -> list[str]:
+    """A hash of each line of some output that belongs to no problem, less numbers and paths."""
+    read = {line.strip() for problem in done.problems for line in problem.text.split("\n")}
+    rest = {line.strip() for line in done.output.split("\n")[-2000:]} - read
+    shapes = {re.sub(r"[\d\W]+|s\b", "", re.sub(r"\S*/\S*", "", line)) for line in rest}
+    return sorted(digest(shape)[:8] for shape in shapes if shape)
+
+
+def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
     problems = [[problem.path, problem.message] for problem in (*done.problems, *done.crash)]
-    return {"problems": problems, "partial": bool(done.code and (done.partial or not problems))}
+    return {
+        "problems": problems,
+        "partial": bool(done.code and (done.partial or not problems)),
+        "unreadable": bool(done.code and not problems),
+        "unread": _unread_lines(done) if done.code and job.line.tool is UNKNOWN_TOOL else [],
+    }
 
 
 def _is_baseline(record: Mapping[str, Any]) -> bool:
@@ -8212,7 +9624,8 @@ def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iter
     """
     if not written_since(run.tree, watched, run.now.time):
         save_private(
-            _baseline_path(run.tree, job, call, run.now.key, run.now.time), _baseline_record(done)
+            _baseline_path(run.tree, job, call, run.now.key, run.now.time),
+            _baseline_record(job, done),
         )
 
 
@@ -8244,38 +9657,70 @@ def _old_problems(
             for one in (*done.problems, *done.crash)
             if not _misses_ignored_file(tree.root, job.folder, one)
         ]
-        record = _baseline_record(done._replace(problems=proven, crash=()))
+        record = _baseline_record(job, done._replace(problems=proven, crash=()))
+        record["unreadable"] &= not (done.problems or done.crash)
     except (Unavailable, UserError, OSError) as error:
         return {"problems": [], "unknown": str(error)}
     save_private(path, record)
     return record
 
 
+def _uncompared(failed: Outcome) -> Outcome:
+    """A check that fails before and after, with no way to see whether the failure is the same."""
+    reason = "could not compare: it also fails without the changes"
+    problem = Problem("", 0, reason, failed.output, CRASH, _last_words(failed.output))
+    return failed._replace(status=SKIPPED, reason=reason, old=[problem], uncompared=True)
+
+
+def _last_words(output: str) -> str:
+    return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
+
+
 def _judge(
     run: Run, job: Job, call: Call, done: _Reading, on_old_state: Callable[[Call], _Reading]
 ) -> Outcome:
     """Sort a failure's problems into new and old. What can't be shown to be old is new."""
+    line, found = job.line, done.problems or done.crash
     failed = Outcome(job, FAILED, output=done.output, code=done.code, command=done.command)
-    if not (done.problems or done.crash) or not job.line.mode.knows_old:
-        reason = "" if done.problems else f"exit code {done.code}"
-        return failed._replace(reason=reason, new=done.problems)
+    if not found:
+        failed = failed._replace(reason=f"exit code {done.code}")
+    if not line.knows_old or (not found and (line.reads_single_files or done.killed)):
+        return failed._replace(
+            reason="" if done.problems else f"exit code {done.code}", new=done.problems
+        )
     renamed = renamed_files(run.tree, job.scope.old, job.scope.changed)
     before = _old_problems(run, job, call, renamed, on_old_state)
-    new, old = split_by_age(done.problems or done.crash, before["problems"], renamed)
+    if not found:
+        return _uncompared(failed) if before.get("unreadable") else failed
+    new, old = split_by_age(found, before["problems"], renamed)
     touched = set(job.scope.changed)
     near = [problem for problem in old if problem.is_test or problem.path in touched]
     if new:
-        if old or job.line.tool.is_noisy:
+        if old or line.tool.is_noisy:
             failed = failed._replace(output="\n".join(problem.text for problem in new))
         early = done.partial and has_stopped_early(done.output)
         reason = _failure_caveats(before, len(old), early)
         return failed._replace(reason=reason, new=new, old=near, stopped_early=early)
+    # We may read only a part of what a tool without a row reports, so the rest must be old too.
+    is_opaque = line.tool is UNKNOWN_TOOL and not line.reads_single_files and not done.crash
+    if is_opaque and not set(_unread_lines(done)) <= set(as_list(before.get("unread"))):
+        return _uncompared(failed)
+    return _only_old_outcome(failed, done, old, near)
+
+
+def _only_old_outcome(
+    failed: Outcome, done: _Reading, old: Sequence[Problem], near: Sequence[Problem]
+) -> Outcome:
+    """`near` are those of the old problems that may be the task: in a changed file, or a test."""
     failed = failed._replace(output="\n".join(problem.text for problem in near or old), old=near)
     if done.partial:
         reason = f"an old error stops it before it has checked everything: {old[0].heading}"
         return failed._replace(status=SKIPPED, reason=reason)
     if near:
-        return failed._replace(status=OLD, reason=count_of(len(near), "old failure"))
+        line = failed.job.line
+        none_passed = line.is_test and not some_test_passed(line.tool, done.output)
+        reason = count_of(len(near), "old failure")
+        return failed._replace(status=OLD, reason=reason, none_passed=none_passed)
     reason = f"{count_of(len(old), 'old error')} in untouched files"
     return failed._replace(status=PASSED, reason=reason, output="")
 
@@ -8296,6 +9741,16 @@ def _failure_caveats(before: Mapping[str, Any], old: int, stopped_early: bool) -
 # --- Jobs ---
 
 
+def _run_prerequisites(copy: Run, job: Job) -> None:
+    """Generate in a copy what a job needs. Raises Unavailable if that fails."""
+    for line in job.prerequisites:
+        for folder in sorted(folders_of(copy.tree, copy.now, line)):
+            if is_under(job.folder, folder) or is_under(folder, job.folder):
+                first = Job(line, folder, (), job.scope)
+                if _run_call(copy, first, Call(line.command), _place_for(copy, first, {})).code:
+                    raise Unavailable(f"{first.label} fails there")
+
+
 def _run_call_on_copy(
     run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call
 ) -> _Reading:
@@ -8306,8 +9761,10 @@ def _run_call_on_copy(
         snapshot.time
         or int(git_line(run.tree.top, "log", "-1", "--format=%ct", snapshot.head) or 0) + 1
     )
-    with _copy_of(run.tree, snapshot, until) as root, ExitStack() as servers:
+    own_modules = bool(job.prerequisites) or job.line.compare or (job.line.copy and job.line.slow)
+    with _copy_of(run.tree, snapshot, until, own_modules) as root, ExitStack() as servers:
         copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
+        _run_prerequisites(copy, job)
         env, outcomes = _start_databases(copy, above, [*above, job], {}, servers)
         _check_ready(outcomes)
         return _run_call(run, job, call, _place_for(copy, job, env)._replace(is_old=True))
@@ -8316,7 +9773,10 @@ def _run_call_on_copy(
 def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Outcome:
     """A runner that ran no test has not passed. It has failed if new settings lose the tests."""
     outcome = Outcome(job, EMPTY, "no related test ran", done.output, code=done.code)
-    outcome, language = outcome._replace(command=done.command), job.line.tool.language
+    # A runner that picks the related tests itself may rightly find none.
+    none_passed = not (call.subset and job.line.selects_tests) or "skipped" in done.output
+    outcome = outcome._replace(command=done.command, none_passed=none_passed)
+    language = job.line.tool.language
     reconfigured = not call.subset and any(
         _affects_all(job.line, path) for path in job.scope.changed
     )
@@ -8326,6 +9786,22 @@ def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Ou
             reason = "its settings changed, and it now finds none of the tests"
             return outcome._replace(status=FAILED, reason=reason)
     return outcome
+
+
+def _mend_command(root: str, call: Call, outcome: Outcome) -> str:
+    """The command that rewrites what a failed check has found, if its tool has one."""
+    job = outcome.job
+    locker = next((one for one in MANAGERS if one.lock_check == job.line.command), None)
+    if outcome.status == PASSED or not (job.line.tool.mend or locker):
+        return ""
+    at_fault = {problem.path for problem in (*outcome.new, *outcome.old)}
+    files = [path for path in call.files if path in at_fault] or call.files
+    names = shlex.join(_as_argument(path, job.folder) for path in files[:20])
+    command = locker.relock or locker.install if locker else ""
+    if job.line.tool.mend:
+        command = re.sub(*job.line.tool.mend, job.line.command).replace("{files}", "")
+    command = _with_placeholders(command, join(root, job.folder))
+    return redact(f"{job.folder and f'cd {shlex.quote(job.folder)} && '}{command} {names}".strip())
 
 
 def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> Outcome:
@@ -8344,6 +9820,7 @@ def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequenc
     if done.code:
         on_old_state = partial(_run_call_on_copy, run, job, job.scope.old, above)
         outcome = _judge(run, job, call, done, on_old_state)
+        outcome = outcome._replace(mend=_mend_command(run.tree.origin, call, outcome))
     return _with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
@@ -8409,16 +9886,6 @@ def _report_progress(run: Run, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _parallel_groups(jobs: Iterable[Job]) -> list[list[Job]]:
-    """Groups of jobs that may run side by side. A line that may generate code runs alone."""
-    groups: list[list[Job]] = []
-    for job in jobs:
-        if not groups or job.line.mode.generates or groups[-1][-1].line.mode.generates:
-            groups.append([])
-        groups[-1].append(job)
-    return groups
-
-
 def _database_for(
     run: Run, line: Line, jobs: Sequence[Job]
 ) -> AbstractContextManager[tuple[dict[str, str | None], ServerCommand]]:
@@ -8471,44 +9938,110 @@ def _check_ready(databases: Iterable[Outcome]) -> None:
             raise Unavailable(f"not run, because {outcome.job.label} {cause}")
 
 
-def _run_in_order(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
-    """The jobs from the first database line on.
+class _Databases:
+    """The servers of one run. Each is started when the first job below it has something to run."""
 
-    A database that no job needed is not started, and has no outcome.
-    """
-    outcomes: list[Outcome] = []
-    above: list[Job] = []
-    env: dict[str, str | None] = {}
+    def __init__(self, servers: ExitStack) -> None:
+        self.servers = servers
+        self.env: dict[str, str | None] = {}
+        self.outcomes: list[Outcome] = []
 
-    def env_for() -> Mapping[str, str | None]:
-        databases = [outcome for outcome in outcomes if outcome.job.line.is_database]
-        _check_ready(databases)
-        redirects, started = _start_databases(run, above[len(databases) :], jobs, env, servers)
-        env.update(redirects)
-        outcomes.extend(started)
+    def env_for(self, run: Run, above: Sequence[Job], jobs: Sequence[Job]) -> dict[str, str | None]:
+        _check_ready(self.outcomes)
+        waiting = above[len(self.outcomes) :]
+        self.env, started = _start_databases(run, waiting, jobs, self.env, self.servers)
+        self.outcomes += started
         _check_ready(started)
-        return env
+        return self.env
 
+    def run_job(self, run: Run, job: Job, jobs: Sequence[Job]) -> Outcome:
+        """Run one of some jobs, below the databases that are above it."""
+        if not job.databases:
+            return _run_job(run, job)
+        above = [one for one in jobs if one.line in job.databases]
+        users, count = [one for one in jobs if one.databases or one in above], len(self.outcomes)
+        outcome = _run_job(run, job, partial(self.env_for, run, above, users), above)
+        waited = sum(database.seconds for database in self.outcomes[count:])
+        return outcome._replace(seconds=outcome.seconds - waited)
+
+
+def _next_group(waiting: Sequence[Job]) -> list[Job]:
+    """The jobs to run next, side by side. Slow ones come last, and one at a time."""
+
+    def runs_alone(job: Job) -> bool:
+        return bool(job.line.mode.generates or job.databases or job.line.slow)
+
+    fast = [job for job in waiting if not job.line.slow] or waiting
+    return list(takewhile(lambda job: not runs_alone(job), fast)) or [fast[0]]
+
+
+def _ignored_hashes(tree: Tree) -> dict[str, int]:
+    return {path: hash(read_bytes(join(tree.root, path), MB)) for path in _ignored_files(tree)}
+
+
+def _with_generated(
+    run: Run, asked: Sequence[tuple[Line, Scope]], ignored: Mapping[str, int]
+) -> tuple[Run, list[tuple[Line, Scope]]]:
+    """The run and each line's changes, with the files that a `command` line has just written."""
+    now = take_snapshot(run.tree)
+    written = changed_files(run.tree, run.now, now)
+    unseen = sorted({path for path, _ in ignored.items() ^ _ignored_hashes(run.tree).items()})
+
+    def widened(line: Line, scope: Scope) -> Scope:
+        # Ignored files are no one's work, but what depends on them must be checked again.
+        more = written + unseen if line.is_test or line.mode.has_baseline else written
+        return scope._replace(changed=sorted({*scope.changed, *more})) if more else scope
+
+    return run._replace(now=now) if written else run, [(a, widened(a, scope)) for a, scope in asked]
+
+
+def _replanned(run: Run, jobs: Sequence[Job], asked: Sequence[tuple[Line, Scope]]) -> list[Job]:
+    """A new plan, in which a job that is asked the same as before is the same job."""
+    earlier, planned = {(job.line, job.folder): job for job in jobs}, []
+    for job in _plan_each(run.tree, run.now, asked):
+        known = earlier.get((job.line, job.folder), job)
+        job = job._replace(whole=job.whole or known.whole)
+        planned.append(known if job == known else job)
+    return planned
+
+
+def run_jobs(
+    run: Run, jobs: Sequence[Job], asked: Sequence[tuple[Line, Scope]] = ()
+) -> list[Outcome]:
+    """The outcomes of some jobs, in the config's order. A database that no job needed has none.
+
+    `asked` is what the jobs were planned from. With it, files that a `command` line writes start
+    the lines below that one.
+    """
+    lines = [line for line, _ in asked] or [job.line for job in jobs]
+    order = {line: place for place, line in enumerate(lines)}
+    waiting = [job for job in jobs if not job.line.is_database]
+    outcomes: list[Outcome] = []
     with ExitStack() as servers:
-        for job in jobs:
-            if job.line.is_database:
-                above.append(job)
+        databases = _Databases(servers)
+        while waiting:
+            group = _next_group(waiting)
+            line, taken = group[0].line, set(map(id, group))
+            waiting = [job for job in waiting if id(job) not in taken]
+            if line.slow and (failed := with_status(FAILED, outcomes)):
+                reason = f"not run, because {failed[0].job.label} failed"
+                outcomes.append(_report_progress(run, Outcome(group[0], SKIPPED, reason)))
                 continue
-            count = len(outcomes)
-            outcome = _run_job(run, job, env_for, above)
-            waited = sum(database.seconds for database in outcomes[count:])
-            outcomes.append(outcome._replace(seconds=outcome.seconds - waited))
-    return sorted(outcomes, key=lambda outcome: jobs.index(outcome.job))
+            feeds_others = line.mode.generates and asked and line != lines[-1]
+            is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
+            ignored = _ignored_hashes(run.tree) if is_watched else {}
+            outcomes += run_in_parallel([partial(databases.run_job, run, j, jobs) for j in group])
+            if is_watched:
+                run, asked = _with_generated(run, asked, ignored)
+                jobs = _replanned(run, jobs, asked)
+                below = (job for job in jobs if order[job.line] > order[line])
+                waiting = [job for job in waiting if order[job.line] <= order[line]]
+                waiting += [job for job in below if not job.line.is_database]
+    return sorted([*databases.outcomes, *outcomes], key=lambda outcome: order[outcome.job.line])
 
 
-def run_jobs(run: Run, jobs: Sequence[Job]) -> list[Outcome]:
-    first = next((index for index, job in enumerate(jobs) if job.line.is_database), len(jobs))
-    tasks = (
-        [partial(_run_job, run, job) for job in stage] for stage in _parallel_groups(jobs[:first])
-    )
-    return [outcome for stage in tasks for outcome in run_in_parallel(stage)] + _run_in_order(
-        run, jobs[first:]
-    )
+def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
+    return run_jobs(run, _plan_each(run.tree, run.now, asked), asked)
 
 
 @contextmanager
@@ -8524,9 +10057,10 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
     """
     files = all_versions(run.tree, run.now)
     for line in lines:
-        if line.is_database:
+        # Below these a result depends on what they set up, and that is not ours to do unasked.
+        if line.is_database or line.compare:
             return
-        if not line.mode.has_baseline:
+        if not line.mode.has_baseline or line.slow or line.copy:
             continue
         for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
             job, call = Job(line, folder, (), Scope(run.now, ())), Call(line.command)
@@ -8712,6 +10246,10 @@ _OLD_ADVICE = (
     "This was already failing before your changes. Fix it if it is part of your task; if not, "
     "leave it."
 )
+_UNCOMPARED_ADVICE = (
+    "This check was failing before your changes too. Read its output, and fix any part that is "
+    "yours. It is sent only once."
+)
 _KEEP_ADVICE = (
     "If one of these is right as it is, keep it and say why in your answer. "
     "The person will be told."
@@ -8765,10 +10303,51 @@ def finding_line(finding: Finding) -> str:
     return one_line(f"{place}: {finding.message} [{kind}]")
 
 
+# A line about a test that passed: `  ✔ adds`, `ok 3 - adds`, `test_a.py::test_adds PASSED`
+_PASSING_LINE = (
+    r"(?m)^(?:\s*(?:[✓✔√]|PASS\b|ok\b|\(pass\)|--- PASS|=== RUN|Passed\b).*"
+    r"|.*(?:\.\.\. ok|\bPASSED\b(?:\s+\[.*\])?|\.{3} *Passed\b.*|\[ +(?:OK|RUN) +\].*))(?:\n|\Z)"
+)
+# The line of a failure that says what went wrong.
+_CAUSE_LINE = r"(?m)^(?:E +|\s*)((?:[\w.]*(?:Error|Exception|Exist)\b|assert |panic|expected\b).*)"
+_MAX_NAMES = 5000  # bytes
+
+
+def _cause_of(problem: Problem) -> str:
+    """Python prints the cause below a traceback, and others above a stack."""
+    lines = re.findall(_CAUSE_LINE, problem.text)
+    return lines[-1 if "Traceback (" in problem.text else 0].strip()[:300] if lines else ""
+
+
+def _failing_tests_text(problems: Sequence[Problem]) -> str:
+    """Every failing test under its cause, and then what was printed about the first of each."""
+    by_cause: dict[str, list[Problem]] = {}
+    for problem in (problem for problem in problems if problem.kind == TEST):
+        by_cause.setdefault(_cause_of(problem), []).append(problem)
+    count, lines = sum(map(len, by_cause.values())), []
+    room = max(60, min(200, _MAX_NAMES // count))
+    for cause, tests in by_cause.items():
+        if cause and len(by_cause) <= 10:
+            lines.append(cause)
+        lines += [f"  {test.heading[:room]}" for test in tests]
+    # Tests with one cause and much the same words need not all be read.
+    told = [test for cause, tests in by_cause.items() for test in (tests[:3] if cause else tests)]
+    errors = [problem.text for problem in problems if not problem.is_test]
+    others = [problem.text for problem in problems if problem.kind not in (ERROR, TEST)]
+    listing = "\n".join([f"{count_of(count, 'failing test')}:", *lines])
+    return "\n\n".join([*errors, listing, *(test.text for test in told), *others])
+
+
 def _outcome_details(outcome: Outcome) -> str:
-    """What there is to read about an outcome that did not simply pass."""
+    """What there is to read about an outcome that did not simply pass. Its failures come first."""
     output = outcome.output if outcome.status in (FAILED, OLD) or outcome.old else ""
-    return "\n".join(filter(None, [*map(finding_line, outcome.findings), output]))
+    problems = outcome.new or outcome.old
+    if output and any(problem.kind == TEST for problem in problems):
+        output = _failing_tests_text(problems)
+    elif output and outcome.job.line.is_test:
+        output = re.sub(_PASSING_LINE, "", output).strip("\n")
+    mend = f"Mend it with: {outcome.mend}" if output and outcome.mend else ""
+    return "\n".join(filter(None, [*map(finding_line, outcome.findings), mend, output]))
 
 
 def _status_text(outcome: Outcome) -> str:
@@ -8783,7 +10362,7 @@ def _is_clean(outcome: Outcome) -> bool:
 def _rerun_command(outcome: Outcome, head: str) -> str:
     old = outcome.job.scope.old.head
     base = "" if old == head else f" --base {old[:12]}" if old else " --all"
-    return f"doneguard check --only {shlex.quote(outcome.job.line.name)}{base}"
+    return f"doneguard check --only {shlex.quote(outcome.job.label)}{base}"
 
 
 def _block_section(outcome: Outcome, head: str) -> tuple[str, str]:
@@ -8796,7 +10375,7 @@ def _block_section(outcome: Outcome, head: str) -> tuple[str, str]:
     if outcome.findings:
         lines.append(_KEEP_ADVICE)
     if outcome.old and outcome.status != FAILED:
-        lines.append(_OLD_ADVICE)
+        lines.append(_UNCOMPARED_ADVICE if outcome.uncompared else _OLD_ADVICE)
     kinds = (
         ("Page snapshot" if path.endswith(".md") else "Screenshot", path)
         for path in outcome.exhibits
@@ -8827,12 +10406,12 @@ def block_message(outcomes: Sequence[Outcome], head: str, attempt_text: str, log
 
 
 def full_log(outcomes: Iterable[Outcome]) -> bytes:
-    parts = (
-        f"{one.job.label}: {_status_text(one) or PASSED}\n$ "
-        f"{one.command}\n{_outcome_details(one)}\n\n"
-        for one in outcomes
-    )
-    return "".join(parts).encode("utf-8", "replace")
+    parts = []
+    for one in outcomes:
+        printed = one.output if one.status in (FAILED, OLD) or one.old else ""
+        parts += [f"{one.job.label}: {_status_text(one) or PASSED}", f"$ {one.command}"]
+        parts += [*map(finding_line, one.findings), printed, ""]
+    return "\n".join(parts).encode("utf-8", "replace")
 
 
 def _clean_label(outcome: Outcome) -> str:
@@ -8848,6 +10427,8 @@ def _exception_lines(outcome: Outcome) -> list[str]:
     shown = shown or _outcome_details(outcome).splitlines()[-2:]
     more = [f"and {len(shown) - 8} more"] if len(shown) > 8 else []
     heading = f"{one_line(outcome.job.label)} {_status_text(outcome)}"
+    if outcome.none_passed:
+        heading += ", and no test passed"
     return [heading, *(f"  {line}" for line in (*shown[:8], *more))]
 
 
@@ -8857,9 +10438,13 @@ def person_note(
     """What the person is told when the agent may stop: one line, and more for each exception."""
     clean = [_clean_label(outcome) for outcome in outcomes if _is_clean(outcome)]
     lines = [headline] if headline else []
+    # A ✓ says that all has been seen, so what was not seen leads, and takes the ✓ away.
+    unseen = [one for one in outcomes if one.status == SKIPPED or one.none_passed]
+    lines += [line for one in unseen for line in _exception_lines(one)]
     if clean and not with_status(FAILED, outcomes):
-        lines.append(f"✓ {' · '.join(clean)} ({seconds:.1f} s)")
-    lines += [line for one in outcomes if not _is_clean(one) for line in _exception_lines(one)]
+        lines.append(f"{'Passed:' if unseen else '✓'} {' · '.join(clean)} ({seconds:.1f} s)")
+    others = (one for one in outcomes if not _is_clean(one) and one not in unseen)
+    lines += [line for one in others for line in _exception_lines(one)]
     lines += [*(one.evidence for one in outcomes if one.evidence), *remarks]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
 
@@ -9668,9 +11253,7 @@ def _check_turn(
             state.trusted if line.mode.scans else state.behind.get(line.identity, state.mark)
         )
 
-    outcomes = about_config + run_jobs(
-        run, plan_each(run.tree, run.now, [(line, scope_of(line)) for line in lines])
-    )
+    outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
 
@@ -9977,8 +11560,8 @@ def on_shell(event: Event) -> Answer:
         tree = open_tree(project[0])
         now = take_snapshot(tree)
         scope = Scope(at_commit(now.head), sorted(now.files))
-        jobs = plan(tree, now, load_config(project[1]), scope)
-        if failed := with_status(FAILED, run_jobs(Run(tree, now, event.deadline), jobs)):
+        asked = [(line, scope) for line in load_config(project[1])]
+        if failed := with_status(FAILED, run_lines(Run(tree, now, event.deadline), asked)):
             return Answer(
                 block_message(
                     failed, now.head, ", and only then commit", "the output of `doneguard check`"
@@ -10731,23 +12314,27 @@ def _settings_to_edit(root: str, agent: Agent) -> _Settings:
     return [*ours, *hidden, *agent.settings][0]
 
 
-def _with_hooks(text: str | None, name: str, settings: _Settings, kinds: Iterable[str]) -> str:
+def _project_indent(root: str) -> str:
+    """How the project indents JSON.
+
+    Its formatter may check our files, even those that git ignores.
+    """
+    indent = re.search(r'(?m)^([ \t]+)"', read_text(root, "package.json"))
+    return indent[1] if indent else "  "
+
+
+def _with_hooks(
+    text: str | None, name: str, settings: _Settings, kinds: Iterable[str], unit: str
+) -> str:
     agent = AGENTS[name]
-    text = (
-        text
-        if text and text.strip("\ufeff \t\r\n")
-        else json.dumps(dict(settings.preset), indent=2) + "\n"
-    )
+    if not text or not text.strip("\ufeff \t\r\n"):
+        text = json.dumps(dict(settings.preset), indent=unit) + "\n"
     for kind in kinds:
         seconds = agent.timeout if kind in ("stop", "shell") else min(30, agent.timeout)
-        hook = _Hook(
-            agent.events[kind],
-            _hook_command(name, kind),
-            seconds * agent.unit,
-            agent.matchers.get(kind, ""),
-        )
+        command, matcher = _hook_command(name, kind), agent.matchers.get(kind, "")
+        hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher)
         path = settings.keys if agent.entry is _kiro_entry else (*settings.keys, hook.event)
-        text = json_append(text, path, agent.entry(hook))
+        text = json_append(text, path, agent.entry(hook), unit)
     return text
 
 
@@ -10770,7 +12357,7 @@ def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
         if kind not in present and (options.eager or kind not in _EAGER)
     ]
     try:
-        files = {path: _with_hooks(text, name, settings, kinds)}
+        files = {path: _with_hooks(text, name, settings, kinds, _project_indent(root))}
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is left alone, because it can't be read as JSON settings: {error}"
@@ -10891,6 +12478,2024 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
                 write_file(exclude, re.sub(ours, "", exact_text(exclude) or ""))
 
 
+# === Own checks ===
+#
+# What a project has already written down about being done. Its CI, its pre-commit config and its
+# scripts are read, and never run. Each gives `_Step`s of shell text. `_unfold` takes that text
+# apart through scripts and targets, down to single commands, and `_adopt` makes a draft of each one
+# that is known to check and is safe, or says why not. `own_checks` gives the result to `init`.
+
+# --- Shell text ---
+
+# Stands in a text for a value that we don't know: ‹matrix.os›, ‹$TOKEN›
+_UNKNOWN_VALUE = r"‹([^›]*)›"
+_OPENERS, _CLOSERS = "if for while until case {", "fi done esac }"
+_SHELL_TOKEN = (
+    rf"{QUOTED}|`[^`]*`|<<-? *['\"]?(\w+)[\s\S]*?\n\s*\1\b|&&|\|\||[;\n()]|[^\s;&|()'\"`\\]+|\S"
+)
+HOOK = "hook"  # the kind of a task that only pre-commit can run; its text is the hook's id
+_PARTS_VARIABLE = "parts"
+USES_SECRET = "it uses a secret"
+_NOT_A_CHECK = "it is not known to be a check"
+OTHER_MACHINES = {
+    "Windows": "it runs on Windows",
+    "macOS": "it runs on macOS",
+    "nightly": "it needs a nightly compiler",
+}
+
+
+class _Task(Record):
+    """A piece of shell text, and all that is known about how it is run."""
+
+    text: str
+    folder: str = ""  # from the project's root; it may lead out of it
+    env: Mapping[str, str] = {}
+    variables: Mapping[str, str] = {}  # known to the shell, but not passed on
+    names: tuple[str, ...] = ()  # the scripts and targets through which it is reached
+    language: Language | None = None  # whose installed programs are on its PATH
+    doubt: str = ""  # why it is not to be run
+    is_complex: bool = False  # it is more than one plain command
+    kind: str = ""  # where its place says what it is, as for a prerequisite
+    program: str = ""  # how its tool must be started, where that is not as usual
+
+
+class _Step(Record):
+    """One step of CI, one hook or one script. A matrix may give it several tasks."""
+
+    source: str  # where it stands, for the person
+    tasks: Sequence[_Task]
+    job: str = ""  # steps of one job run in turn on one machine
+    excluded: Sequence[str] = ()  # globs for files that it leaves out
+    is_hook: bool = False
+
+
+def _unknown_value(name: str) -> str:
+    return f"‹{re.sub(r'[^A-Za-z0-9_.$-]+', '-', name.strip())[:60]}›"
+
+
+def _statements_in(script: str) -> list[str]:
+    """A script's commands, split at line ends, `;` and `&&`. A loop or the like stays whole."""
+    script = re.sub(rf"\\\n\s*|({QUOTED})|(?<![^\s;])#.*", lambda one: one[1] or " ", script)
+    statements, start, depth, before = [], 0, 0, "\n"
+    for token in re.finditer(_SHELL_TOKEN, script):
+        word = token[0]
+        begins = before in ("\n", ";", "&&", "||", "|", "(", ")", "then", "do", "else", "{", "!")
+        if word == "(" or (word in _OPENERS.split() and (begins or word == "{")):
+            depth += 1
+        elif (
+            word in _CLOSERS.split()
+            and begins
+            or (word == ")" and "case " not in script[start : token.start()])
+        ):
+            depth = max(0, depth - 1)
+        elif word in ("\n", ";", "&&") and not depth and before not in ("|", "||"):
+            statements.append(script[start : token.start()])
+            start = token.end()
+        before = word
+    return [one.strip() for one in (*statements, script[start:]) if one.strip()]
+
+
+def _with_values(text: str, variables: Mapping[str, str]) -> str:
+    """A command with its variables filled in, except between single quotes."""
+
+    def value(match: re.Match[str]) -> str:
+        name, default = match["name"] or match["bare"], match["default"]
+        if not name or name in ("HOME", "PATH"):
+            return match[0]
+        if variables.get(name) or (name in variables and default is None):
+            return variables[name]
+        is_empty = name.isdigit() or re.search("(?:FLAGS|ARGS|OPTS|OPTIONS|PYTHONPATH)$", name)
+        return default if default is not None else "" if is_empty else _unknown_value("$" + name)
+
+    text = re.sub(r'"\$\{?[@*]\}?"', "$@", text)
+    # $NAME, ${NAME} or ${NAME:-default}
+    reference = r"\$(?:(?P<bare>\w+|[@*])|\{(?P<name>\w+|[@*])(?::?-(?P<default>[^}]*))?\})"
+    return re.sub(rf"(?<![\w\"])'[^']*'|\\.|{reference}", value, text)
+
+
+def _without_plumbing(statement: str) -> str:
+    """A statement without its redirections, and without what only shows or passes on its failure.
+
+    It is "" if its failure does not count, or if it runs in the background.
+    """
+    statement = re.sub(r"\s+(?:[12&]?>>?|2>&1)\s*(?:&\d|[\w./$\"{}‹›-]+)?(?=\s|$)", "", statement)
+    statement = re.sub(r"\s*\| *(?:tee|cat|tap-\w+|faucet)\b[^|]*$", "", statement)
+    statement = re.sub(
+        r"(?s)\s*\|\| *(?:[({].*)?\b(?:exit(?: [1-9$]\S*)?|false)\W*$", "", statement
+    )
+    return "" if re.search(r"\|\| *(?:true|:|exit 0|echo\b.*)$|(?<!&)&$", statement) else statement
+
+
+def _is_complex(statement: str) -> bool:
+    bare = re.sub(QUOTED, lambda one: "$(" if re.match(r'".*(\$\(|`)', one[0]) else "", statement)
+    return bool(re.search(r"[|&;<(`\n]|^(?:if|for|while|until|case|function|!|\{) ", bare))
+
+
+def _moved(top: Folder, folder: str, path: str) -> str:
+    """The folder that `cd PATH` leads to, from the project's root."""
+    target = os.path.relpath(join(top.root, folder, unquoted(path)), top.root)
+    return "" if target == "." else target
+
+
+def _commands_in(top: Folder, task: _Task) -> Iterator[_Task]:
+    """A task's single commands, each in the folder and with the variables that it would have."""
+    folders: list[str] = []
+    for statement in _statements_in(task.text):
+        known = {"PWD": join(top.root, task.folder).rstrip("/"), **task.variables, **task.env}
+        # The ways in which a script finds its own folder, and the project's.
+        statement = re.sub(
+            r"\$\(dirname \"?\$\{?(?:0|BASH_SOURCE\S*?)\}?\"?\)", "$OWN_FOLDER", statement
+        )
+        statement = statement.replace(
+            "$(git rev-parse --show-toplevel)", work_tree_top(top.root) or top.root
+        )
+        text = _without_plumbing(
+            _with_values(statement.replace("$(pwd)", "$PWD"), {"@": "", "*": "", **known})
+        )
+        words = shell_words(text)
+        if text.startswith("(") and text.endswith(")"):
+            yield from _commands_in(top, task._replace(text=text[1:-1]))
+        elif assigned := re.fullmatch(
+            r"(?s)(export +)?(\w+)=(.*)", text if len(words) <= 2 or "$(" in text else ""
+        ):
+            if assigned[1] or len(words) == 1 or re.fullmatch(r'"?\$\(.*\)"?', assigned[3]):
+                task = _with_assignment(task, assigned[2], assigned[3], exported=bool(assigned[1]))
+                yield from [task._replace(text=text, is_complex=True)] if "$(" in text else []
+            else:
+                yield task._replace(text=text, is_complex=_is_complex(text))
+        elif words[:1] in (["cd"], ["pushd"], ["popd"]):
+            goes_back = words[0] == "popd" or words[1:] == ["-"]
+            target = folders.pop() if goes_back and folders else _moved(top, task.folder, words[-1])
+            folders += [] if goes_back else [task.folder]
+            task = task._replace(folder=_unknown_value("folder") if _is_complex(text) else target)
+        elif text:
+            yield task._replace(text=text, is_complex=_is_complex(text))
+
+
+def _with_assignment(task: _Task, name: str, text: str, exported: bool) -> _Task:
+    value = _unknown_value("$" + name) if re.search(r"\$\(|`", text) else unquoted(text)
+    if exported or name in task.env:
+        return task._replace(env={**task.env, name: value})
+    return task._replace(variables={**task.variables, name: value})
+
+
+# --- What a name or a command says ---
+
+# The words in the name of a script, a target or a subcommand that say what it checks.
+_KIND_WORDS = {
+    TYPES: r"types?|typecheck\w*|typing|typescript|tsc|mypy|pyright|analy[sz]e",
+    FORMAT_CHECK: r"fmt|\w*format(?:ting|ted)?|prettier",
+    TESTS: r"\w*tests?|testing|specs?|unit|e2e|integration|smoke|cov|coverage",
+    LINT: r"\w*lint\w*|\w*check(?:s|er)?|clippy|style|vet|verify|validate|ci|qa|spell\w*",
+    BUILD: r"build|compile",
+}
+_SECOND_SUITE = r"(?i)e2e|integration|acceptance|functional|system|browser|smoke|end-to-end|slow"
+# Commands that only prepare a machine, show something or tidy up.
+_CHORE = r"""(?x) (?:
+    (?:echo|printf|true|false|exit|return|set|unset|shopt|trap|source|\.|:|\[\[?|test|sleep|wait|local
+      |ls|pwd|cat|head|tail|tree|which|type|env|printenv|date|uname|whoami|df|du|free|nproc|ulimit
+      |mkdir|mkdirp|touch|cp|mv|ln|rm|rimraf|del|del-cli|shx|premove|chmod|chown|tar|unzip|zip|find
+      |apt|apt-get|apk|yum|dnf|brew|choco|snap|corepack|nvm|rustup|pyenv|asdf|sccache|ccache|sysctl
+      |service|systemctl|createdb|psql|mysql|pg_isready|wait-on|virtualenv|venv|pip3?|ensurepip
+      |conda|mamba|micromamba|codecov|coveralls|husky|pre-commit|prek|add-apt-repository|dpkg
+      |cmake\ -E|deactivate|deno\ coverage|pacman|lcov|genhtml|xargs|tee|grep|awk|jq|sort|wc|cut|tr|basename|dirname|realpath)(?:\ |$)
+  | \S+(?:\ \S+)?\ (?:--?version|-V|--help)(?:\ |$)
+  | (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet|flutter
+      |dart|playwright|cypress|swift|deno)(?:\ -\S+)*
+    (?:$|\ (?:i|ci|install\S*|add|remove|update|sync|venv|pip|python|self|config|env|cache|store|ls|list
+      |info|show|fetch|download|restore|get|pub\ get|deps\.\w+|local\.\w+|tool\ (?:install|restore)|version
+      |mod\ (?:download|verify)|clean|doctor|link|rebuild|dedupe|prune|set|pkg|workload|nuget|require)(?:\ |$))
+  | coverage\ (?!run|report.*fail-under)|git\ (?!diff|push|commit|tag)|\S*(?:nyc|c8)\ report|go\ tool\ cover
+)"""
+# What we never run, by a command's program and plain words, and why.
+_DEPLOYS, _REWRITES = "it deploys, publishes or pushes", "it rewrites sources"
+# What we never run, by a command's program and plain words, and why.
+_HAZARDS = {
+    _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|twine|commit)\b"
+    r"|^(?:aws|gcloud|az|kubectl|helm|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
+    r"|goreleaser)\b|\b(?:apply|destroy)\b",
+    "it installs": r"^sudo\b|\b(?:un)?install\b",
+    "it needs containers": r"^(?:docker|podman|docker-compose)\b",
+    "it changes a database": r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
+    "it asks a service on the network": r"^(?:curl|wget|lychee|govulncheck|snyk|safety|trivy)\b"
+    r"|\baudit\b|\bdeny\b|linkcheck",
+    _REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
+}
+_REWRITING_OPTION = r" (?:--(?:fix|write|in-place|apply|update\S*|auto-?correct\S*)|-w)(?=[ =]|$)"
+_CHECKING_OPTION = r"(?i) (?:--?(?:check\S*|dry-run|diff|verify-no-changes|set-exit-if-changed|test|werror)|-[dl]|check)\b"
+# A secret with one of these names serves CI's own machinery, and not the checks.
+_MACHINERY = (
+    r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST|GRADLE"
+    r"|DEVELOCITY|CACHIX|DOCKER|VERCEL"
+)
+# Variables that lead to a server, and those that only suit CI's machine.
+_CONNECTION_VARIABLE = (
+    r"(?i)(?:^|_)(?:db|database|postgres\w*|pg[a-z]*|mysql|mariadb|redis|mongo\w*|valkey|sql\w*|url|uri|dsn"
+    r"|host\w*|port|server|conn\w*|endpoint|user(?:name)?|pass(?:word)?|proxy)(?:_|$)"
+)
+_MACHINE_VARIABLE = (
+    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|TOX\w*|HUSKY|COVERAGE_\w+"
+    r"|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH"
+    r"|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED|MSRV|OS|PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
+)
+
+
+def _kind_of_name(name: str) -> str:
+    """What a script's name says that it checks, or "".
+
+    `lint:fix` and `test-watch` check nothing.
+    """
+    words = re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if {"watch", "dev", "serve", "start", "clean", "setup", "debug", "ui", "checkout"} & set(words):
+        return ""
+    kinds = (
+        kind
+        for kind, pattern in _KIND_WORDS.items()
+        if any(re.fullmatch(pattern, w) for w in words)
+    )
+    return BUILD if words[0] in ("build", "compile") else next(kinds, "")
+
+
+def _plain_words(command: str) -> list[str]:
+    """A command's program and the words that may be its subcommands."""
+    words = [unquoted(word) for word in shell_words(tool_call(command))]
+    leading = takewhile(lambda word: not word.startswith("-"), words[1:4])
+    return [basename(word) for word in (*words[:1], *leading)]
+
+
+def _own_words(command: str) -> list[str]:
+    """The words that say what a command is: `mix test`, or `artisan test` after an interpreter."""
+    words = _plain_words(command)
+    is_interpreted = words[1:] and re.fullmatch("node|bun|deno|ruby|perl|tsx|ts-node", words[0])
+    return [stem_of(words[1]), *words[2:3]] if is_interpreted and "." in words[1] else words[:2]
+
+
+def _kind_of_command(command: str) -> str:
+    """What a command without a row checks, by its program's name or else its subcommand's."""
+    words = _own_words(command)
+    listed = (kind for kind, names in OTHER_CHECKERS.items() if set(words) & set(names.split()))
+    return next(filter(None, chain(listed, map(_kind_of_name, words))), "")
+
+
+def _is_chore(task: _Task) -> bool:
+    """Of a complex statement, every part must be one."""
+    if re.fullmatch(r"(?s)(?:echo|printf) (?:(?!\| *(?:ba)?sh|&&|;).)*", task.text):
+        return True
+    text = re.sub(QUOTED, lambda one: one[0] if "$(" in one[0] else "_", task.text)
+    parts = (
+        re.split(r"\$\(|[|&;()`\n\"]+|\b(?:if|then|else|elif|fi|do|done)\b", text)
+        if task.is_complex
+        else [task.text]
+    )
+    commands = (
+        re.sub(r"^(?:sudo(?: -\S+)* +|export +|! +|\w+=\S* *)*", "", part.strip(" {}]"))
+        for part in parts
+    )
+    calls = ((one, tool_call(one)) for one in commands if one and not one.startswith("for "))
+    return all(
+        re.match(_CHORE, whole) or re.match(_CHORE, re.sub(r"^\S*/", "", call))
+        for whole, call in calls
+    )
+
+
+def _hazard_of(task: _Task) -> str:
+    """Why a command without a row is not safe to run at every stop, or ""."""
+    parts = (
+        re.split(r"[|&;()`\n]+|\b(?:then|else|do)\b", task.text) if task.is_complex else [task.text]
+    )
+    calls = (
+        " ".join(_plain_words(part.strip())) for part in parts if not _is_harmless(part.strip())
+    )
+    for words in calls:
+        if reason := next(
+            (why for why, sign in _HAZARDS.items() if re.search(sign, words.replace("_", " "))), ""
+        ):
+            return reason
+    return _REWRITES if re.search(_REWRITING_OPTION, task.text) else ""
+
+
+def _is_harmless(command: str) -> bool:
+    return bool(re.match(r"(?:echo|printf|cat|ls|test|\[)\b", command))
+
+
+def _secret_in(values: Iterable[str]) -> bool:
+    names = (name for value in values for name in re.findall(_UNKNOWN_VALUE, value))
+    return any(
+        re.match(r"secrets|github\.token", name) or is_secret(name.lstrip("$"), "A1")
+        for name in names
+    )
+
+
+def _plain_env(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a line may keep. None of them leads to a server or holds a secret."""
+    unwanted = f"{_CONNECTION_VARIABLE}|{_MACHINE_VARIABLE[4:]}|{_MACHINERY[4:]}"
+    return {
+        name: value
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name) and not re.search(unwanted, name)
+        if value
+        and not re.search(r"://|[‹\n]|^/", value)
+        and not re.search("|".join(TOKEN_SHAPES), value)
+    }
+
+
+# --- Launchers ---
+
+# Words that only start another command, and the language whose programs they put on PATH.
+_STARTERS = {
+    r"(?:env|time|exec|command|nice|retry|\S*cross-env|xvfb-run(?: -\S+)*|timeout \d+\w?)": "",
+    r"(?:npx|pnpx|bunx|bun x|(?:pnpm|yarn|npm)(?: -\S+)* (?:exec|dlx))(?: -\S*)*": "js",
+    r"(?:uvx|(?:uv(?: tool)?|poetry|pdm|pipenv|pipx|rye) run)"
+    r"(?: (?:--(?:with\S*?|(?:only-|no-)?group|extra|python|package|from|spec|resolution)|-p) \S+| -\S*)*": "py",
+}
+_COVERAGE_RUN = (
+    r"(?:\S*python[\d.]* -m )?coverage run(?: --(?:source|omit|include|rcfile) \S+| -(?!m )\S+)*"
+)
+_JS_COVERAGE = r"(?:c8|nyc)(?: (?:-r|--reporter|-x|--exclude|-n|--include) \S+| -\S+)*"
+
+
+def _without_starters(top: Folder, task: _Task) -> _Task:
+    """A command from its own program on. What stood before that goes into the task's fields."""
+    text = " ".join(shell_words(task.text))
+    if assigned := re.match(rf"(\w+)=((?:{QUOTED}|[^\s'\"])*) (?=\S)", text):
+        task = _with_assignment(task, assigned[1], assigned[2], exported=True)
+        return _without_starters(top, task._replace(text=text[assigned.end() :]))
+    if place := re.match(
+        r"(uv|poetry)((?: run)?(?: -\S+)*?) (?:--directory|--project|-C)[ =](\S+)", text
+    ):
+        task = task._replace(folder=_moved(top, task.folder, place[3]))
+        return _without_starters(top, task._replace(text=place[1] + place[2] + text[place.end() :]))
+    for pattern, name in _STARTERS.items():
+        if starter := re.match(pattern + r" (?=\S)", text):
+            language = LANGUAGES.get(name, task.language)
+            return _without_starters(
+                top, task._replace(text=text[starter.end() :], language=language)
+            )
+    settings = top._replace(folder=task.folder).text("/package.json,/.nycrc*,/.c8rc*")
+    has_floor = re.search(r"check-coverage|--100\b|--lines", text + settings)
+    if (measured := re.match(_JS_COVERAGE + r" (?!report)(?=\w)", text)) and not has_floor:
+        return _without_starters(top, task._replace(text=text[measured.end() :]))
+    if installed := re.match(r"(?:\./)?node_modules/\.bin/", text):
+        return task._replace(text=text[installed.end() :], language=JS)
+    return task._replace(text=re.sub(rf"^{_COVERAGE_RUN} ", "python ", text))
+
+
+# --- Package scripts ---
+
+# The options with which a JavaScript package manager picks packages, and takes a value.
+_PICKS_PACKAGE = "--filter|-F|--workspace|--scope"
+_PICKS_FOLDER = "--prefix|-C|--dir|--cwd"
+_PICKS_ALL = "-r|--recursive|--workspaces|-ws|foreach|workspaces|--all|-A"
+_OWN_VERBS = "install|i|ci|add|audit|publish|pack|exec|dlx|update|remove|link|version|why|list|x"
+
+
+def _split_options(words: Sequence[str], valued: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """The options among some words with their values, and the other words."""
+    options, others, rest = [], [], iter(words)
+    for word in rest:
+        name, has_value, value = word.partition("=")
+        if not word.startswith("-"):
+            others.append(unquoted(word))
+        else:
+            value = next(rest, "") if re.fullmatch(valued, name) and not has_value else value
+            options.append((name, unquoted(value)))
+    return options, others
+
+
+def workspace_of(top: Folder, folder: str) -> tuple[str, list[str]]:
+    """The folder of the workspace around a folder, and the folders of its members."""
+    for home in path_and_parents(folder):
+        if globs := workspace_globs(top.root, home):
+            members = (dirname(path) for path in top.files if matches(globs, path))
+            return home, [member for member in members if member != home]
+    return folder, []
+
+
+def _picked_packages(top: Folder, folder: str, filters: Sequence[str]) -> list[str]:
+    """The members that some filters name. One that goes by what changed may name any."""
+    home, members = workspace_of(top, folder)
+
+    def is_named(member: str, wanted: str) -> bool:
+        glob = wanted.strip("!{}^").replace("...", "").strip("^")
+        name = str(package_json(top.root, member).get("name"))
+        by_path = is_among("/" + os.path.normpath(join(home, glob)), member)
+        return "[" in glob or by_path or is_among(glob, name)
+
+    wanted = [one for one in filters if not one.startswith("!")] or ["[all]"]
+    unwanted = [one for one in filters if one.startswith("!")]
+    picked = (member for member in members if any(is_named(member, one) for one in wanted))
+    return [member for member in picked if not any(is_named(member, one) for one in unwanted)]
+
+
+def _script_tasks(top: Folder, task: _Task, name: str, args: Sequence[str] = ()) -> Iterator[_Task]:
+    """A package's script, with those that run before and after it."""
+    scripts = js_scripts(top.root, task.folder)
+    for own in (f"pre{name}", name, f"post{name}") if name in scripts else ():
+        if own in scripts:
+            text = " ".join([scripts[own], *(args if own == name else ())])
+            yield task._replace(text=text, names=(*task.names, name), language=JS, variables={})
+
+
+def _scripts_like(top: Folder, folder: str, pattern: str) -> list[str]:
+    """The scripts that `lint:*` or `/^lint:/` stands for."""
+    regex = re.escape(pattern).replace(r"\*\*", ".*").replace(r"\*", "[^:]*") + "$"
+    with suppress(re.error):
+        wanted = re.compile(pattern[1:-1] if re.fullmatch("/.+/", pattern) else "^" + regex)
+        return list(filter(wanted.search, js_scripts(top.root, folder)))
+    return []
+
+
+def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """npm run lint, pnpm -r test, yarn workspace api test, bun run --filter '*' check"""
+    words = [
+        "--workspace" if word in ("workspace", "-w") and words[0] != "pnpm" else word
+        for word in words
+    ]
+    valued, at = f"{_PICKS_PACKAGE}|{_PICKS_FOLDER}", 1
+    while words[at:] and re.fullmatch(rf"-.*|run(?:-script)?|{_PICKS_ALL}", words[at]):
+        at += 2 if re.fullmatch(valued, words[at]) else 1
+    name, says_run = unquoted("".join(words[at : at + 1])), "run" in words[:at]
+    if not name or (
+        not says_run
+        and re.fullmatch(_OWN_VERBS + "|test|build" * (words[0] == "bun"), name)
+        and name != "exec"
+    ):
+        return None
+    # npm takes the options after the script's name for its own, up to a `--`.
+    own = list(takewhile("--".__ne__, words[at + 1 :])) if words[0] == "npm" else []
+    args = words[at + 1 + len(own) :]
+    args = [*_split_options(own, valued)[1], *args[args[:1] == ["--"] :]]
+    options = _split_options([*words[1:at], *own], valued)[0]
+    for value in (value for option, value in options if re.fullmatch(_PICKS_FOLDER, option)):
+        task = task._replace(folder=_moved(top, task.folder, value))
+    filters = [value for option, value in options if re.fullmatch(_PICKS_PACKAGE, option)]
+    is_recursive = filters or any(re.fullmatch(_PICKS_ALL, word) for word in (*words[:at], *own))
+    folders = _picked_packages(top, task.folder, filters) if is_recursive else [task.folder]
+    places = [task._replace(folder=folder, language=JS) for folder in folders]
+    wanted = {"t": "test", "tst": "test"}.get(name, name)
+    found = [
+        inner
+        for place in places
+        for script in _scripts_like(top, place.folder, wanted)
+        for inner in _script_tasks(top, place, script, args)
+    ]
+    if found or words[0] == "npm" or (is_recursive and name != "exec"):
+        return found
+    here = top._replace(folder=task.folder)
+    if not (
+        name == "exec" or row_name(name) or node_program(here.path, name) or js_uses(here, name)
+    ):
+        return (
+            None
+            if words[0] == "bun" and not says_run
+            else [task._replace(text=" ".join([name, *args]), language=JS)]
+        )
+    return [
+        place._replace(text=" ".join(args if name == "exec" else [name, *args])) for place in places
+    ]
+
+
+def _script_list_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
+    """run-s lint 'test:*'"""
+    calls = (one.split() for one in _split_options(words[1:], "--max-parallel")[1] if one.strip())
+    return [
+        inner
+        for name, *args in calls
+        for script in _scripts_like(top, task.folder, name)
+        for inner in _script_tasks(top, task, script, [arg for arg in args if arg != "--"])
+    ]
+
+
+def _concurrently_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
+    """concurrently -n a,b 'npm:lint:*' 'tsc'"""
+    commands = _split_options(words[1:], r"-[ncpsm]|--(?:names|prefix\S*|success|max-processes)")[1]
+    texts = (re.sub(r"^(?:npm|pnpm|yarn|bun):(\S+)", r"run-s '\1'", one) for one in commands)
+    return [task._replace(text=text) for text in texts]
+
+
+def _member_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """lerna run test, nx run-many -t lint test"""
+    options, others = _split_options(words[1:], "-t|--targets?|--scope|--concurrency")
+    targets = [value for option, value in options if option.startswith(("-t", "--target"))]
+    names = [name for one in (*targets, *others[1:]) for name in one.split(",")]
+    if others[:1] not in (["run"], ["run-many"], ["affected"]):
+        return None
+    members = _picked_packages(
+        top, task.folder, [v for option, v in options if option == "--scope"]
+    )
+    places = [task._replace(folder=member) for member in members]
+    return [
+        one for name in names for place in places for one in _script_tasks(top, place, name)
+    ] or None
+
+
+def _shared_packages(top: Folder, members: Sequence[str]) -> list[str]:
+    """The members of a workspace that another one depends on."""
+    used = {name for one in members for name in js_dependencies(package_json(top.root, one))}
+    return [member for member in members if package_json(top.root, member).get("name") in used]
+
+
+def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
+    """Each package's own script, after one call of turbo for what they depend on, such as ^build."""
+    own = list(takewhile("--".__ne__, words[1:]))
+    options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
+    home, members = workspace_of(top, task.folder)
+    settings = jsonc_object(
+        read_text(top.root, home, "turbo.json") or read_text(top.root, home, "turbo.jsonc")
+    )
+    graph = as_dict(settings.get("tasks") or settings.get("pipeline"))
+    filters = [value for option, value in options if option in ("--filter", "-F")]
+    found: list[_Task] = []
+    for name in (name for name in names if name != "run"):
+        needs = map(str, as_list(value_at(graph, name, "dependsOn")))
+        for need in dict.fromkeys(need.lstrip("^") for need in needs):
+            if _kind_of_name(need) in (BUILD, "") and "#" not in need:
+                found += _turbo_prerequisite(top, task._replace(folder=home), need, members)
+        folders = _picked_packages(top, home, filters) if members else [home]
+        folders += [home] if f"//#{name}" in graph else []
+        if _kind_of_name(name) == BUILD and any(one.kind == PREPARE for one in found):
+            folders = [one for one in folders if one not in _shared_packages(top, members)]
+        for folder in folders:
+            found += _script_tasks(top, task._replace(folder=folder), name, words[len(own) + 2 :])
+    return found
+
+
+def _turbo_prerequisite(top: Folder, task: _Task, name: str, members: Sequence[str]) -> list[_Task]:
+    """A task of the packages that others use. No app is built, so no dev server is disturbed."""
+    packages = [one for one in _shared_packages(top, members) if name in js_scripts(top.root, one)]
+    scripts = (
+        one for folder in packages for one in _script_tasks(top, task._replace(folder=folder), name)
+    )
+    doubt = task.doubt or _any_hazard(leaf for one in scripts for leaf in _unfold(top, one))
+    filters = "".join(
+        f" --filter={shlex.quote(package_json(top.root, one)['name'])}" for one in packages
+    )
+    text = f"{js_program(top, 'turbo')} run {shlex.quote(name)} --output-logs=errors-only{filters}"
+    return [task._replace(text=text, kind=PREPARE, doubt=doubt, env={})] if packages else []
+
+
+def _composer_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """composer test, composer run-script lint"""
+    scripts = as_dict(read_json(join(top.root, task.folder, "composer.json")).get("scripts"))
+    name = next((word for word in words[1:] if not re.match("-|run(-script)?$", word)), "")
+    if name not in scripts:
+        return None
+    lines = map(str, scripts[name] if isinstance(scripts[name], list) else [scripts[name]])
+    texts = (re.sub(r"^@(?!php |composer )", "composer ", line).lstrip("@") for line in lines)
+    own = (re.sub(r" @\w+", "", text) for text in texts if "::" not in text)
+    return [task._replace(text=text, names=(*task.names, name), language=PHP) for text in own]
+
+
+# --- Targets ---
+
+
+class _Recipe(Record):
+    """A target of make or just."""
+
+    needs: Sequence[str] = ()
+    lines: Sequence[str] = ()
+
+
+def _read_makefile(text: str) -> tuple[dict[str, str], dict[str, _Recipe]]:
+    """A Makefile's variables and targets.
+
+    Of a variable that is set twice, the first value counts.
+    """
+    text = re.sub(r"[ \t]*\\\n\s*", " ", text.replace("\r\n", "\n"))
+    variables: dict[str, str] = {}
+    setting = r"(?m)^(?:export +)? *([\w.-]+) *([?:+]*)= *([^#\n]*)"
+    for name, sign, value in re.findall(setting, text):
+        earlier = variables.get(name)
+        variables[name] = (
+            f"{earlier or ''} {value}".strip() if sign == "+" else earlier or value.strip()
+        )
+    recipes: dict[str, _Recipe] = {}
+    # lint test: deps ## help, and the lines below it that start with a tab
+    rule = r"(?m)^([^\s#:=][^:=\n]*)::?(?!=)([^=#\n;]*)(?:;(.*)|#.*)?$((?:\n(?:\t.*|#.*|if[ndeq]+ .*|else|endif|$))*)"
+    for targets, needs, inline, body in re.findall(rule, text):
+        lines = [inline, *(line[1:] for line in body.split("\n") if line.startswith("\t"))]
+        for target in targets.split():
+            known = recipes.get(target, _Recipe())
+            recipes[target] = _Recipe(
+                [*known.needs, *needs.split()], [*known.lines, *filter(None, lines)]
+            )
+    return variables, recipes
+
+
+def _with_make_values(text: str, variables: Mapping[str, str], depth: int = 0) -> str:
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if match[0] == "$$":
+            return "$"
+        name = name and depth < 8 and _with_make_values(name, variables, depth + 1)
+        if not name or not re.fullmatch(r"[\w.-]+", name):
+            return _unknown_value(match[0])
+        return _with_make_values(variables.get(name, ""), variables, depth + 1)
+
+    return re.sub(
+        r"\$\$|\$\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)|\$\{([^}]*)\}|\$.", value, text
+    )
+
+
+def _target_tasks(
+    task: _Task, recipes: Mapping[str, _Recipe], targets: Iterable[str], fill: Callable[[str], str]
+) -> Iterator[_Task]:
+    """The lines of some targets, each after those of the targets that it needs."""
+    for target in (target for target in targets if target not in task.names[-8:] or not task.names):
+        inner, recipe = task._replace(names=(*task.names, target)), recipes.get(target)
+        if recipe is None:
+            if not re.search(r"\.(?:txt|toml|json|lock|ya?ml|cfg|mod|sum)$|^\|$", target):
+                yield inner._replace(text=_unknown_value(target))
+            continue
+        needs = fill(" ".join(recipe.needs)).split()
+        yield from _target_tasks(inner, recipes, needs[:50], fill) if len(inner.names) < 8 else ()
+        lines = (fill(line.strip()).lstrip("@+ ") for line in recipe.lines)
+        yield from (inner._replace(text=line) for line in lines if not line.startswith("-"))
+
+
+def _make_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """make -C api lint test V=1"""
+    options, others = _split_options(words[1:], "-C|-f|--directory|--file")
+    given = dict(options)
+    task = task._replace(
+        folder=_moved(top, task.folder, given.get("-C") or given.get("--directory", ""))
+    )
+    names = (given.get("-f", ""), "GNUmakefile", "makefile", "Makefile")
+    text = next(
+        filter(None, (read_text(top.root, task.folder, name) for name in names if name)), ""
+    )
+    variables, recipes = _read_makefile(text)
+    own = {"MAKE": "make", "CURDIR": join(top.root, task.folder), **task.env, **variables}
+    own.update(word.partition("=")[::2] for word in others if "=" in word)
+    first = next((name for name in recipes if not name.startswith(".")), "")
+    targets = [word for word in others if not re.search(r"=|^\d+$", word)] or [
+        own.get(".DEFAULT_GOAL", first)
+    ]
+    if not all(target in recipes for target in targets):
+        return None
+    fill = partial(_with_make_values, variables=own)
+    exported = {name: fill(own[name]) for name in re.findall(r"(?m)^export +(\w+) *[?:]*=", text)}
+    return list(_target_tasks(task._replace(env={**task.env, **exported}), recipes, targets, fill))
+
+
+def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """just lint, with `name := "value"` above the recipes and {{name}} in them"""
+    texts = (
+        read_text(top.root, task.folder, name) for name in ("justfile", "Justfile", ".justfile")
+    )
+    text = re.sub(r"\\\n\s*", " ", next(filter(None, texts), "").replace("\r\n", "\n"))
+    values = dict(re.findall(r"""(?m)^(?:export +)?([\w-]+) *:= *['"]([^'"\n]*)['"]\s*$""", text))
+    recipes = {}
+    rule = r"(?m)^@?([\w-]+)((?: [^:\n]*)?):(?!=)([^#\n]*).*((?:\n(?:[ \t]+.*|$))*)"
+    for name, parameters, needs, body in re.findall(rule, text):
+        for variadic, parameter, default in re.findall(
+            r"""([*+]?)\$?([\w-]+)(?:=['"]([^'"]*)['"])?""", parameters
+        ):
+            if variadic or f"{parameter}=" in parameters:
+                body = re.sub(rf"\{{\{{ *{parameter} *\}}\}}", default.replace("\\", "\\\\"), body)
+        lines = [body] if body.strip().startswith("#!") else body.split("\n")
+        recipes[name] = _Recipe(
+            re.findall(r"(?<![\w\"'-])[\w-]+", needs), [one for one in lines if one.strip()]
+        )
+
+    def fill(line: str) -> str:
+        return re.sub(
+            r"\{\{ *(.*?) *\}\}", lambda one: values.get(one[1], _unknown_value(one[1])), line
+        )
+
+    targets = [word for word in words[1:] if word in recipes] or (
+        [] if words[1:] else list(recipes)[:1]
+    )
+    return list(_target_tasks(task, recipes, targets, fill)) if targets else None
+
+
+# --- tox and nox ---
+
+
+def _tox_sections(top: Folder, folder: str) -> dict[str, dict[str, str]]:
+    """tox's settings in the form of tox.ini, from whichever file holds them."""
+    import configparser
+
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    settings = toml_object(read_text(top.root, folder, "tox.toml"))
+    settings = settings or as_dict(
+        value_at(toml_object(read_text(top.root, folder, "pyproject.toml")), "tool", "tox")
+    )
+    with suppress(configparser.Error):
+        parser.read_string(
+            read_text(top.root, folder, "tox.ini") or str(settings.get("legacy_tox_ini", ""))
+        )
+    if parser.sections():
+        return {
+            name: {k.replace("_", ""): v for k, v in parser[name].items()}
+            for name in parser.sections()
+        }
+
+    def words(value: Any) -> str:
+        if isinstance(value, dict):
+            return (
+                words(value.get("default", []))
+                if value.get("replace") == "posargs"
+                else _unknown_value("tox")
+            )
+        return (
+            " ".join(map(words, value))
+            if isinstance(value, list)
+            else re.sub(r"'(\S*\{\w+\}\S*)'", r"\1", shlex.quote(value))
+        )
+
+    def section(table: Any) -> dict[str, str]:
+        own = as_dict(table)
+        variables = (
+            f"{name}={value}"
+            for name, value in as_dict(own.get("set_env")).items()
+            if isinstance(value, str)
+        )
+        commands = "\n".join(map(words, as_list(own.get("commands"))))
+        found = {
+            "commands": commands,
+            "setenv": "\n".join(variables),
+            "changedir": str(own.get("change_dir", "")),
+        }
+        return {key: value for key, value in found.items() if value}
+
+    named = {
+        f"testenv:{name}": section(table) for name, table in as_dict(settings.get("env")).items()
+    }
+    listed = ",".join(name for name in as_list(settings.get("env_list")) if isinstance(name, str))
+    return {"tox": {"envlist": listed}, "testenv": section(settings.get("env_run_base")), **named}
+
+
+def _tox_names(text: str) -> list[str]:
+    """The environments of a list such as `py{39,312}-a, lint`."""
+    names = []
+    for name in re.findall(r"(?:\{[^{}]*\}|[^,\s])+", re.sub("#.*", "", text)):
+        if choice := re.search(r"\{([^{}]*)\}", name):
+            for one in choice[1].split(",")[:12]:
+                names += _tox_names(name[: choice.start()] + one.strip() + name[choice.end() :])
+        else:
+            names.append(name)
+    return names[:100]
+
+
+def _tox_setting(sections: Mapping[str, Mapping[str, str]], name: str, key: str) -> list[str]:
+    """The lines of one setting that hold for an environment, with what stands in braces filled in."""
+    own = (
+        one for title, one in sections.items() if name in _tox_names(title.partition("testenv:")[2])
+    )
+    text = next((one[key] for one in own if key in one), sections.get("testenv", {}).get(key, ""))
+    known = {
+        "envpython": "python",
+        "toxinidir": ".",
+        "toxroot": ".",
+        "envname": name,
+        "/": "/",
+        ":": ":",
+        "envtmpdir": _unknown_value("cache"),
+    }
+
+    def value(match: re.Match[str]) -> str:
+        kind, _, rest = match[1].partition(":")
+        if other := re.fullmatch(r"\[(.*)\](\w+)", match[1]):
+            return sections.get(other[1], {}).get(other[2].replace("_", ""), "")
+        if kind in ("posargs", "tty") or (kind == "env" and ":" in rest):
+            return rest if kind == "posargs" else rest.partition(":")[2]
+        return known.get(match[1].replace("_", ""), _unknown_value(match[1]))
+
+    for _ in range(4):
+        text = re.sub(
+            r"\{([^{}]*)\}(?!(?:[\w,!-]|\{[^{}]*\})*: )", value, re.sub(r"\\\n\s*", " ", text)
+        )
+    lines, factors = [], set(name.split("-"))
+    for line in map(str.strip, text.split("\n")):
+        condition = re.match(r"([\w{},.!-]+): +", line)  # py39,py310: or !cov:
+        choices = (one.split("-") for one in _tox_names(condition[1])) if condition else [[]]
+        if line and any(
+            all((f.lstrip("!") in factors) != (f[:1] == "!") for f in one) for one in choices
+        ):
+            lines.append(line[condition.end() if condition else 0 :])
+    return lines
+
+
+def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """The commands of tox's environments, to be run in the project's own environment."""
+    own = list(takewhile("--".__ne__, words[1:]))
+    options, verbs = _split_options(own, "-e|-f|-m|-c|--installpkg|--skip-missing-interpreters|-x")
+    sections, given = _tox_sections(top, task.folder), dict(options)
+    if "--notest" in given or {"list", "l", "config", "c"} & set(verbs):
+        return []
+    joined = "".join(option[2:] for option in given if re.match(r"-e\w", option))
+    asked = re.sub(_UNKNOWN_VALUE, "py", given.get("-e") or joined or task.env.get("TOXENV", ""))
+    names = _tox_names(asked or sections.get("tox", {}).get("envlist", "")) or ["py"]
+    # The environments that differ only in their Python or their packages are one check.
+    by_commands = {
+        tuple(_tox_setting(sections, name, "commands")): name for name in reversed(names)
+    }
+    found = []
+    for commands, name in reversed(by_commands.items()):
+        pairs = (
+            line.split("=", 1) for line in _tox_setting(sections, name, "setenv") if "=" in line
+        )
+        env = {**task.env, **{key.strip(): value.strip() for key, value in pairs}}
+        folder = _moved(top, task.folder, "".join(_tox_setting(sections, name, "changedir")))
+        label = "test" if re.match(r"py\w*|\d", name) and not _kind_of_name(name) else name
+        inner = task._replace(env=env, folder=folder, names=(*task.names, label), language=PYTHON)
+        found += [inner._replace(text=text) for text in commands if not text.startswith("-")]
+    return found or None
+
+
+def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """The `session.run(…)` calls of nox's sessions."""
+    import ast
+
+    asked = [re.split(r"-\d|-?‹|-py|\(", unquoted(word))[0].replace("-", "_") for word in words[1:]]
+    found = []
+    with suppress(SyntaxError, ValueError):
+        for function in ast.parse(read_text(top.root, task.folder, "noxfile.py")).body:
+            if not isinstance(function, ast.FunctionDef) or function.name not in asked:
+                continue
+            for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+                if ast.unparse(call.func).endswith(".run"):
+                    args = (arg for arg in call.args if "posargs" not in ast.unparse(arg))
+                    texts = (
+                        shlex.quote(str(a.value))
+                        if isinstance(a, ast.Constant)
+                        else _unknown_value("nox")
+                        for a in args
+                    )
+                    names = (*task.names, function.name)
+                    found.append(task._replace(text=" ".join(texts), names=names, language=PYTHON))
+    return found or None
+
+
+def _pyproject_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """poe lint, hatch run lint:all, and a script of pdm's, whose `pdm run` is gone by now."""
+    tools = toml_object(read_text(top.root, task.folder, "pyproject.toml")).get("tool")
+    runner = words[0] if words[0] in ("poe", "hatch", "task") else ""
+    name = next((word for word in words[bool(runner) :] if not re.match(r"[-+]|run$", word)), "")
+    env, _, script = name.rpartition(":")
+    tables = {
+        "poe": ("poe", "tasks"),
+        "task": ("taskipy", "tasks"),
+        "hatch": ("hatch", "envs", env.partition(".")[0] or "default", "scripts"),
+        "": ("pdm", "scripts"),
+    }
+    scripts = as_dict(value_at(tools, *tables[runner]))
+    if script not in scripts or script in task.names:
+        return None
+    body = scripts[script]
+    if isinstance(body, dict):
+        body = next(
+            (body[key] for key in ("cmd", "shell", "sequence", "composite") if key in body), []
+        )
+    prefix = {"hatch": f"hatch run {env}:", "": ""}.get(runner, runner + " ")
+    texts = (
+        re.sub(r"\{args(?::([^}]*))?\}", r"\1", str(one))
+        for one in (body if isinstance(body, list) else [body])
+    )
+    inner = task._replace(names=(*task.names, script), language=PYTHON)
+    return [
+        inner._replace(
+            text=prefix + text if text.partition(" ")[0] in set(scripts) - {script} else text
+        )
+        for text in texts
+    ]
+
+
+# --- Unfolding ---
+
+_MAX_SCRIPT_LINES = 80
+_MAX_DEPTH = 10
+
+
+def _shell_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """bash scripts/test.sh, ./bin/check, sh -c '…'"""
+    has_shell = words[0] in ("sh", "bash", "zsh")
+    if has_shell and re.fullmatch(r"-\w*c", "".join(words[1:2])) and words[2:]:
+        return [task._replace(text=unquoted(words[2]))]
+    path, *args = [word for word in words[has_shell:] if not re.fullmatch(r"-[eux]+", word)] or [""]
+    place = join(top.root, task.folder, unquoted(path))
+    text = read_text(place) if has_shell or "/" in path else ""
+    is_shell = has_shell or re.match(r"#!.*\b(?:ba|z)?sh\b", text) or path.endswith(".sh")
+    if not text or not is_shell or row_name(task.text):
+        return None
+    variables = {str(number): unquoted(arg) for number, arg in enumerate(args, 1)}
+    variables.update({"@": " ".join(args), "*": " ".join(args), "OWN_FOLDER": dirname(place)})
+    if text.count("\n") > _MAX_SCRIPT_LINES:
+        text = f"{{ {text}\n}}"  # so long a script is vetted, but not taken apart
+    return [task._replace(text=text, variables=variables, names=(*task.names, stem_of(path)))]
+
+
+# The programs that run a project's own commands. Each gives None for a call that it can't open up.
+_TASK_RUNNERS: dict[str, Callable[[Folder, _Task, Sequence[str]], list[_Task] | None]] = {
+    **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), _package_manager_tasks),
+    **dict.fromkeys(("run-s", "run-p", "npm-run-all", "npm-run-all2"), _script_list_tasks),
+    **dict.fromkeys(("lerna", "nx"), _member_script_tasks),
+    **dict.fromkeys(("poe", "hatch", "task"), _pyproject_tasks),
+    "concurrently": _concurrently_tasks,
+    "turbo": _turbo_tasks,
+    "composer": _composer_tasks,
+    "make": _make_tasks,
+    "just": _just_tasks,
+    "tox": _tox_tasks,
+    "nox": _nox_tasks,
+}
+
+
+def _inner_tasks(top: Folder, task: _Task) -> list[_Task] | None:
+    """What a command runs, if it is a script or a target that we can read."""
+    text = re.sub(r"^\S*python[\d.]* -I?m (?=[tn]ox)", "", task.text)
+    words = shell_words(re.sub(r"^node --run ", "npm run ", text))
+    runner = _TASK_RUNNERS.get(words[0], _shell_script_tasks)
+    found = runner(top, task, words)
+    return (
+        _pyproject_tasks(top, task, words) if found is None and task.language is PYTHON else found
+    )
+
+
+def _any_hazard(leaves: Iterable[_Task]) -> str:
+    """Why some commands must not be run as they stand, or ""."""
+    for leaf in leaves:
+        tool = tool_for(leaf.text)
+        rewrites = tool.rewrites and re.search(tool.rewrites, leaf.text)
+        hazard = _hazard_of(leaf) if tool is UNKNOWN_TOOL or leaf.is_complex else ""
+        if _secret_in([leaf.text]):
+            return USES_SECRET
+        if rewrites or re.search(_REWRITING_OPTION, leaf.text):
+            return _REWRITES
+        if (
+            leaf.doubt
+            or hazard
+            or re.match(r"(?:\S*pip3?|npm|pnpm|yarn|uv|go) (?:i|ci|sync|add)\b", leaf.text)
+        ):
+            return leaf.doubt or hazard or "it installs"
+    return ""
+
+
+def _stays_whole(call: _Task, leaves: Sequence[_Task]) -> str:
+    """What a script checks if it is better run as it is written than taken apart, or else "".
+
+    That is so for a build of several steps, and where we can't make sense of the parts.
+    """
+    name = next(
+        (leaf.names[len(call.names)] for leaf in leaves if leaf.names[len(call.names) :]), ""
+    )
+    kind, work = _kind_of_name(name), [leaf for leaf in leaves if not _is_chore(leaf)]
+    if (
+        not kind
+        or not work
+        or any(leaf.kind == PREPARE or leaf.folder != work[0].folder for leaf in work)
+    ):
+        return ""
+    if re.search(r"\b[tn]ox\b", call.text):
+        return ""  # these would make environments of their own
+    unknown = [one for one in work if "‹" in one.text and not row_name(one.text)]
+    unclear = unknown or [one for one in work if one.is_complex and not _embedded_check(one)]
+    is_read = any(row_name(leaf.text) for leaf in work)
+    is_plain_build = kind == BUILD and not any(leaf.kind for leaf in work)
+    has_chores = any(re.match(r"(?:cp|mv|mkdir|ln|touch|source|\.) ", leaf.text) for leaf in leaves)
+    has_steps = has_chores or (work[1:] and not all(_kind_of_command(one.text) for one in work))
+    return kind if is_plain_build or unclear or (has_steps and not is_read) else ""
+
+
+def _embedded_check(task: _Task) -> str:
+    """The formatter in an idiom such as `test -z "$(gofmt -l .)"`, which only fails on its output."""
+    calls = (part.strip() for part in re.split(r"\$\(|<\(|[|;()`\n]|xargs", task.text))
+    return next(
+        (
+            call
+            for call in calls
+            if tool_for(call).fails_silently and FORMAT_CHECK in tool_for(call).kinds
+        ),
+        "",
+    )
+
+
+def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
+    """The single commands that a task comes down to."""
+    for command in _commands_in(top, task) if task.kind != PREPARE else [task]:
+        if command.is_complex or command.kind == PREPARE or "‹" in command.folder:
+            yield command
+            continue
+        call = _without_starters(top, command)
+        inner = _inner_tasks(top, call) if call.text and depth < _MAX_DEPTH else None
+        if inner is None:
+            yield call
+            continue
+        for group in _by_package(inner):
+            leaves = [leaf for one in group for leaf in _unfold(top, one, depth + 1)]
+            kind = _stays_whole(call, leaves)
+            if kind and not _any_hazard(leaves):
+                yield _as_one_command(call, group[0], leaves, kind)
+            else:
+                yield from leaves
+
+
+def _by_package(tasks: Iterable[_Task]) -> Iterable[list[_Task]]:
+    """A package's script belongs with those that run before and after it."""
+    groups: dict[object, list[_Task]] = {}
+    for task in tasks:
+        key = (task.folder, task.names, task.kind) if task.language is JS else None
+        groups.setdefault(key, []).append(task)
+    return groups.values()
+
+
+def _as_one_command(call: _Task, first: _Task, leaves: Sequence[_Task], kind: str) -> _Task:
+    """A script as the command that runs it. Its `variables` keep what it consists of."""
+    parts = {_PARTS_VARIABLE: "\n".join(leaf.text for leaf in leaves if not _is_chore(leaf))}
+    if (
+        first.language is JS
+        and first.names != call.names
+        and call.text.split()[0] not in ("make", "just")
+    ):
+        # Any package manager's script can be run by npm, which comes with Node.
+        call = call._replace(text=f"npm run -s {shlex.quote(first.names[-1])}", folder=first.folder)
+    return call._replace(
+        kind=kind, names=first.names[: len(call.names) + 1], variables=parts, language=None
+    )
+
+
+# --- GitHub workflows ---
+
+_MAX_COMBINATIONS = 64
+# Actions that run a command which their inputs give, and how to put it together.
+_COMMAND_ACTIONS = {
+    "actions-rs/cargo": "cargo {command} {args}",
+    "actions-rs/clippy-check": "cargo clippy {args}",
+    "gradle/gradle-build-action": "./gradlew {arguments}",
+    "nick-fields/retry": "{command}",
+    "coactions/setup-xvfb": "{run}",
+}
+
+
+def _evaluate(expression: str, context: Mapping[str, Any]) -> Any:
+    """The value of one of GitHub's expressions, or None if it depends on something unknown."""
+    import ast
+
+    def python(token: re.Match[str]) -> str:
+        if token[0][0] == "'":
+            return repr(token[0][1:-1].replace("''", "'"))
+        signs = {"&&": " and ", "||": " or ", "!": " not ", "true": "'true'", "false": "''"}
+        return signs.get(token[0]) or (token[0] if token[1] else f"get({token[0]!r})")
+
+    def value(node: ast.AST) -> Any:
+        if isinstance(node, ast.BoolOp):
+            return _either(list(map(value, node.values)), isinstance(node.op, ast.Or))
+        parts = [getattr(node, "left", None), *getattr(node, "comparators", ())]
+        parts += [getattr(node, "operand", None), *getattr(node, "args", ())]
+        values = [value(part) for part in parts if part]
+        if isinstance(node, ast.Constant) or None in values:
+            return getattr(node, "value", None) if isinstance(node, ast.Constant) else None
+        if isinstance(node, ast.Compare):
+            same = len({re.sub("^false$", "", str(one).lower()) for one in values}) == 1
+            return {ast.Eq: same, ast.NotEq: not same}.get(type(node.ops[0]))
+        if isinstance(node, ast.UnaryOp):
+            return not values[0] or values[0] == "false"
+        return _call_function(ast.unparse(getattr(node, "func", node)), values, context)
+
+    tokens = r"'(?:[^']|'')*'|&&|\|\||!(?!=)|[A-Za-z_][\w.-]*(\()?"
+    with suppress(SyntaxError, ValueError, IndexError, KeyError, RecursionError):
+        source = re.sub(tokens, python, " ".join(expression.split())).strip()
+        return value(ast.parse(source, mode="eval").body)
+    return None
+
+
+def _either(values: Sequence[Any], is_or: bool) -> Any:
+    """`a || b` or `a && b`, where None is a value that we don't know."""
+    deciding = [one for one in values if one is not None and bool(one and one != "false") == is_or]
+    if deciding and (
+        not is_or or None not in values[: values.index(deciding[0])] or deciding[0] is True
+    ):
+        return deciding[0]
+    return None if None in values else values[-1]
+
+
+def _call_function(name: str, values: Sequence[Any], context: Mapping[str, Any]) -> Any:
+    texts = [str(value).lower() for value in values]
+    functions: dict[str, Callable[[], Any]] = {
+        "contains": lambda: texts[1] in texts[0],
+        "startswith": lambda: texts[0].startswith(texts[1]),
+        "endswith": lambda: texts[0].endswith(texts[1]),
+        "format": lambda: re.sub(r"\{(\d)\}", lambda one: str(values[int(one[1]) + 1]), values[0]),
+        **dict.fromkeys(("success", "always"), lambda: True),
+        **dict.fromkeys(("failure", "cancelled"), lambda: False),
+    }
+    if name != "get":
+        return functions.get(name.lower(), lambda: None)()
+    scope, *keys = values[0].split(".")
+    found = value_at(context, scope, *keys)
+    # What a matrix or an input does not give is empty. What a job gets at run time is unknown.
+    return (
+        ""
+        if found is None and scope in ("matrix", "inputs") and context.get(scope) is not None
+        else found
+    )
+
+
+def _rendered(text: Any, context: Mapping[str, Any]) -> str:
+    """A text with each ${{ expression }} filled in."""
+
+    def value(match: re.Match[str]) -> str:
+        found = _evaluate(match[1], context)
+        secret = re.search(r"secrets[.\[]\W?(\w+)|github\.token", match[1])
+        if secret or not isinstance(found, (str, bool, int)):
+            return _unknown_value(f"secrets.{secret[1] or 'GITHUB_TOKEN'}" if secret else match[1])
+        return str(found).lower() if isinstance(found, bool) else str(found)
+
+    return re.sub(r"(?s)\$\{\{(.*?)\}\}", value, text if isinstance(text, str) else "")
+
+
+def _is_true(condition: Any, context: Mapping[str, Any], default: bool) -> bool:
+    """Whether an `if` or the like is true. `default` is for one that is absent or unknown."""
+    text = re.sub(r"\$\{\{|\}\}", " ", condition if isinstance(condition, str) else "")
+    found = _evaluate(text, context) if text.strip() else None
+    return default if found is None else bool(found) and found != "false"
+
+
+def _matrix_rows(job: Mapping[str, Any]) -> Sequence[dict[str, Any] | None]:
+    """A job's combinations, or one None if they are made when it runs."""
+    from itertools import product
+
+    matrix = value_at(job, "strategy", "matrix") or {}
+    axes = {
+        key: values for key, values in as_dict(matrix).items() if key not in ("include", "exclude")
+    }
+    if not isinstance(matrix, dict) or isinstance(matrix.get("include"), str):
+        return [None]
+    choices = (
+        values if isinstance(values, list) else [_unknown_value(key)]
+        for key, values in axes.items()
+    )
+    rows = (
+        [dict(zip(axes, values)) for values in islice(product(*choices), 4 * _MAX_COMBINATIONS)]
+        if axes
+        else []
+    )
+    added = []
+    for extra in map(as_dict, as_list(matrix.get("include"))):
+        fitting = [
+            row for row in rows if all(row[key] == extra[key] for key in axes.keys() & extra.keys())
+        ]
+        for row in fitting:
+            row.update(extra)
+        added += [] if fitting else [extra]
+    return [*rows[:_MAX_COMBINATIONS], *added[:_MAX_COMBINATIONS]] or [{}]
+
+
+def _with_env(context: Mapping[str, Any], holder: Mapping[str, Any]) -> dict[str, Any]:
+    own = {name: _rendered(value, context) for name, value in as_dict(holder.get("env")).items()}
+    return {**context, "env": {**context.get("env", {}), **own}}
+
+
+def _job_contexts(job: Mapping[str, Any], context: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What is known in each run of a job that must pass.
+
+    Those on a machine like ours come first.
+    """
+    contexts = []
+    for row in _matrix_rows(job):
+        own = {**context, "matrix": row}
+        machine = _rendered(json.dumps(job.get("runs-on", "")), own).lower()
+        system = "Windows" if "windows" in machine else "macOS" if "macos" in machine else "Linux"
+        own = _with_env({**own, "runner": {"os": system}}, job)
+        toolchains = [
+            value_at(step, "with", "toolchain") or step.get("uses")
+            for step in map(as_dict, as_list(job.get("steps")))
+        ]
+        own["nightly"] = "nightly" in _rendered(str(toolchains), own)
+        if _is_true(job.get("if"), own, True) and not _is_true(
+            job.get("continue-on-error"), own, False
+        ):
+            contexts.append(own)
+    return sorted(
+        contexts, key=lambda one: (bool(_machine_doubt(one)), one["runner"]["os"] != "Linux")
+    )
+
+
+def _machine_doubt(context: Mapping[str, Any]) -> str:
+    system = context["runner"]["os"]
+    if system == "Windows" or (system == "macOS" and sys.platform != "darwin"):
+        return OTHER_MACHINES[system]
+    return OTHER_MACHINES["nightly"] if context["nightly"] else ""
+
+
+def _action_command(step: Mapping[str, Any], context: Mapping[str, Any]) -> str:
+    """The command that a `uses` step stands for, or "" if we don't know its action."""
+    action = str(step.get("uses")).partition("@")[0].lower()
+    given = {name: _rendered(value, context) for name, value in as_dict(step.get("with")).items()}
+    if action in _COMMAND_ACTIONS:
+        return re.sub(r"\{(\w+)\}", lambda one: given.get(one[1], ""), _COMMAND_ACTIONS[action])
+    command = next((tool.actions[action] for tool in TOOLS if action in tool.actions), "")
+    args = given.get("args") or given.get("options") or given.get("extra-args", "")
+    if re.match(VERB, args):
+        command = command.partition(" ")[0]
+    return command and " ".join(
+        [command.removesuffix(" .") if given.get("src") else command, args, given.get("src", "")]
+    )
+
+
+def _step_task(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any]) -> _Task | None:
+    """What a step runs in one run of its job."""
+    inherited, context = context["env"], _with_env(context, step)
+    if not _is_true(step.get("if"), context, True) or _is_true(
+        step.get("continue-on-error"), context, False
+    ):
+        return None
+    text, doubt = (
+        _rendered(step.get("run"), context) or _action_command(step, context),
+        _machine_doubt(context),
+    )
+    action = str(step.get("uses", "")).partition("@")[0]
+    if (
+        not text
+        and re.search(
+            r"(?i)lint|test(?!-?r)|[-/]check(?!out)|spell|typos|audit|analy|scan|zizmor|deny|-ci-",
+            action,
+        )
+        and not re.search("(?i)setup|install|upload|report|publish|cache|matcher", action)
+    ):
+        return _Task(action, kind=LINT, doubt="it is an action, which runs only on GitHub")
+    if not re.match(
+        r"(?:ba)?sh\b|$", _rendered(step.get("shell") or context["defaults"].get("shell"), context)
+    ):
+        doubt = doubt or "it is not written for sh"
+    own = {name: value for name, value in context["env"].items() if inherited.get(name) != value}
+    if _secret_in(
+        [*own.values(), _rendered(json.dumps(step.get("with")) if step.get("run") else "", context)]
+    ):
+        doubt = USES_SECRET
+    place = step.get("working-directory") or value_at(step, "with", "working-directory")
+    place = _rendered(
+        place or (context["defaults"].get("working-directory") if step.get("run") else ""), context
+    )
+    place = (
+        re.sub(rf"^(?:\./)?{re.escape(context['checkout'])}(?:/|$)", "", place)
+        if context["checkout"]
+        else place
+    )
+    home = context["github"]["workspace"]
+    folder = place if "‹" in place else _moved(top, "", join(home, place))
+    return (
+        _Task(text, folder, context["env"], {"GITHUB_WORKSPACE": home}, doubt=doubt)
+        if text
+        else None
+    )
+
+
+def _job_steps(
+    top: Folder, steps: Any, contexts: Sequence[Mapping[str, Any]], source: str, depth: int = 0
+) -> Iterator[_Step]:
+    """A job's steps, with those of the project's own composite actions in their place."""
+    for step in map(as_dict, as_list(steps)):
+        uses, given = str(step.get("uses", "")), as_dict(step.get("with"))
+        if uses.startswith("actions/checkout") and "repository" not in given:
+            contexts = [{**one, "checkout": _rendered(given.get("path"), one)} for one in contexts]
+        elif uses.startswith("./") and depth < 3 and contexts:
+            home = join(contexts[0]["github"]["workspace"], uses)
+            action = _read_yaml(join(home, "action.yml")) or _read_yaml(join(home, "action.yaml"))
+            running = (
+                _with_env(one, step) for one in contexts if _is_true(step.get("if"), one, True)
+            )
+            inner = [_with_inputs(one, action.get("inputs"), given) for one in running]
+            yield from _job_steps(top, value_at(action, "runs", "steps"), inner, source, depth + 1)
+        else:
+            tasks = {
+                (task.text, task.folder): task
+                for one in reversed(contexts)
+                if (task := _step_task(top, step, one))
+            }
+            firsts = [
+                task for one in contexts if (task := _step_task(top, step, one)) in tasks.values()
+            ]
+            usable = [
+                task for task in firsts if task and task.doubt == getattr(firsts[0], "doubt", "")
+            ]
+            yield from (
+                [_Step(source, list({(t.text, t.folder): t for t in usable}.values()), source)]
+                if usable
+                else []
+            )
+
+
+def _with_inputs(
+    context: Mapping[str, Any], declared: Any, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    defaults = {name: value_at(one, "default") or "" for name, one in as_dict(declared).items()}
+    return {
+        **context,
+        "inputs": {
+            name: _rendered(value, context) for name, value in {**defaults, **given}.items()
+        },
+    }
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    """The mapping in a YAML file, and none if it is absent.
+
+    Raises UserError if we can't read it.
+    """
+    try:
+        return as_dict(parse_yaml(read_text(path)))
+    except ValueError as error:
+        raise UserError(f"{basename(path)} can't be read: {error}") from None
+
+
+def _workflow_jobs(
+    top: Folder, path: str, context: Mapping[str, Any], depth: int = 0
+) -> Iterator[_Step]:
+    """The steps of a workflow's jobs, and of the project's own workflows that they call."""
+    workflow = _read_yaml(path)
+    context = _with_env({**context, "env": {}}, workflow)
+    for name, job in as_dict(workflow.get("jobs")).items():
+        job, source = as_dict(job), f"{basename(path)}, job {name}"
+        defaults = {
+            **as_dict(value_at(workflow, "defaults", "run")),
+            **as_dict(value_at(job, "defaults", "run")),
+        }
+        contexts, uses = (
+            _job_contexts(job, {**context, "defaults": defaults}),
+            str(job.get("uses", "")),
+        )
+        if uses.startswith("./") and depth < 3:
+            called = join(context["github"]["workspace"], uses)
+            declared = value_at(_read_yaml(called), "on", "workflow_call", "inputs")
+            for one in contexts[:1]:
+                yield from _workflow_jobs(
+                    top, called, _with_inputs(one, declared, as_dict(job.get("with"))), depth + 1
+                )
+        elif uses and contexts and _kind_of_name(f"{name} {stem_of(uses.partition('@')[0])}"):
+            yield _Step(
+                source,
+                [
+                    _Task(
+                        uses.partition("@")[0],
+                        kind=LINT,
+                        doubt="it is a workflow of another repository",
+                    )
+                ],
+                source,
+            )
+        else:
+            yield from _job_steps(top, job.get("steps"), contexts, source)
+
+
+def _trigger_of(workflow: Mapping[str, Any]) -> str:
+    """The event for which a workflow checks a change, or "" if it runs only for other reasons."""
+    events = workflow.get("on")
+    names = [events] if isinstance(events, str) else as_list(events)
+    push = as_dict(value_at(events, "push"))
+    only_tags = "tags" in push and not any(key.startswith("branches") for key in push)
+    kinds = as_list(value_at(events, "pull_request", "types"))
+    if "merge_group" in names or (
+        "pull_request" in names and (not kinds or "synchronize" in kinds)
+    ):
+        return "pull_request"
+    return "push" if "push" in names and not only_tags else ""
+
+
+def _github_steps(top: Folder, path: str) -> list[_Step]:
+    """The steps of one workflow. One that only publishes what is pushed checks no change."""
+    event = _trigger_of(_read_yaml(path))
+    if not event or WRITTEN_BY in read_text(path):
+        return []
+    github = {
+        "event_name": event,
+        "workspace": dirname(dirname(dirname(path))),
+        "ref": "refs/heads/x",
+    }
+    if event == "push":
+        del github["ref"]
+    steps = list(_workflow_jobs(top, path, {"github": github, "inputs": {}, "checkout": ""}))
+    is_release = re.search(r"(?i)release|publish|deploy|pages", stem_of(path))
+    return [] if event == "push" and is_release and len(names_in(dirname(path))) > 1 else steps
+
+
+# --- GitLab ---
+
+_GITLAB_SETTINGS = (
+    "default include stages variables workflow image services cache before_script after_script"
+)
+
+
+def _gitlab_config(path: str, home: str, depth: int = 0) -> dict[str, Any]:
+    """A GitLab file with the local files that it includes."""
+    config = _read_yaml(path)
+    included = config.get("include", [])
+    merged: dict[str, Any] = {}
+    for entry in (included if isinstance(included, list) else [included]) if depth < 4 else ():
+        local = entry if isinstance(entry, str) else value_at(entry, "local")
+        if isinstance(local, str) and "://" not in local:
+            merged.update(_gitlab_config(join(home, local.lstrip("/")), home, depth + 1))
+    return {**merged, **config}
+
+
+def _gitlab_job(config: Mapping[str, Any], name: str, depth: int = 0) -> dict[str, Any]:
+    """A job with what it `extends`."""
+    own = as_dict(config.get(name))
+    parents = own.get("extends", [])
+    job: dict[str, Any] = {}
+    layers = [
+        _gitlab_job(config, str(one), depth + 1)
+        for one in (parents if isinstance(parents, list) else [parents])
+        if depth < 10
+    ]
+    for layer in (*layers, own):
+        variables = {**as_dict(job.get("variables")), **as_dict(layer.get("variables"))}
+        job = {**job, **layer, "variables": variables}
+    return job
+
+
+def _gitlab_lines(config: Mapping[str, Any], script: Any, depth: int = 0) -> list[str]:
+    if isinstance(script, dict) and depth < 10:
+        name, *keys = map(str, as_list(script.get("!reference")) or [""])
+        return _gitlab_lines(config, value_at(_gitlab_job(config, name), *keys), depth + 1)
+    if isinstance(script, list) and depth < 10:
+        return [line for item in script for line in _gitlab_lines(config, item, depth + 1)]
+    return [script] if isinstance(script, str) else []
+
+
+def _checks_changes(job: Mapping[str, Any]) -> bool:
+    """Whether a GitLab job runs by itself for an ordinary change, and must pass."""
+    rules = [
+        rule for rule in map(as_dict, as_list(job.get("rules"))) if rule.get("when") != "never"
+    ]
+    rare = r"\$CI_COMMIT_TAG(?! *== *null)|== *.(?:schedule|web|trigger)"
+    ordinary = [
+        one
+        for one in rules
+        if one.get("when") != "manual" and not re.search(rare, str(one.get("if")))
+    ]
+    only = as_list(value_at(job, "only", "refs") or job.get("only"))
+    is_rare = (job.get("rules") and not ordinary) or (
+        only and all(one in ("tags", "schedules", "web") for one in only)
+    )
+    return not (is_rare or job.get("when") == "manual" or job.get("allow_failure") == "true")
+
+
+def _gitlab_steps(top: Folder, path: str) -> Iterator[_Step]:
+    config, home = _gitlab_config(path, dirname(path)), dirname(path)
+    for name in (
+        name for name in config if name[:1] != "." and name not in _GITLAB_SETTINGS.split()
+    ):
+        job = {**config, **as_dict(config.get("default")), **_gitlab_job(config, name)}
+        first_row = as_dict(next(iter(as_list(value_at(job, "parallel", "matrix"))), {}))
+        given = {**as_dict(config.get("variables")), **as_dict(job["variables"]), **first_row}
+        variables = {"CI_PROJECT_DIR": home}
+        env: dict[str, str] = {}
+        for key, value in given.items():
+            plain = value_at(value, "value") or (
+                value[0] if value and isinstance(value, list) else value
+            )
+            env[key] = _with_values(str(plain), {**variables, **env})
+        lines = _gitlab_lines(config, [job.get("before_script"), job.get("script")])
+        doubt = USES_SECRET if "secrets" in job else "it deploys" if "environment" in job else ""
+        doubt = doubt or (
+            OTHER_MACHINES["Windows"] if re.search("(?i)win(dows|32)", str(job.get("tags"))) else ""
+        )
+        if "script" in job and _checks_changes(job):
+            source = f"{basename(path)}, job {name}"
+            yield _Step(
+                source,
+                [_Task("\n".join(lines), _moved(top, "", home), env, variables, doubt=doubt)],
+                source,
+            )
+
+
+# --- pre-commit ---
+
+NOT_INSTALLED = (
+    "it lives only in pre-commit, which has not installed it (`pre-commit install-hooks`)"
+)
+
+
+def _globs_left_out(top: Folder, reads: str, wanted: str, unwanted: Sequence[str]) -> list[str]:
+    """Globs for the files that a hook's regular expressions leave out, as few as will do."""
+
+    def is_kept(path: str) -> bool:
+        return bool(re.search(wanted, path)) and not any(
+            re.search(one, path) for one in unwanted if one
+        )
+
+    files = top.find(reads)
+    mixed = {
+        folder for path in filter(is_kept, files) for folder in path_and_parents(dirname(path))
+    }
+    places = (
+        [one for one in path_and_parents(path) if one and one not in mixed][-1]
+        for path in files
+        if not is_kept(path)
+    )
+    return [f"!/{place}" for place in dict.fromkeys(places)]
+
+
+def _hook_step(
+    top: Folder, config: Mapping[str, Any], repository: Mapping[str, Any], hook: Mapping[str, Any]
+) -> _Step:
+    """A hook as a call of its tool, or as a call of pre-commit where we have no row for it."""
+    name, args = str(hook.get("id")), shlex.join(map(str, as_list(hook.get("args"))))
+    step, entry = (
+        _Step(f"{HOOKS_CONFIG}, hook {name}", [], is_hook=True),
+        str(hook.get("entry", "")),
+    )
+    checkout, tool = (
+        hook_checkout(repository, hook),
+        next((one for one in TOOLS if name in one.hooks), None),
+    )
+    is_local = repository.get("repo") == "local" and hook.get("language") in (
+        "system",
+        "script",
+        "unsupported",
+        "unsupported_script",
+    )
+    task = _Task(f"{entry} {args}".strip(), names=(name,))
+    if is_local:
+        leaves = [leaf for leaf in _unfold(top, task) if not _is_chore(leaf)]
+        tools = [tool_for(leaf.text) for leaf in leaves]
+        takes_files = hook.get("pass_filenames") != "false" and not all(
+            one.mode == "files" for one in tools
+        )
+        tool = tools[0] if tools else UNKNOWN_TOOL
+        if (
+            takes_files
+            and any(leaf.names == task.names for leaf in leaves)
+            and TESTS not in tool.kinds
+        ):
+            doubt = _any_hazard(leaves) or (
+                "" if _kind_of_name(name) or tool.kinds else _NOT_A_CHECK
+            )
+            return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt)])
+    elif tool:
+        program = tool.names[0].partition(" ")[0]
+        verb = name.partition("-")[2] if re.fullmatch(rf"{program}-(?:{VERB})", name) else ""
+        text = f"{program} {verb}" if verb else tool.names[0]
+        task = task._replace(text=f"{text} {args}".strip(), language=tool.language)
+        if hook_program(checkout, program):
+            task = task._replace(program=f"{HOOK_ENVIRONMENT}/{program}")
+        elif not _has_own_copy(top, tool):
+            task = task._replace(doubt=NOT_INSTALLED)
+    else:
+        is_ready = (
+            checkout
+            or hook.get("language") in ("pygrep", "fail")
+            or repository.get("repo") == "meta"
+        )
+        return step._replace(
+            tasks=[_Task(name, kind=HOOK, doubt="" if is_ready else NOT_INSTALLED)]
+        )
+    with suppress(re.error):
+        unwanted = [str(config.get("exclude", "")), str(hook.get("exclude", ""))]
+        step = step._replace(
+            excluded=_globs_left_out(top, tool.reads, str(hook.get("files", "")), unwanted)
+        )
+    return step._replace(tasks=[task])
+
+
+def _has_own_copy(top: Folder, tool: Tool) -> bool:
+    """Whether the project itself installs a tool that is also one of its hooks."""
+    program = tool.names[0].partition(" ")[0]
+    if tool.language is PYTHON:
+        listed = top.text(
+            "requirements*.txt,requirements/*,*-requirements.txt,/pyproject.toml,/setup.*"
+        )
+        declared = re.search(rf"""(?m)(?:^|['"]){program}(?:\[\w+\])? *(?:[=<>~'"]|$)""", listed)
+        return bool(declared) or exists(join(top.root, python_program(top, program)))
+    return (
+        bool(node_program(top.root, program) or js_uses(top, program))
+        if tool.language is JS
+        else True
+    )
+
+
+def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
+    config = _read_yaml(path)
+    for repository, hook in hooks_in_config(config):
+        stages = as_list(hook.get("stages") or config.get("default_stages")) or ["commit"]
+        is_ours = "doneguard" in str(hook.get("entry")) or hook.get("id") == "no-commit-to-branch"
+        if (
+            any(re.fullmatch("(pre-)?(commit|push)", str(stage)) for stage in stages)
+            and not is_ours
+        ):
+            yield _hook_step(top, config, repository, hook)
+
+
+# --- Adopting commands ---
+
+MAX_VARIANTS = 3
+# Checks that depend on what earlier steps of CI have done.
+_NEEDS = {
+    r"\bcypress\b|start-server": "it needs a running app",
+    r"^git ": "it compares what CI has generated",
+    r"\bcoverage (?:report|combine)|^nyc |^c8 check": "it needs the coverage of a whole run",
+    r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": _NOT_A_CHECK,
+    r" \+nightly|\bmiri\b": OTHER_MACHINES["nightly"],
+}
+
+
+class Omission(Record):
+    """A command that might check something, and that gets no line."""
+
+    text: str
+    source: str
+    reason: str
+    counts: bool = True  # it may be a check, as opposed to a deployment or the like
+
+    @property
+    def comment(self) -> str:
+        text = re.sub(_UNKNOWN_VALUE, r"<\1>", " ".join(self.text.split()))
+        text = redact(printable(text[:160] + ("…" if text[160:] else ""))).replace("|", "¦")
+        return f"# not run: {text} ({' '.join(printable(self.source).split())}): {self.reason}"
+
+
+class Adopted(Record):
+    """What became of one step."""
+
+    step: _Step
+    drafts: list[Draft]
+    omissions: list[Omission]
+
+
+def kinds_of(draft: Draft) -> tuple[str, ...]:
+    return (draft.kind,) if draft.kind else tool_for(draft.command).kinds
+
+
+def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
+    """How we start a program that CI finds on its PATH."""
+    name, language = basename(program), task.language or tool.language
+    if task.program:
+        return task.program
+    if re.fullmatch(r"python[\d.]*|py", name):
+        return python_program(project, "python")
+    if "/" in program and not re.search(r"venv/|\.tox/|‹|^/", program):
+        return program
+    if exists(join(project.path, "vendor/bin", name)) or (
+        language is PHP and name not in ("php", "composer")
+    ):
+        return f"vendor/bin/{name}"
+    package = re.sub(r"(?<=.)@.*", "", program)
+    is_own = node_program(project.path, package) or js_uses(project, package)
+    if language is JS and not re.fullmatch("node|bun|deno|npm|make|cargo|go|(?:ba)?sh", name):
+        if "@" in program[1:] and not is_own:
+            raise Unavailable("it downloads its tool")
+        return js_program(project, package) if is_own or not which(name) or tool.names else name
+    in_venv = exists(join(virtual_env(project.path, ""), "bin", name)) and project.above(".venv")
+    if (language is PYTHON and not re.fullmatch("make|cargo|git|node|npm", name)) or in_venv:
+        return python_program(
+            project, re.split("[=@]", name)[0], standalone=not tool.package or tool.mode == "files"
+        )
+    return name
+
+
+def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str]]:
+    """The words with which we start a command's tool, its variables included, and the others."""
+    here = os.path.relpath(project.root, project.path)
+
+    def portable(text: str) -> str:
+        return (
+            text.replace(project.path + "/", "")
+            .replace(project.path, ".")
+            .replace(project.root, here)
+        )
+
+    env = _plain_env({name: portable(value) for name, value in task.env.items()})
+    words, own = shell_words(portable(task.text)), shell_words(portable(tool_call(task.text)))
+    split = len(words) - len(own) + 1
+    start = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+    if task.kind == PREPARE or task.is_complex:
+        return " ".join([*start, portable(task.text)]), []
+    start += [_start_words(project, task, words[0], tool), *words[1:split]]
+    return " ".join(start), words[split:]
+
+
+def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
+    program, args = _as_written(project, task, tool)
+    text = (
+        re.sub(rf"(?<!\S)(?:{tool.drops})(?!\S)", "", " ".join(args))
+        if tool.drops
+        else " ".join(args)
+    )
+    is_second = bool({TESTS, BROWSER} & set(tool.kinds)) and bool(
+        re.search(_SECOND_SUITE, " ".join(task.names))
+    )
+    usage = Usage(project, tool, program, shell_words(text), is_second)
+    drafts = list((tool.adopt or adopt_by_row)(usage))
+    if PREPARE in tool.kinds:
+        return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
+    if is_second or tool.kinds == (BUILD,):
+        name = task.names[-1] if is_second else ""
+        return [
+            one._replace(slow=True, globs=SOURCE_GLOBS if is_second else one.globs, name=name)
+            for one in drafts
+        ]
+    return drafts
+
+
+def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
+    """A check without a row runs whole.
+
+    One that may write runs in a copy, unless it must be built on.
+    """
+    program, args = _as_written(project, task, UNKNOWN_TOOL)
+    command, (first, *verb) = " ".join([program, *args]), _own_words(task.text)
+    name = "-".join([first, *(word for word in verb if _kind_of_name(word) and "." not in word)])
+    if task.kind and task.names:
+        name = task.names[-1]
+    draft = Draft("*", "tests" if kind == TESTS else "filter", command, name=name, kind=kind)
+    if kind == PREPARE:
+        return draft._replace(
+            globs=SOURCE_GLOBS, mode="command", name=name if task.kind != PREPARE else ""
+        )
+    if kind == BUILD:
+        is_docs = re.search(r"sphinx|mkdocs|docs?\b", f"{task.text} {' '.join(task.names)}")
+        in_place = project.find("/*.{sln,slnx,csproj},/mix.exs,/pubspec.yaml,/Cargo.toml,/go.mod")
+        globs = "**/doc*/**,*.rst,/mkdocs.yml" if is_docs else SOURCE_GLOBS
+        if re.search(r"(?:-m|uv|poetry|hatch|flit|pdm) build", task.text):
+            globs = "pyproject.toml,setup.py,setup.cfg,MANIFEST.in"  # it only packs the sources
+        return draft._replace(globs=globs, slow=True, copy=not in_place)
+    if kind == TESTS and re.search(
+        _SECOND_SUITE, " ".join([*task.names, *_plain_words(task.text)])
+    ):
+        return draft._replace(globs=SOURCE_GLOBS, slow=True)
+    # Some formatters rewrite what they report.
+    return draft._replace(
+        copy=bool(re.search("set-exit-if-changed(?!.*none)", task.text)) and "none" not in task.text
+    )
+
+
+def _unknown_kind(task: _Task) -> str:
+    """What a command without a row checks, by its own name or by the script that it is part of."""
+    named = next(filter(None, map(_kind_of_name, reversed(task.names))), "")
+    own = "" if task.is_complex else _kind_of_command(task.text)
+    if task.kind or own:
+        return task.kind or own
+    generates = re.search(
+        r"(?i)\b(?:gen\w*|prepare|sync|copy|bundle\b)|pre_?start", " ".join(_plain_words(task.text))
+    )
+    return "" if generates and not task.text.startswith("bundle ") else named
+
+
+def _script_hazard(project: Folder, task: _Task) -> str:
+    """What a script in another language seems to do, if a command starts one of the project's."""
+    paths = (join(project.path, unquoted(word)) for word in shell_words(task.text)[:3])
+    text = next(
+        filter(None, (read_text(path) for path in paths if is_under(path, project.root))), ""
+    )
+    pushes = r"""(?i)\b(?:git|docker)\W+push\b|\b(?:npm|cargo|poetry|uv)\W+publish\b|twine\W+upload|kubectl"""
+    return _DEPLOYS if re.search(pushes, text) else ""
+
+
+def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> list[Draft]:
+    """The lines for one command. Raises Unavailable with the reason if it must not have one.
+
+    `later` are the commands that follow it in its job.
+    """
+    if text := task.is_complex and _embedded_check(task):
+        task = task._replace(text=text, is_complex=False)
+    tool = UNKNOWN_TOOL if task.is_complex or task.kind else tool_for(task.text)
+    project = top._replace(folder="" if tool.builds_apart else task.folder)
+    inherited = [value for name, value in task.env.items() if not re.search(_MACHINERY, name)]
+    only_reads = tool.kinds and set(tool.kinds) <= {TYPES, LINT, FORMAT_CHECK}
+    if task.doubt or _secret_in([task.text, *(() if only_reads else inherited)]):
+        raise Unavailable(task.doubt or USES_SECRET)
+    if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
+        raise Unavailable("its folder is made by CI")
+    drafts = _adopt_known(project, task, tool, later, is_ci) if tool.names else []
+    if not drafts:
+        drafts = [_adopt_unknown(project, task, _checked_kind(project, task, later))]
+    for draft in drafts:
+        if unknown := re.search(_UNKNOWN_VALUE, draft.command):
+            raise Unavailable(f"it needs a value that only CI has ({unknown[1]})")
+        if (
+            "\n" in draft.command
+            or redact(draft.command) != draft.command
+            and "://" in draft.command
+        ):
+            raise Unavailable(
+                "it can't be written on one line" if "\n" in draft.command else USES_SECRET
+            )
+        if re.search(r"\b(?:postgres\w*|mysql|mongodb|redis)\S*://", draft.command):
+            raise Unavailable("it names a database server")
+    return [draft._replace(folder=project.folder) for draft in drafts]
+
+
+def _adopt_known(
+    project: Folder, task: _Task, tool: Tool, later: Sequence[_Task], is_ci: bool
+) -> list[Draft]:
+    """The lines for a tool with a row. None if the row does not know this use of it."""
+    verb = "".join(_plain_words(task.text)[1:2])
+    if (
+        tool.mode == "files"
+        and verb in ("migrate", "init", "rule", "clean")
+        or (BROWSER in tool.kinds and verb != "test")
+    ):
+        return []
+    # A formatter that rewrites checks something only if it is asked afterwards whether it did.
+    is_asked = not is_ci or any(re.match(r"git (?:diff|status)", one.text) for one in later)
+    if (
+        tool.rewrites
+        and re.search(tool.rewrites, task.text)
+        and not is_asked
+        and FORMAT_CHECK in tool.kinds
+    ):
+        raise Unavailable(_REWRITES)
+    return _adopt_row(project, task, tool)
+
+
+def _checked_kind(project: Folder, task: _Task, later: Sequence[_Task]) -> str:
+    """What a command without a row checks. Raises Unavailable unless it surely only checks."""
+    kind = _unknown_kind(task)
+    if hazard := "" if task.kind else _hazard_of(task) or _script_hazard(project, task):
+        raise Unavailable(hazard)
+    if task.is_complex and not task.kind:
+        raise Unavailable("it is shell logic that we don't take apart")
+    if need := next((why for sign, why in _NEEDS.items() if re.search(sign, task.text)), ""):
+        raise Unavailable(need)
+    if not kind:
+        raise Unavailable(_NOT_A_CHECK)
+    formats = not task.kind and _kind_of_command(task.text) == FORMAT_CHECK
+    if formats and not re.search(_CHECKING_OPTION, task.text):
+        raise Unavailable(_REWRITES)
+    return PREPARE if kind == BUILD and _is_built_on(project, task, later) else kind
+
+
+def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
+    """Whether the checks that follow a build use what it makes."""
+    checks = [
+        one
+        for one in later
+        if not _is_chore(one) and (row_name(one.text) or _unknown_kind(one) not in ("", BUILD))
+    ]
+    if not checks or project.find("/dist/*"):
+        return False
+    if not project.find("/package.json"):
+        return any(not row_name(one.text) and one.folder == build.folder for one in checks)
+    if re.search(r"\b(?:next|nuxt|nuxi|astro) build", build.variables.get(_PARTS_VARIABLE, "")):
+        return False
+    manifest = package_json(project.root, project.folder)
+    entries = re.findall(
+        r'"(?:\./)?([\w-]+)/',
+        json.dumps([manifest.get(key) for key in ("main", "exports", "types", "bin")]),
+    )
+    made = "|".join(entry for entry in {*entries, "dist"} if not project.find(f"/{entry}/**"))
+    is_shared = (
+        project.folder in _shared_packages(project, workspace_of(project, project.folder)[1])
+        and entries
+    )
+    # require("../dist/cart"), from "..", or the package's own name
+    imports = rf"""['"](?:(?:\.\.?/)+(?:{made})\b|(?:\.\./?)+['"]|{re.escape(str(manifest.get("name")))}['"/])"""
+    tests = "\n".join(read_text(project.path, path) for path in project.find(JS.tests)[:300])
+    reads_build = any(re.search(r"publint|attw|size-limit|tsd\b", one.text) for one in checks)
+    return bool(made and (is_shared or reads_build or re.search(imports, tests)))
+
+
+def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission:
+    tool = tool_for(task.text)
+    inner = (part.strip() for part in re.split(r"\$\(|[|&;()`\n]|\bdo\b|\bthen\b", task.text))
+    has_check = any(
+        row_name(one) or _kind_of_command(one) for one in inner if not _is_chore(_Task(one))
+    )
+    is_check = (
+        step.is_hook or _unknown_kind(task) or has_check or re.search(r"audit|\bdeny", task.text)
+    )
+    counts = bool(is_check) and PREPARE not in tool.kinds and reason != _DEPLOYS
+    return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
+
+
+def _adopt_step(
+    top: Folder, step: _Step, leaves: Sequence[list[_Task]], later: Sequence[_Task], is_ci: bool
+) -> Adopted:
+    """`leaves` are the commands of each of the step's tasks. A matrix gives each tool one line."""
+    drafts: list[Draft] = []
+    omissions: dict[str, Omission] = {}
+    for commands in leaves:
+        known = {(draft.folder, tool_name(draft.command), draft.name) for draft in drafts}
+        for index, task in enumerate(commands):
+            if _is_outside(top, task) or (
+                task.kind != HOOK and _is_chore(task) and not _embedded_check(task)
+            ):
+                continue
+            try:
+                if task.kind == HOOK and not task.doubt:
+                    found = [Draft("*", "files", task.text, kind=HOOK)]
+                else:
+                    found = _adopt(
+                        top, task, [*commands[index + 1 :], *later], is_ci and not step.is_hook
+                    )
+            except Unavailable as error:
+                omission = _omission_of(top, step, task, str(error))
+                if omission.counts or omission.reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK):
+                    omissions.setdefault(" ".join(_plain_words(task.text)), omission)
+                continue
+            drafts += [
+                one for one in found if (one.folder, tool_name(one.command), one.name) not in known
+            ]
+    if step.excluded:
+        drafts = [
+            one._replace(globs=",".join([one.globs, *step.excluded]))
+            if one.mode == "files"
+            else one
+            for one in drafts
+        ]
+    return Adopted(step, drafts, list(omissions.values()))
+
+
+def _is_outside(top: Folder, task: _Task) -> bool:
+    """Whether a command is about another project of the repository."""
+    return task.folder.split("/")[0] == ".." and not tool_for(task.text).builds_apart
+
+
+def _adopt_steps(top: Folder, steps: Sequence[_Step], is_ci: bool) -> list[Adopted]:
+    leaves = [[list(_unfold(top, task)) for task in step.tasks] for step in steps]
+    adopted = []
+    for index, step in enumerate(steps):
+        same_job = (
+            n for n in range(index + 1, len(steps)) if step.job and steps[n].job == step.job
+        )
+        later = [task for n in same_job for task in leaves[n][0]]
+        adopted.append(_adopt_step(top, step, leaves[index], later, is_ci))
+    return adopted
+
+
+# --- Gathering ---
+
+# The scripts and targets that stand for a project's checks where it has no CI.
+_USUAL_SCRIPT = (
+    r"(?:tests?|lint|check|types?|type-?check|format|fmt|prettier|vet|build|e2e)"
+    r"(?:[:_-](?:unit|e2e|integration|types?|check|lint|format|fmt|js|ts|css))?"
+)
+
+
+class OwnChecks(Record):
+    """A project's CI and pre-commit config, and apart from them its scripts and targets."""
+
+    ci: list[Adopted]
+    scripts: list[Adopted]
+    ci_text: str  # all of its CI files
+
+
+def _ci_files(top: Folder) -> list[tuple[str, Callable[[Folder, str], Iterable[_Step]]]]:
+    """Each file that says what a change must pass, and its reader.
+
+    The main workflow comes first.
+    """
+    home = work_tree_top(top.root) or top.root
+    folder = join(home, ".github", "workflows")
+    names = [name for name in names_in(folder) if name.endswith((".yml", ".yaml"))]
+    names.sort(key=lambda name: not re.match(r"(?:ci|tests?|main|build|linux|maven)\b", name))
+    others = [
+        (join(home, ".gitlab-ci.yml"), _gitlab_steps),
+        (join(top.root, HOOKS_CONFIG), _hook_steps),
+    ]
+    return [
+        *((join(folder, name), _github_steps) for name in names),
+        *(one for one in others if isfile(one[0])),
+    ]
+
+
+def _script_steps_in(top: Folder, folder: str) -> Iterator[_Step]:
+    project = top._replace(folder=folder)
+    sources = {
+        "npm run": ("package.json", js_scripts(top.root, folder)),
+        "composer run": (
+            "composer.json",
+            as_dict(read_json(join(project.path, "composer.json")).get("scripts")),
+        ),
+        "make": ("Makefile", _read_makefile(project.text("/Makefile,/GNUmakefile"))[1]),
+        "just": (
+            "justfile",
+            re.findall(r"(?m)^@?([\w-]+)[^:\n]*:(?!=)", project.text("/{j,J,.j}ustfile")),
+        ),
+    }
+    for runner, (file, names) in sources.items():
+        for name in sorted((name for name in names if re.fullmatch(_USUAL_SCRIPT, name)), key=len):
+            yield _Step(f"{join(folder, file)}, {name}", [_Task(f"{runner} {name}", folder)])
+    if project.find("/tox.ini,/tox.toml") or "[tool.tox" in project.text("/pyproject.toml"):
+        yield _Step(join(folder, "tox"), [_Task("tox", folder)])
+
+
+def own_checks(top: Folder) -> OwnChecks:
+    ci, texts = [], []
+    for path, read in _ci_files(top):
+        try:
+            adopted = _adopt_steps(top, list(read(top, path)), is_ci=True)
+        except UserError as error:
+            omission = Omission(
+                basename(path),
+                "the whole file",
+                str(error).partition("be read: ")[2] and str(error),
+            )
+            adopted = [Adopted(_Step(basename(path), []), [], [omission])]
+        # A workflow with no check in it, such as one that labels issues, is not about the code.
+        if any(one.drafts or any(omission.counts for omission in one.omissions) for one in adopted):
+            ci += adopted
+            texts.append(read_text(path))
+    below = {path.split("/")[0] for path in top.files if path.count("/") == 1} - {
+        *workspace_of(top, "")[1]
+    }
+    folders = ["", *sorted(one for one in below if not re.fullmatch(SIDE_FOLDERS, one))]
+    steps = [step for folder in folders for step in _script_steps_in(top, folder)]
+    return OwnChecks(ci, _adopt_steps(top, steps, is_ci=False), "\n".join(texts))
+
+
 # === Setup ===
 #
 # What `init` writes and what `doctor` says. `propose_lines` asks each tool's row for its lines and
@@ -10941,7 +14546,7 @@ def _workspace_drafts(project: Folder, members: Sequence[Folder], tools: list[To
     return [
         *(types if checks_files or not member_types else ()),
         *(() if checks_members else member_types),
-        *chain(*of_kind(LINT)),
+        *chain(*of_kind(LINT), *of_kind(FORMAT_CHECK)),
         *([draft for draft in tests if not draft.is_guess] or member_tests or tests),
         *chain(*of_kind(BROWSER)),
     ]
@@ -10959,7 +14564,7 @@ def _projects_in(top: Folder, language: Language) -> list[Folder]:
     below = {path.split("/")[0] for path in top.files if "/" in path}
     below -= {member.folder for member in _members_of(top, language)}
     usable = (
-        one for one in below if not re.fullmatch(SIDE_FOLDERS + r"|@.*|.*[|\n\\].*", one, re.S)
+        one for one in below if not re.fullmatch(SIDE_FOLDERS + r"|@.*|.*[|{\n\\].*", one, re.S)
     )
     folders = (top._replace(folder=folder) for folder in ("", *sorted(usable)))
     found = [project for project in folders if project.find(language.markers)]
@@ -10969,7 +14574,7 @@ def _projects_in(top: Folder, language: Language) -> list[Folder]:
 
 
 def _language_drafts(top: Folder, language: Language) -> Iterator[Draft]:
-    tools = [tool for tool in TOOLS if tool.language is language]
+    tools = [tool for tool in TOOLS if tool.language is language and tool not in GENERATORS]
     for project in _projects_in(top, language):
         samples = r"(^|/)_*(examples?|fixtures|templates?)"
         members = [
@@ -10982,53 +14587,356 @@ def _language_drafts(top: Folder, language: Language) -> Iterator[Draft]:
         )
 
 
-def _other_checks(top: Folder) -> list[str]:
-    """The tools that the project's test and lint scripts and its CI start."""
-    scripts = js_scripts(top.root, "")
-    named = (scripts[name] for name in scripts if re.match("test|lint|type", name))
-    started = {tool_name(step.strip()) for script in named for step in re.split("&&|;", script)}
-    started -= {"c8", "nyc", "cross-env", "run-s", "run-p", "npm-run-all", "turbo", "nx", "rimraf"}
-    started -= {"cypress", "playwright"}
-    ci = top.text(".github/workflows/*,/tox.ini")
-    in_ci = (name for tool in TOOLS if not tool.propose for name in tool.names if name in ci)
-    return sorted({*in_ci, *(name for name in started if node_program(top.root, name))})
+class Proposal(Record):
+    """What `init` would write."""
+
+    drafts: list[Draft]
+    omissions: list[Omission]
+    steps: int  # how many steps of CI and pre-commit check something
+    covered: int  # and how many of them the drafts run in full
+
+    @property
+    def coverage(self) -> str:
+        return f"{self.covered} of {count_of(self.steps, 'CI step')}"
 
 
-def suggestions(top: Folder, config: str) -> Iterator[str]:
-    """Checks that the user may want, and that we can't write without guessing."""
-    if left_out := [name for name in _other_checks(top) if name not in config]:
-        yield f"The project also runs {', '.join(left_out)}. For those, add lines of your own."
-    if "e2e |" not in config:
-        yield from browser_suggestions(top)
+def _language_of_draft(draft: Draft) -> Language | None:
+    return tool_for(draft.command).language or launcher_language(draft.command)
 
 
-def propose_lines(tree: Tree) -> list[Draft]:
+def _is_related(first: Draft, second: Draft) -> bool:
+    """Whether two lines may check the same code. One whose tool has no row may check any."""
+    languages = {language.name for one in (first, second) if (language := _language_of_draft(one))}
+    outer, inner = sorted([first.folder, second.folder], key=len)
+    return len(languages) < 2 and is_under(inner, outer)
+
+
+def _adds_a_kind(draft: Draft, known: Iterable[Draft]) -> bool:
+    """Whether a line checks in a way that none of some others does. A second suite is a kind."""
+    near = (one for one in known if _is_related(draft, one) and one.slow == draft.slow)
+    # A check at the root of a workspace need not reach the members, but we take it that it does.
+    return not set(kinds_of(draft)[-1:]) <= {kind for one in near for kind in kinds_of(one)}
+
+
+def _check_key(draft: Draft) -> tuple[str, str]:
+    """What two calls of one check share, whatever their variables and their order of options."""
+    words = shell_words(tool_call(draft.command))
+    return draft.folder, " ".join([basename("".join(words[:1])), *sorted(words[1:])])
+
+
+def _is_variant(first: Draft, second: Draft) -> bool:
+    """Whether two lines in one folder are the same check with other options."""
+    tool = tool_for(first.command)
+    if tool.names:
+        is_same_use = first.name == second.name or (first.slow and second.slow)
+        return tool is tool_for(second.command) and is_same_use
+    stems = {tuple(re.split("[-:]", line_of(one).name)[:2]) for one in (first, second)}
+    return first.kind == second.kind and len(stems) == 1
+
+
+def _merge_into(drafts: list[Draft], draft: Draft, is_hook: bool) -> str:
+    """Add a line unless another does its job. Gives the reason if it must be left out."""
+    tool, here = tool_for(draft.command), [one for one in drafts if one.folder == draft.folder]
+    same = next((one for one in here if _check_key(one) == _check_key(draft)), None)
+    if same and draft.mode == "files" and "!" not in same.globs + draft.globs:
+        globs = ",".join(dict.fromkeys([*split_globs(same.globs), *split_globs(draft.globs)]))
+        drafts[drafts.index(same)] = same._replace(globs=globs)
+    elif same and draft.kind == PREPARE:
+        drafts[drafts.index(same)] = draft
+    variants = [one for one in here if _is_variant(one, draft)]
+    if same or (variants and (is_hook or draft.kind == PREPARE or tool.builds_apart)):
+        return ""
+    # Build tools have no kinds of their own, and a project may offer two for the same code.
+    builders = (one for one in here if tool.lane and not tool.kinds and one.name != draft.name)
+    if rival := next((one for one in builders if tool_for(one.command).lane == tool.lane), None):
+        return f"{rival.name} builds the same code"
+    if len(variants) >= MAX_VARIANTS:
+        return "it is one more variant of a check that has its lines"
+    is_costly = TESTS in kinds_of(draft) or tool.lane
+    drafts.append(draft._replace(slow=True) if variants and is_costly else draft)
+    return ""
+
+
+def _hooks_draft(names: Sequence[str], top: Folder) -> Draft:
+    """One line for the hooks that only pre-commit can run.
+
+    Many of them rewrite, so it has a copy.
+    """
+    every = (
+        str(hook.get("id"))
+        for _, hook in hooks_in_config(parse_yaml(read_text(top.root, HOOKS_CONFIG)))
+    )
+    others = ",".join(dict.fromkeys(name for name in every if name not in names))
+    skip = f"SKIP={shlex.quote(others)} " if others else ""
+    program = python_program(top, "pre-commit", standalone=True)
+    return Draft("*", "files", f"{skip}{program} run --files", kind=HOOK, copy=True)
+
+
+def _without_repeats(adopted: Sequence[Adopted]) -> Iterator[Adopted]:
+    """The steps, less those that can't run here and only repeat what another job runs.
+
+    The hooks that pre-commit has yet to install become one step.
+    """
+    drafts = [draft for one in adopted for draft in one.drafts]
+    running = {
+        " ".join(task.text.split()) for one in adopted if one.drafts for task in one.step.tasks
+    }
+    rows = {row_name(draft.command) for draft in drafts} - {""}
+    waiting = [one for one in adopted if [o.reason for o in one.omissions] == [NOT_INSTALLED]]
+    for one in (one for one in adopted if one not in waiting):
+        is_twin = any(" ".join(task.text.split()) in running for task in one.step.tasks)
+        if any(task.doubt in OTHER_MACHINES.values() for task in one.step.tasks):
+            one = one._replace(
+                omissions=[o for o in one.omissions if o.counts and row_name(o.text) not in rows]
+            )
+        if one.drafts or not is_twin:
+            yield one
+    if names := [
+        one.omissions[0].text for one in waiting if row_name(one.omissions[0].text) not in rows
+    ]:
+        names.sort(key=lambda name: not row_name(name))
+        omission = Omission(", ".join(names), HOOKS_CONFIG, NOT_INSTALLED)
+        yield Adopted(waiting[0].step, [], [omission])
+
+
+def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
+    """The lines of CI and pre-commit. A step that stands in several jobs counts once."""
+    drafts: list[Draft] = []
+    omissions: dict[str, Omission] = {}
+    hooks = [one.command for step in adopted for one in step.drafts if one.kind == HOOK]
+    results: dict[object, bool] = {}
+    for step, found, left_out in _without_repeats(adopted):
+        own = [draft for draft in found if draft.kind != HOOK]
+        reasons = ((draft, _merge_into(drafts, draft, step.is_hook)) for draft in own)
+        left_out = left_out + [
+            Omission(one.command, step.source, why) for one, why in reasons if why
+        ]
+        for omission in left_out:
+            omissions.setdefault(omission.text, omission)
+        missed = [one.text for one in left_out if one.counts]
+        if missed or any(draft.kind != PREPARE for draft in found):
+            results[(*map(_check_key, own), *missed)] = not missed
+    if hooks:
+        drafts.append(_hooks_draft(hooks, top))
+    return Proposal(drafts, list(omissions.values()), len(results), sum(results.values()))
+
+
+def _fallback_drafts(
+    top: Folder, own: OwnChecks, ci: Proposal
+) -> tuple[list[Draft], list[Omission]]:
+    """The kinds of check that CI leaves out: from the scripts, and then by the tools that are
+    there.
+
+    A CI that checks anything decides about lint, format and builds, so then only tests and types
+    are added. Nothing is added that CI runs with a secret.
+    """
+    has_ci = any(one.drafts and not one.step.is_hook for one in own.ci)
+    secret = [one.text for one in ci.omissions if one.reason == USES_SECRET]
+    refused = {row_name(text) or tool_name(text) for text in secret}
+
+    def is_wanted(draft: Draft, known: Sequence[Draft]) -> bool:
+        if has_ci and (draft.slow or kinds_of(draft)[-1:] not in ((TESTS,), (TYPES,))):
+            return False
+        is_refused = (row_name(draft.command) or tool_name(draft.command)) in refused
+        return not is_refused and _adds_a_kind(draft, known)
+
+    scripted: list[Draft] = []
+    for _, found, _ in own.scripts:
+        for draft in (
+            draft
+            for draft in found
+            if is_wanted(draft, ci.drafts) or draft.kind == PREPARE and not has_ci
+        ):
+            is_repeat = any(
+                one.folder == draft.folder
+                and row_name(one.command) == row_name(draft.command) != ""
+                and one.name == draft.name
+                for one in scripted
+            )
+            if not is_repeat:
+                _merge_into(scripted, draft, is_hook=False)
+    guesses = (
+        draft for language in LANGUAGES.values() for draft in _language_drafts(top, language)
+    )
+    known = [*ci.drafts, *scripted]
+    guessed = [
+        one
+        for one in guesses
+        if is_wanted(one, known) and not (has_ci and _is_needless(one, ci.drafts))
+    ]
+    omissions = (
+        [] if has_ci else [one for step in own.scripts for one in step.omissions if one.counts]
+    )
+    return scripted + guessed, omissions
+
+
+def _is_needless(guess: Draft, drafts: Sequence[Draft]) -> bool:
+    """Whether CI already runs a guess's tool, or leaves its side folder's language alone."""
+    if any(tool_for(one.command) is tool_for(guess.command) for one in drafts):
+        return True
+    return bool(guess.folder) and _language_of_draft(guess) not in map(_language_of_draft, drafts)
+
+
+def _generator_drafts(top: Folder, drafts: Sequence[Draft]) -> Iterator[Draft]:
+    """What must be generated before the JavaScript lines can be believed."""
+    packages = sorted({"", *workspace_of(top, "")[1], *(one.folder for one in drafts)})
+    users = [
+        one for one in drafts if _language_of_draft(one) is JS and FORMAT_CHECK not in kinds_of(one)
+    ]
+    for folder in packages if users else ():
+        yield from _folder_drafts(top._replace(folder=folder), GENERATORS)
+
+
+def _lock_drafts(top: Folder) -> Iterator[Draft]:
+    """A line for each lock file in git, which checks it against its manifests."""
+    for manager in (manager for manager in MANAGERS if manager.lock_check):
+        for path in top.find(f"/{manager.lock},/*/{manager.lock}"):
+            text = as_text((read_bytes(join(top.root, path), 64 * MB) or b"")[:500])
+            if text and manager.lock_sign in text and not re.fullmatch(SIDE_FOLDERS, dirname(path)):
+                globs, folder = f"{manager.manifest},{manager.lock}", dirname(path)
+                yield Draft(
+                    globs,
+                    "filter",
+                    manager.lock_check,
+                    folder,
+                    name=LOCK,
+                    kind=LOCK,
+                    copy=manager.check_writes,
+                )
+
+
+def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
+    """Each line under a name that no other has in its folder."""
+    named: list[Draft] = []
+    for draft in drafts:
+        default, row = line_of(draft._replace(name="")).name, row_name(draft.command)
+        usual = row if row and row.split()[-1] not in ("check", "run") else default
+        base = (
+            re.sub(r"[^\w:.-]+", "-", draft.name or usual).strip("-")
+            if (draft.name or usual) != default
+            else default
+        )
+        taken = {line_of(one).name for one in named if one.folder == draft.folder}
+        numbered = (f"{base.replace(' ', '-')}-{number}" for number in range(2, len(drafts) + 2))
+        name = next(one for one in chain([base], numbered) if one not in taken)
+        named.append(draft._replace(name="" if name == default else name))
+    return named
+
+
+def _shortened_workspace(top: Folder, drafts: Sequence[Draft]) -> list[Draft]:
+    """One `@package.json` line in place of the same line in four or more members of a workspace."""
+    members, packages = workspace_of(top, "")[1], list(map(dirname, top.find("package.json")))
+    groups: dict[Draft, list[str]] = {}
+    for draft in drafts:
+        is_plain = draft.folder in members and "/" not in draft.globs and draft.kind != PREPARE
+        groups.setdefault(draft._replace(folder="@package.json") if is_plain else draft, []).append(
+            draft.folder
+        )
+    short = []
+    for draft, folders in groups.items():
+        tops = sorted({folder.split("/")[0] for folder in folders})
+        others = [one for one in packages if one.split("/")[0] in tops and one not in folders]
+        if len(folders) < 4 or len(others) > len(folders):
+            short += [draft._replace(folder=folder) for folder in folders]
+            continue
+        # It also starts for a change in a package that one of these depends on.
+        homes = "{" + ",".join(tops) + "}" if tops[1:] else tops[0]
+        globs = [f"{homes}/**/{glob}" for glob in split_globs(draft.globs)]
+        short += (
+            [draft._replace(globs=",".join([*globs, *(f"!{one}/**" for one in others)]))]
+            if not others or draft.mode == "files" and not line_of(draft).is_test
+            else [draft._replace(folder=folder) for folder in folders]
+        )
+    return short
+
+
+def _in_running_order(
+    top: Folder, drafts: Sequence[Draft], databases: Sequence[Draft]
+) -> list[Draft]:
+    """Prerequisites, then what needs no database, the databases and the rest.
+
+    Slow lines go last.
+    """
+
+    def rank(draft: Draft) -> tuple[int, bool, bool]:
+        line = line_of(draft)
+        folders = (sorted([draft.folder, one.folder], key=len) for one in databases)
+        is_near = any(is_under(inner, outer) for outer, inner in folders) or workspace_globs(
+            top.root, ""
+        )
+        connects = line.is_test or (draft.kind == DRIFT and not draft.copy)
+        place = (
+            0
+            if draft.kind == PREPARE
+            else 2
+            if line.is_database
+            else 3
+            if connects and is_near and databases
+            else 1
+        )
+        return place, draft.slow, line.is_test
+
+    return sorted([*drafts, *databases], key=rank)
+
+
+def _with_generated_inputs(drafts: Sequence[Draft]) -> list[Draft]:
+    """A type check also starts for the files from which its types are generated."""
+    inputs = {
+        one.globs
+        for one in drafts
+        if one.kind == PREPARE and one.globs.count(".") == 1 and "{" not in one.globs
+    }
+    typed = [one for one in drafts if TYPES in kinds_of(one) and _language_of_draft(one) is JS]
+    return [
+        one._replace(globs=",".join([one.globs, *sorted(inputs)])) if one in typed else one
+        for one in drafts
+    ]
+
+
+def propose_lines(tree: Tree) -> Proposal:
     """The lines that `init` proposes, in the order that they should run."""
     top = project_of(tree)
-    drafts = [draft for language in LANGUAGES.values() for draft in _language_drafts(top, language)]
-    tests = [draft for draft in drafts if line_of(draft).is_test]
-    databases = list(database_drafts(top, {draft.folder for draft in tests}))
-
-    def needs_database(draft: Draft) -> bool:
-        folders = (sorted([draft.folder, one.folder], key=len) for one in databases)
-        is_near = any(is_under(inner, outer) for outer, inner in folders)
-        return is_near or bool(workspace_globs(top.root, ""))
-
-    static = [draft for draft in drafts if draft not in tests]
-    units = list(filter(_is_unit_test, tests))
-    above = [draft for draft in units if not needs_database(draft)]
-    below = [draft for draft in units if needs_database(draft)]
-    browser = [draft for draft in tests if draft not in units]
-    ordered = [*static, *above, *databases, *below, *browser]
-    return [Draft("*", "cheats", "-"), *ordered] if drafts else []
+    own = own_checks(top)
+    proposal = _ci_proposal(top, own.ci)
+    added, omissions = _fallback_drafts(top, own, proposal)
+    drafts, omissions = proposal.drafts + added, proposal.omissions + omissions
+    tested = {draft.folder for draft in drafts if line_of(draft).is_test}
+    ci_tests = any(line_of(draft).is_test for draft in proposal.drafts)
+    databases = list(database_drafts(top, tested, own.ci_text if ci_tests else None))
+    generators = list(_generator_drafts(top, drafts))
+    drafts = [
+        *generators,
+        *(one for one in drafts if _check_key(one) not in map(_check_key, generators)),
+    ]
+    locks = list(_lock_drafts(top))
+    shares_folder = len({one.folder for one in locks}) < len(locks)
+    drafts += [
+        one._replace(name=f"{tool_name(one.command).split()[0]}-lock") if shares_folder else one
+        for one in locks
+    ]
+    for project in _projects_in(top, PYTHON):
+        try:
+            drafts += drift_drafts(project, databases)
+        except Unavailable as error:
+            omissions.append(Omission(str(error), "migrations", "it might reach a real database"))
+    ordered = _in_running_order(top, _with_generated_inputs(drafts), databases)
+    lines = [Draft("*", "cheats", "-"), *_shortened_workspace(top, _with_names(ordered))]
+    return proposal._replace(drafts=lines, omissions=omissions)
 
 
 # --- Updating a config ---
 
 
+_FOOTER = "# `doneguard init --update` keeps these lines in step with CI, unless you edit them: "
+_MAX_GLOBS_WIDTH = 40
+
+
 def config_lines(drafts: Sequence[Draft]) -> list[str]:
     rows = [draft.columns for draft in drafts]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+    lengths = ([len(row[column]) for row in rows] for column in range(3))
+    widths = [
+        max((one for one in column if one <= _MAX_GLOBS_WIDTH), default=0) for column in lengths
+    ]
     return [
         " | ".join([*(text.ljust(width) for text, width in zip(row, widths)), row[3]])
         for row in rows
@@ -11040,9 +14948,15 @@ def _is_same_check(line: Line, draft: Draft) -> bool:
     wanted = line_of(draft)
     if wanted.mode.scans or wanted.is_database:
         return line.mode == wanted.mode
-    same_tool = wanted.program == line.program and wanted.is_test == line.is_test
-    same_place = line.folder == wanted.folder or line.folder.startswith("@")
-    return (wanted.name == line.name or same_tool) and same_place
+    has_row = wanted.tool is not UNKNOWN_TOOL
+    same_tool = wanted.tool is line.tool if has_row else wanted.command == line.command
+    same_use = (wanted.is_test, wanted.slow and bool(draft.name)) == (
+        line.is_test,
+        line.slow and bool(draft.name),
+    )
+    is_numbered = re.search(r"-\d+$", wanted.name)
+    same_place = line.folder == wanted.folder or "@" in (line.folder[:1], wanted.folder[:1])
+    return (wanted.name == line.name or (same_tool and same_use and not is_numbered)) and same_place
 
 
 def _line_or_comment(text: str) -> Line | None:
@@ -11052,27 +14966,62 @@ def _line_or_comment(text: str) -> Line | None:
     return None
 
 
-def updated_config(text: str, drafts: Sequence[Draft]) -> tuple[str, list[Draft]]:
-    """The config with each missing line put in above those that should follow it, and the drafts
-    that were missing.
+def _fingerprint(line: Line) -> str:
+    return digest(line.globs, line.folder, line.mode.name, line.command, line.name)[:4]
+
+
+def _footer_of(proposal: Proposal) -> list[str]:
+    """What is left out, and a record by which an update tells our lines from the person's."""
+    rows = list(dict.fromkeys(omission.comment for omission in proposal.omissions))
+    marks = " ".join(_fingerprint(line_of(draft)) for draft in proposal.drafts)
+    return [*rows, f"{_FOOTER}{marks}"] if proposal.steps else rows
+
+
+class Update(Record):
+    """A config brought up to date."""
+
+    text: str
+    added: list[Draft]
+    dropped: list[Line]  # lines that we wrote, and that CI no longer has
+
+
+def updated_config(text: str, proposal: Proposal) -> Update:
+    """Put each missing line in above those that should follow it, and renew what we wrote.
+
+    A line that the person has edited, commented out or deleted stays that way.
     """
-    newline = newline_of(text)
+    newline, drafts = newline_of(text), proposal.drafts
     bom, rows = (
         "\ufeff" if text.startswith("\ufeff") else "",
         text.lstrip("\ufeff").splitlines(True),
     )
     rows = rows[:-1] + [row if row.endswith(("\n", "\r")) else row + newline for row in rows[-1:]]
+    written = {
+        mark for row in rows if row.startswith(_FOOTER) for mark in row[len(_FOOTER) :].split()
+    }
+    outdated = written - {_fingerprint(line_of(draft)) for draft in drafts}
+    active = {
+        row: line for row in rows if row.lstrip()[:1] != "#" and (line := _line_or_comment(row))
+    }
+    dropped = {row: line for row, line in active.items() if _fingerprint(line) in outdated}
+    rows = [
+        row for row in rows if row not in dropped and not row.startswith(("# not run: ", _FOOTER))
+    ]
     known = [line for line in map(_line_or_comment, rows) if line]
-    new = [draft for draft in drafts if not any(_is_same_check(line, draft) for line in known)]
+    unseen = (draft for draft in drafts if _fingerprint(line_of(draft)) not in written)
+    new = [draft for draft in unseen if not any(_is_same_check(line, draft) for line in known)]
     for draft, row in zip(new, config_lines(new)):
         rows.insert(_place_for_draft(rows, draft, drafts[drafts.index(draft) + 1 :]), row + newline)
-    return bom + "".join(rows) if new else text, new
+    updated = bom + "".join([*rows, *(row + newline for row in _footer_of(proposal))])
+    return Update(
+        text if updated.rstrip() == text.rstrip() else updated, new, list(dropped.values())
+    )
 
 
 def _place_for_draft(rows: Sequence[str], draft: Draft, later: Sequence[Draft]) -> int:
     """The row before which a new line belongs."""
     wanted = line_of(draft)
-    is_static = not wanted.is_test and not wanted.is_database
+    is_static = not wanted.is_test and not wanted.is_database and draft.kind != DRIFT
     for index, row in enumerate(rows):
         line = None if row.lstrip().startswith("#") else _line_or_comment(row)
         must_lead = line and (wanted.mode.scans or (is_static and line.is_database))
@@ -11520,6 +15469,10 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     project = Folder(root, folder, ())
     if missing := _missing_package(project, command):
         return missing
+    try:
+        command = with_hook_programs(command, project.path)
+    except Unavailable:
+        return tool_name(command), "pre-commit install-hooks"
     first = next((word for word in command.split() if not re.match(r"\w+=", word)), "").strip("'\"")
     first = "node" if first == "npx" else first
     present = os.access(join(project.path, first), os.X_OK) if "/" in first else which(first)
@@ -11642,11 +15595,29 @@ def _version_advice() -> Advice:
     return Advice("version", f"{__version__}, {news}")
 
 
+def _ci_advice(tree: Tree, source: str) -> Iterator[Advice]:
+    """How much of CI the config covers, what it leaves out, and whether CI has changed since."""
+    proposal, text = propose_lines(tree), read_config(source)
+    update = updated_config(text, proposal)
+    if not proposal.steps and _FOOTER not in text:
+        return
+    changes = [f"{line_of(draft).name} is new or differs" for draft in update.added]
+    changes += [f"{line.name} is gone or differs" for line in update.dropped if not update.added]
+    changes += ["a step is left out" for row in _footer_of(proposal)[:-1] if row not in text][:1]
+    if changes:
+        yield Advice("CI", f"has changed: {', '.join(changes[:8])}", "doneguard init --update")
+    else:
+        yield Advice("CI", f"the lines that init wrote cover {proposal.coverage}")
+    for comment in dict.fromkeys(omission.comment for omission in proposal.omissions):
+        yield Advice("not run", comment.partition(": ")[2], is_absent=True)
+
+
 def all_advice(tree: Tree, source: str) -> list[Advice]:
     lines, now = load_config(source), take_snapshot(tree)
     advice = [_line_advice(tree, now, line) for line in lines]
     if not lines:
         advice.append(Advice(CONFIG, "has no checks", "doneguard init --update"))
+    advice += _ci_advice(tree, source)
     hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
     git_hook = tree.top and _has_git_hook(tree.root)
     names = [name for name in AGENTS if name in {*hooked, *agents_found(tree.root)}] or ["claude"]
@@ -11742,30 +15713,39 @@ def _named_files(tree: Tree, known: Collection[str], name: str) -> list[str]:
 
 
 def _chosen_lines(lines: Sequence[Line], only: Sequence[str]) -> list[Line]:
-    """The lines that --only names, with the databases above them."""
-    for name in only:
-        if not any(name in (line.name, line.program) for line in lines):
-            raise UserError(
-                f"no check is named '{name}'. "
-                f"{did_you_mean(name, dict.fromkeys(one.name for one in lines))}"
-            )
-    places = [
-        index
-        for index, line in enumerate(lines)
-        if not only or {line.name, line.program} & set(only)
-    ]
-    return [
-        one
-        for index, one in enumerate(lines[: max(places, default=0) + 1])
-        if index in places or one.is_database
-    ]
+    """The lines that --only names, with the databases and the prerequisites above them.
+
+    A name may be followed by a folder in brackets, as the results show it.
+    """
+    places = {} if only else dict(enumerate(lines))
+    for label in only:
+        name, _, folder = label.removesuffix(")").partition(" (")
+        named = {n: line for n, line in enumerate(lines) if name in (line.name, line.program)}
+        here = {
+            n: line
+            for n, line in named.items()
+            if not folder or line.folder[:1] == "@" or line.folder == folder
+        }
+        if not here:
+            names = dict.fromkeys(line.name for line in lines)
+            raise UserError(f"no check is named '{label}'. {did_you_mean(name, names)}")
+        places.update(here)
+    needed = enumerate(lines[: max(places, default=0) + 1])
+    return [line for n, line in needed if n in places or line.is_database or line.compare]
+
+
+def _is_chosen(job: Job, only: Sequence[str]) -> bool:
+    """Whether --only leaves a job of a chosen line in. It does not if it names other folders."""
+    own = [label for label in only if label.partition(" (")[0] in (job.line.name, job.line.program)]
+    return not own or any(" (" not in label or label.endswith(f" ({job.folder})") for label in own)
 
 
 def _as_asked(outcome: Outcome, args: argparse.Namespace) -> Outcome:
     """An old failure may be the task, so a plain `check` fails on it. --strict adds shortcuts."""
     if outcome.old and outcome.status != FAILED and not (args.staged or args.base):
+        reason = f"{count_of(len(outcome.old), 'old failure')}, also there on HEAD"
         return outcome._replace(
-            status=FAILED, reason=f"{count_of(len(outcome.old), 'old failure')}, also there on HEAD"
+            status=FAILED, reason=outcome.reason if outcome.uncompared else reason
         )
     if args.strict and any(finding.severity == "block" for finding in outcome.findings):
         return outcome._replace(status=FAILED)
@@ -11806,9 +15786,12 @@ def _run_asked(
         if args.isolated or snapshot is not run.now:
             run = stack.enter_context(in_copy(run, snapshot, -NEVER if args.isolated else NEVER))
         jobs = plan(run.tree, run.now, lines, scope)
-        jobs = [job._replace(whole=job.whole or args.all) for job in jobs]
+        jobs = [
+            job._replace(whole=job.whole or args.all) for job in jobs if _is_chosen(job, args.only)
+        ]
         with live_lines(jobs, _has_colour()) if live else nullcontext() as on_progress:
-            outcomes = run_jobs(run._replace(on_progress=on_progress), jobs)
+            asked = [] if args.only else [(line, scope) for line in lines]
+            outcomes = run_jobs(run._replace(on_progress=on_progress), jobs, asked)
         remarks += prove_jobs(run, jobs) if args.prove else []
         if args.staged and CONFIG in scope.changed:
             source = join(run.tree.root, CONFIG)
@@ -12040,40 +16023,45 @@ def _init_root() -> str:
     return find_root(here) or here
 
 
-def _init_config(tree: Tree, update: bool, dry_run: bool) -> None:
-    path = join(tree.root, CONFIG)
-    text, drafts = exact_text(path), propose_lines(tree)
-    has_checks = any(not line.mode.scans for line in load_config(path))
-    updated, new = updated_config(CONFIG_HEADER if text is None else text, drafts)
-    writes = text is None or (
-        bool(new) and (update or (text.startswith(CONFIG_HEADER) and not has_checks))
-    )
-    if writes and not dry_run:
-        write_file(path, updated)
-    if writes:
-        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' if new else ''}")
-    else:
-        print(
-            f"{CONFIG} is left as it is." + (" `doneguard init --update` would add:" if new else "")
+def _proposal_notes(tree: Tree, proposal: Proposal, update: Update) -> Iterator[str]:
+    """What the person should know about the new lines, and about what has none."""
+    for draft in update.added:
+        missing = draft.command != "-" and missing_program(
+            tree.root, draft.folder.partition("@")[0], draft.command
         )
-    for row in config_lines(new):
-        print("  " + row)
-    for draft in new:
-        missing = draft.command != "-" and missing_program(tree.root, draft.folder, draft.command)
-        note = (
-            f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}"
-            if missing
-            else draft.note
-        )
+        note = draft.note
+        if missing:
+            note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}"
         if note:
-            print(f"  Note on {line_of(draft).name}{draft.folder and f' ({draft.folder})'}: {note}")
-    for advice in suggestions(project_of(tree), updated):
-        print(f"  {advice}")
-    if not has_checks and all(line_of(draft).mode.scans for draft in drafts):
-        print(
-            "  No checks were found. Run `doneguard init` again once the project has code, "
-            "or add your own lines."
-        )
+            yield f"Note on {line_of(draft).name}{draft.folder and f' ({draft.folder})'}: {note}"
+    if slow := ", ".join(dict.fromkeys(line_of(one).name for one in update.added if one.slow)):
+        yield f"These are slow, so they run only after the others have passed: {slow}"
+    if proposal.steps:
+        yield f"These lines cover {proposal.coverage}."
+    yield from (one[2:] for one in dict.fromkeys(one.comment for one in proposal.omissions))
+    if "| e2e" not in update.text:
+        yield from browser_suggestions(project_of(tree))
+
+
+def _init_config(tree: Tree, renew: bool, dry_run: bool) -> None:
+    path = join(tree.root, CONFIG)
+    text, proposal = exact_text(path), propose_lines(tree)
+    has_checks = any(not line.mode.scans for line in load_config(path))
+    update = updated_config(CONFIG_HEADER if text is None else text, proposal)
+    is_blank = text is None or (text.startswith(CONFIG_HEADER) and not has_checks)
+    writes = update.text != text and (renew or is_blank)
+    if writes and not dry_run:
+        write_file(path, update.text)
+    if writes:
+        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' if update.added else ''}")
+    else:
+        offer = " `doneguard init --update` would add:" if update.added else ""
+        print(f"{CONFIG} is left as it is.{offer}")
+    gone = (f"No longer in CI: {line.command}" for line in update.dropped)
+    for row in (*config_lines(update.added), *gone, *_proposal_notes(tree, proposal, update)):
+        print("  " + one_line(row))
+    if not has_checks and len(proposal.drafts) == 1:
+        print("  No checks were found. Add your own lines, or run `doneguard init` again later.")
 
 
 def _init_target(
