@@ -135,6 +135,14 @@ def home(tmp_path, monkeypatch, bin_folder):
     return folder
 
 
+@pytest.fixture
+def bare_path(home, bin_folder, monkeypatch):
+    """Only git and doneguard are installed, so the config depends on the project alone."""
+    (home / "bin").mkdir()
+    (home / "bin/git").symlink_to(shutil.which("git"))
+    monkeypatch.setenv("PATH", f"{bin_folder}:{home}/bin")
+
+
 class Project:
     """A folder with doneguard in it.
 

@@ -1,7 +1,6 @@
 """What `init` writes for each stack, and what it does with a config that is already there."""
 
 import json
-import shutil
 import sys
 import sysconfig
 
@@ -25,14 +24,6 @@ UNITTEST = (
 
 def package(*dependencies, **keys):
     return json.dumps({"devDependencies": dict.fromkeys(dependencies, "*"), **keys})
-
-
-@pytest.fixture
-def bare_path(home, bin_folder, monkeypatch):
-    """Only git and doneguard are installed, so the config depends on the project alone."""
-    (home / "bin").mkdir()
-    (home / "bin/git").symlink_to(shutil.which("git"))
-    monkeypatch.setenv("PATH", f"{bin_folder}:{home}/bin")
 
 
 def init(project, *options):
