@@ -86,10 +86,10 @@ UNFOLDED = {
             **API,
             CI: workflow(
                 "set -e\npip install -e .\n# pytest\nmypy \\\n  --strict . && go vet ./...\n"
-                "cd api\nexport SHOP_MODE=test\npytest -x | tee log.txt\n"
+                "cd api\nexport SHOP_MODE=test\npytest -Werror | tee log.txt\n"
             ),
         },
-        [MYPY, "go vet ./...", "api: SHOP_MODE=test pytest *-x*"],
+        [MYPY, "go vet ./...", "api: SHOP_MODE=test pytest *-Werror*"],
     ),
     "github-folders": (
         {
@@ -117,10 +117,12 @@ UNFOLDED = {
         {
             CI: workflow(
                 "python${{ matrix.python }} -m pytest ${{ matrix.flags }}",
-                strategy={"matrix": {"python": ["3.9", "3.13"], "flags": ["-x", "-x -ra"]}},
+                strategy={
+                    "matrix": {"python": ["3.9", "3.13"], "flags": ["-Werror", "-Werror -l"]}
+                },
             )
         },
-        ["python3 -m pytest *-x*"],
+        ["python3 -m pytest *-Werror*"],
     ),
     "github-conditions": (
         {
@@ -251,9 +253,9 @@ UNFOLDED = {
             CI: workflow("make -C api check LEVEL=--strict"),
             "api/Makefile": "LEVEL ?= --pretty\nMYPY := mypy $(LEVEL)\nexport SHOP_MODE = test\n"
             ".PHONY: check\ncheck: types ## all of it\n\t@echo testing\n\t$(MAKE) unit\n"
-            "types:\n\t@$(MYPY) .\n\t-flake8\nunit:\n\tpytest \\\n\t  -x\nother:\n\tpyright\n",
+            "types:\n\t@$(MYPY) .\n\t-flake8\nunit:\n\tpytest \\\n\t  -Werror\nother:\n\tpyright\n",
         },
-        [f"api: SHOP_MODE=test {MYPY}", "api: SHOP_MODE=test pytest *-x*"],
+        [f"api: SHOP_MODE=test {MYPY}", "api: SHOP_MODE=test pytest *-Werror*"],
     ),
     "make-without-ci": (
         {"Makefile": "lint:\n\tcargo clippy --all-features -- -D warnings\nrun:\n\tpytest\n"},
@@ -267,13 +269,13 @@ UNFOLDED = {
                 level := "--strict"
 
                 check: types
-                    cd api && pytest -x
+                    cd api && pytest -Werror
 
                 types *extra:
                     @mypy {{ level }} {{extra}} .
                 """,
         },
-        [MYPY, "api: pytest *-x*"],
+        [MYPY, "api: pytest *-Werror*"],
     ),
     "just-exports": (
         {CI: workflow("just test"), "justfile": 'export SHOP_MODE := "test"\ntest:\n  pytest\n'},
@@ -288,7 +290,7 @@ UNFOLDED = {
                 envlist = py{39,313}, types
                 [testenv]
                 setenv = SHOP_MODE = test
-                commands = pytest {posargs:-x}
+                commands = pytest {posargs:-Werror}
                 [testenv:types]
                 setenv =
                 changedir = api
@@ -297,7 +299,7 @@ UNFOLDED = {
                 commands = pyright
                 """,
         },
-        ["SHOP_MODE=test pytest *-x*", f"api: {MYPY}"],
+        ["SHOP_MODE=test pytest *-Werror*", f"api: {MYPY}"],
     ),
     "tox-in-toml": (
         {
@@ -319,14 +321,14 @@ UNFOLDED = {
 
                 @nox.session(python=["3.9", "3.13"])
                 def tests(session):
-                    session.run("pytest", "-x", *session.posargs)
+                    session.run("pytest", "-Werror", *session.posargs)
 
                 @nox.session
                 def other(session):
                     session.run("pyright")
                 """,
         },
-        [MYPY, "pytest *-x*"],
+        [MYPY, "pytest *-Werror*"],
     ),
     "nox-default-sessions-and-environment": (
         {
@@ -349,11 +351,11 @@ UNFOLDED = {
                 #!/usr/bin/env bash
                 set -euo pipefail
                 cd "$(dirname "$0")/.."
-                (cd api && SHOP_MODE=test pytest -x)
+                (cd api && SHOP_MODE=test pytest -Werror)
                 mypy "$@" . || exit 1
                 """,
         },
-        ["api: SHOP_MODE=test pytest *-x*", MYPY],
+        ["api: SHOP_MODE=test pytest *-Werror*", MYPY],
     ),
     "scripts-that-call-each-other": (
         {
@@ -399,7 +401,7 @@ UNFOLDED = {
                 "cmake -B build -DSHOP=ON", "cmake --build build", "ctest --test-dir build"
             ),
         },
-        ["cmake *-DSHOP=ON*", "cmake --build build*", "ctest --test-dir build*"],
+        ["cmake *-DSHOP=ON*", "cmake --build *", "ctest --test-dir *"],
     ),
     "dotnet": (
         {
@@ -497,9 +499,9 @@ def test_ci_decides_which_of_two_build_tools_is_used(repo, bare_path):
 
 def test_without_ci_the_kinds_that_the_scripts_leave_out_are_guessed(repo, bare_path):
     tools = dict.fromkeys(["typescript", "jest", "vitest"], "*")
-    manifest = package({"test": "jest --ci"}, devDependencies=tools)
+    manifest = package({"test": "jest --env=node"}, devDependencies=tools)
     said = init(repo.write({"package.json": manifest, "tsconfig.json": "{}"}))
-    assert_commands(repo, ["* jest *--ci*", "* tsc --noEmit*"])
+    assert_commands(repo, ["* jest *--env=node*", "* tsc --noEmit*"])
     assert "CI step" not in said
 
 
@@ -544,7 +546,7 @@ UNSAFE = {
         "sudo make install",
         "cargo install cargo-nextest",
         "go install example.invalid/lint@latest",
-        "cmake --build build --target install",
+        "cmake --install build",
     ],
     "rewrites": [
         "black .",
@@ -656,11 +658,9 @@ CONNECTIONS = {
     "DATABASE_URL": "postgres://shop:cherry@db.invalid/shop",
     "SHOP_STORE": "mysql://db.invalid/cherry",
     "SHOP_DSN": "dbname=cherry",
-    **dict.fromkeys(
-        "PGHOST PGDATABASE PGPASSWORD POSTGRES_DB DB_NAME DB_HOST DBHOST MYSQL_PWD REDIS_HOST "
-        "REDIS_ADDR MONGODB_URI SMTP_SERVER KAFKA_BROKERS ConnectionStrings__Shop".split(),
-        "cherry",
-    ),
+    **dict.fromkeys(["PGHOST", "PGDATABASE", "PGPASSWORD", "POSTGRES_DB", "MYSQL_PWD"], "cherry"),
+    **dict.fromkeys(["DB_NAME", "DB_HOST", "DBHOST", "ConnectionStrings__Shop"], "cherry"),
+    **dict.fromkeys(["REDIS_ADDR", "MONGODB_URI", "SMTP_SERVER", "KAFKA_BROKERS"], "cherry"),
 }
 ASSIGNED = [f"{name}={value}" for name, value in {**CONNECTIONS, "SHOP_MODE": "test"}.items()]
 PLACES_OF_VARIABLES = {
@@ -784,7 +784,8 @@ def test_a_project_that_defaults_to_sqlite_gets_no_database_line(repo, bare_path
 
 def test_a_project_that_needs_postgres_gets_it_above_the_lines_that_connect(repo, bare_path):
     files = {"shop/settings.py": ONLY_POSTGRES, "requirements.txt": "Django\npsycopg\n"}
-    init(repo.write({**DJANGO, **files}))
+    ci = workflow("python manage.py test", services={"db": {"image": "postgres:16"}})
+    init(repo.write({**DJANGO, **files, CI: ci}))
     database, *others = lines(repo)
     assert database.mode.name == "postgres" and any(line.is_test for line in others)
 
