@@ -234,7 +234,8 @@ def test_a_fix_counts_even_if_another_check_is_skipped(linted):
         {".doneguard.conf": linted.read(".doneguard.conf") + "*.txt | . | files | no-such-tool\n"}
     )
     linted.write({"a.txt": "BAD\n"}).blocked()
-    assert "✓ lint" in linted.write({"a.txt": "good\n"}).allowed()
+    note = linted.write({"a.txt": "good\n"}).allowed()
+    assert "Passed: lint" in note and "✓" not in note
     assert stats(linted)["Then fixed"] == "1 (100%)"
 
 

@@ -70,7 +70,7 @@ STACKS = {
             ),
             "biome.json": "{}",
         },
-        ["files npx --no -- biome lint", "files npx --no -- jest --findRelatedTests"],
+        ["files npx --no -- biome check", "files npx --no -- jest --findRelatedTests"],
     ),
     "oxlint-node": (
         {
@@ -351,11 +351,7 @@ def test_a_project_one_folder_down_gets_no_second_test_line_at_the_root(repo):
     ] == ["api"]
 
 
-def test_a_check_that_the_project_runs_and_init_does_not_write_is_named(repo):
-    repo.write(
-        {
-            "Cargo.toml": "",
-            ".github/workflows/ci.yml": "steps:\n  - run: cargo clippy\n  - run: cargo test\n",
-        }
-    )
-    assert "The project also runs cargo clippy." in repo.run("init", "claude").stdout
+def test_a_check_that_the_project_runs_takes_the_place_of_our_guess(repo, bare_path):
+    workflow = "on: push\njobs:\n  a:\n    steps: [{run: cargo clippy}, {run: cargo test}]\n"
+    assert "2 of 2 CI steps" in init(repo.write({**CARGO, ".github/workflows/ci.yml": workflow}))
+    assert [command.split()[1] for _, _, command in checks(repo)] == ["clippy", "test"]
