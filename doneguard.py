@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """A stop hook that sends a coding agent back until the project's own checks pass.
 
-The module reads from the top, in thirteen parts. Each opens with a few sentences on its job, and uses
-only earlier ones. A name that starts with `_` stays inside its part.
+The module reads from the top, in thirteen parts. Each opens with a few sentences on its job, and
+uses only earlier ones. A name that starts with `_` stays inside its part.
 
     System               files, globs, JSON, processes and secrets
     Project              git, snapshots of the content, and the state folder
@@ -560,13 +560,14 @@ _YAML_ITEM = r"-(?=\s|\Z)"
 # The same inside brackets, where a text may go on over lines.
 _YAML_FLOW_PLAIN = _YAML_PLAIN_START + r"(?:[^:#,\[\]{}]|:(?=[^\s,\[\]{}])|(?<=\S)#)+"
 _ESCAPES = dict(zip('0abtnvfre "/\\_\t', '\0\a\b\t\n\v\f\r\x1b "/\\\xa0\t'))
+_CODE_POINT = r"(?:[xu]|U00(?:0[0-9a-fA-F]|10))[0-9a-fA-F]+"
 
 
 def _unescaped(text: str) -> str:
     """A text with the backslash escapes that YAML and TOML share. Raises ValueError for others."""
 
     def character(match: re.Match[str]) -> str:
-        if len(match[1]) == 1 and match[1] not in _ESCAPES:
+        if match[1] not in _ESCAPES and not re.fullmatch(_CODE_POINT, match[1]):
             raise ValueError(f"the escape \\{match[1]} is unknown")
         return _ESCAPES.get(match[1]) or chr(int(match[1][1:], 16))
 
@@ -575,17 +576,21 @@ def _unescaped(text: str) -> str:
 
 def _folded(text: str) -> str:
     """Lines joined as YAML joins them: by a space, or by a line break for each empty line."""
-    return re.sub(r"[ \t]*\n\s*", lambda gap: "\n" * (gap[0].count("\n") - 1) or " ", text)
+    return re.sub(r"[ \t]*\n[ \t\n]*", lambda gap: "\n" * (gap[0].count("\n") - 1) or " ", text)
 
 
 def _yaml_scalar(token: str) -> str:
+    def unfoldable(match: re.Match[str]) -> str:
+        """A backslash keeps a space. At a line's end, it joins the next with nothing between."""
+        if match[0][1] == "\n":
+            return "\\n" * (match[0].count("\n") - 1)
+        return {"\\ ": "\\x20", "\\\t": "\\t"}.get(match[0], match[0])
+
     if token[:1] == "'":
         return _folded(token[1:-1]).replace("''", "'")
     if token[:1] == '"':
-        # A backslash at the end of a line joins it to the next one, with nothing between them.
-        joined = re.sub(r"(?s)\\\n[ \t]*|(\\.)", lambda match: match[1] or "", token[1:-1])
-        return _unescaped(_folded(joined))
-    return _folded(token.strip())
+        return _unescaped(_folded(re.sub(r"(?s)\\\n[ \t\n]*|\\.", unfoldable, token[1:-1])))
+    return _folded(token.strip(" \t\n"))
 
 
 class _Cursor:
@@ -595,7 +600,7 @@ class _Cursor:
         self.text, self.at = re.sub(r"\r\n?", "\n", text), 0
 
     def peek(self, pattern: str) -> re.Match[str] | None:
-        return re.compile(pattern).match(self.text, self.at)
+        return re.compile(pattern, re.ASCII).match(self.text, self.at)
 
     def take(self, pattern: str) -> re.Match[str] | None:
         match = self.peek(pattern)
@@ -693,11 +698,11 @@ class _YamlReader(_Cursor):
 
     def block_text(self, parent: int, style: str, options: str) -> str:
         """The lines below a `|` or a `>`."""
-        first, stated = self.peek(r"(?: *\n)*( *)"), options.strip("+-")
+        first, stated = self.peek(r"(?: *\n)*( *)(?=\S)|(?: *\n)*?( *)\n*\Z"), options.strip("+-")
         depth = (
             max(parent, 0) + int(stated)
             if stated
-            else max(parent + 1, len(first[1]) if first else 0)
+            else max(parent + 1, len(first[1] or first[2] or "") if first else 0)
         )
         lines = self.need(rf"(?: {{{depth}}}.*(?:\n|\Z)| *\n)*", "a text")[0].split("\n")
         text = "\n".join(line[depth:] for line in lines)
@@ -751,6 +756,8 @@ def parse_yaml(text: str) -> Any:
         value = reader.value(-1, after_key=False)
     except RecursionError:
         raise reader.error("it is nested too deeply") from None
+    except ValueError as error:
+        raise reader.error(re.sub(r"^line \d+: ", "", str(error))) from None
     reader.skip_comments()
     reader.need(r"(?:\.\.\.\s*)?\Z", "the end of the file's one document")
     return value
@@ -1492,7 +1499,7 @@ def export_commit(top: str, commit: str, target: str) -> None:
 
 
 def make_repository(top: str, commit: str, target: str) -> None:
-    """Make a copy of a commit's files into a repository, which borrows the objects of the real one."""
+    """Make a copy of a commit's files into a repository that borrows the real one's objects."""
     hashing = ["--object-format=sha256"] if len(commit) == 64 else []
     git(target, "init", "-q", "--template=", *hashing, env={"GIT_DEFAULT_REF_FORMAT": "files"})
     own, shared = join(target, ".git"), common_folder(top)
@@ -1749,6 +1756,18 @@ def with_versions(tree: Tree, snapshot: Snapshot, versions: Mapping[str, str]) -
 
 def at_commit(commit: str) -> Snapshot:
     return Snapshot(commit, {}, 0)
+
+
+def time_of(tree: Tree, snapshot: Snapshot) -> float:
+    """When a snapshot was taken. For a bare commit, the end of the second in which it was made."""
+    if snapshot.time or not snapshot.head:
+        return snapshot.time
+    return _commit_time(tree.top, snapshot.head) + 1
+
+
+@cache
+def _commit_time(top: str, commit: str) -> int:
+    return int(git_line(top, "log", "-1", "--no-show-signature", "--format=%ct", commit) or 0)
 
 
 def renamed_files(tree: Tree, old: Snapshot, changed: Collection[str]) -> dict[str, str]:
@@ -2185,7 +2204,7 @@ def project_of(tree: Tree) -> Folder:
 # --- Package managers ---
 
 
-class _Manager(Record):
+class Manager(Record):
     """One package manager."""
 
     program: str
@@ -2198,6 +2217,7 @@ class _Manager(Record):
     fresh_installs: Mapping[str, str] = {}  # on a new machine: by the file that a folder has
     manifest: str = ""  # globs for the files that its lock file must agree with
     lock_check: str = ""  # fails if they disagree, without the network
+    own_lock_check: str = ""  # a pattern for the ways in which a project's CI checks the same
     lock_sign: str = ""  # text that its lock file must hold for that check to work
     check_writes: bool = False  # that check rewrites the lock file, so it runs in a copy
     relock: str = ""  # makes them agree, where `install` does not
@@ -2209,7 +2229,7 @@ class _Manager(Record):
 # Of the managers of one language, the first whose file a folder has is the one in use. In
 # `fresh_installs`, VENV stands for the commands that make a virtual environment.
 MANAGERS = (
-    _Manager(
+    Manager(
         "pnpm",
         "js",
         launcher="pnpm (?:exec|run)|pnpm",
@@ -2222,7 +2242,7 @@ MANAGERS = (
         install_record=".modules.yaml",
         copy_env={"pnpm_config_verify_deps_before_run": "false"},
     ),
-    _Manager(
+    Manager(
         "yarn",
         "js",
         launcher="yarn (?:exec|run)|yarn",
@@ -2235,7 +2255,7 @@ MANAGERS = (
         lock_sign="# yarn lockfile v1",
         install_record=".yarn-integrity,.yarn-state.yml",
     ),
-    _Manager(
+    Manager(
         "bun",
         "js",
         launcher="bunx",
@@ -2245,7 +2265,7 @@ MANAGERS = (
         manifest="package.json",
         lock_check="bun install --frozen-lockfile --dry-run --offline --ignore-scripts",
     ),
-    _Manager(
+    Manager(
         "npm",
         "js",
         launcher="npx|npm (?:exec|run)",
@@ -2261,7 +2281,7 @@ MANAGERS = (
         lock_check="npm ls --package-lock-only --all --offline >/dev/null",
         install_record=".package-lock.json",
     ),
-    _Manager(
+    Manager(
         "uv",
         "py",
         launcher="uvx|uv run",
@@ -2272,9 +2292,10 @@ MANAGERS = (
         fresh_installs={"uv.lock": "pipx install uv && uv sync --all-extras"},
         manifest="pyproject.toml",
         lock_check="uv lock --check --offline",
+        own_lock_check=r"uv lock .*--(?:check|locked)",
         copy_env={"UV_NO_SYNC": "1"},
     ),
-    _Manager(
+    Manager(
         "poetry",
         "py",
         launcher="poetry run",
@@ -2285,10 +2306,11 @@ MANAGERS = (
         fresh_installs={"poetry.lock": "pipx install poetry && poetry install"},
         manifest="pyproject.toml",
         lock_check="poetry check --lock",
+        own_lock_check=r"poetry (?:check(?: --lock)?|lock --check)$",
         relock="poetry lock",
         prints_environment="poetry env info -p",
     ),
-    _Manager(
+    Manager(
         "pip",
         "py",
         launcher=r"\S*python[\d.]*(?! +-c)",
@@ -2300,10 +2322,10 @@ MANAGERS = (
             "pyproject.toml": "VENV && pip install -e '.[dev,test]'",
         },
     ),
-    _Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
-    _Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
-    _Manager("hatch", "py", launcher="hatch run"),
-    _Manager(
+    Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
+    Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
+    Manager("hatch", "py", launcher="hatch run"),
+    Manager(
         "bundle",
         "rb",
         launcher="bundle (?:exec|run)",
@@ -2312,7 +2334,7 @@ MANAGERS = (
         manifest="Gemfile",
         lock_check="BUNDLE_FROZEN=true bundle check --dry-run",
     ),
-    _Manager(
+    Manager(
         "composer",
         "php",
         launcher="",
@@ -3452,7 +3474,8 @@ _TSC = Tool(
     JS,
     propose=_propose_tsc,
     mention="tsc",
-    drops=r"--(?:noEmit|pretty|incremental)(?: true| false)?|--emitDeclarationOnly(?! false)(?: true)?"
+    drops=r"--(?:noEmit|pretty|incremental)(?: true| false)?"
+    r"|--emitDeclarationOnly(?! false)(?: true)?"
     r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
     adopt=_adopt_tsc,
     calls=_tsc_calls,
@@ -3512,7 +3535,8 @@ _ESLINT = Tool(
     hooks=("eslint",),
     reads=_JS_SOURCES,
     mode="files",
-    drops=rf"--fix(?:-dry-run)?|{_CACHE_OPTIONS}|(?:-f|--format|--fix-type|-o|--output-file)[ =]\S+",
+    drops=rf"--fix(?:-dry-run)?|{_CACHE_OPTIONS}"
+    r"|(?:-f|--format|--fix-type|-o|--output-file)[ =]\S+",
     adopt=_adopt_eslint,
     # `  1:7  error  'a' is not defined  no-undef`, below the file's name
     errors=(r"^ +(?P<line>\d+):\d+ +(?P<level>error|warning) +(?P<message>.*)",),
@@ -3624,7 +3648,10 @@ _SVELTE_CHECK = Tool(
     drops=r"--output[ =]\S+",
     adds="--output machine",
     # 1798356560199 ERROR "A.svelte" 2:5 "Type 'string' is not assignable"
-    errors=(r'^\d+ (?P<level>ERROR|WARNING) "(?P<path>.*?)" (?P<line>\d+):\d+ (?P<message>.*)',),
+    errors=(
+        r'(?<=^\d{13} )(?P<level>ERROR|WARNING) "(?P<path>.*?)" (?P<line>\d+):\d+ (?P<message>.*)',
+    ),
+    is_noisy=True,
 )
 
 
@@ -4694,7 +4721,7 @@ _GOLANGCI_LINT = Tool(
     reads="*.go",
     drops=r"--fix|-v|--verbose|--(?:out-format|new-from-rev|color|output\.\S+)[ =]\S+",
     # By default it shows only the first few, so a new one could hide behind old ones.
-    flags=("--max-issues-per-linter=0", "--max-same-issues=0"),
+    flags=("--max-issues-per-linter=0", "--max-same-issues=0", "--allow-parallel-runners"),
     stopped_early=r"\(typecheck\)$",
 )
 _GOFMT = Tool(
@@ -4933,7 +4960,7 @@ _CTEST = Tool(
     ("ctest",),
     (TESTS,),
     adopt=lambda usage: [
-        Draft(SOURCE_GLOBS, "tests", "ctest --test-dir {cache} --output-on-failure")
+        Draft(SOURCE_GLOBS, "tests", usage.command(["--test-dir {cache} --output-on-failure"]))
     ],
     builds_apart=True,
     lane="cmake",
@@ -4978,7 +5005,8 @@ _RUBOCOP = Tool(
     hooks=("rubocop",),
     reads="{*.rb,*.rake,*.gemspec,*.ru,Gemfile,Rakefile}",
     mode="files",
-    drops=r"-[aAxP]|--(?:auto-?correct(?:-all)?|fix\S*|parallel|force-exclusion)|(?:-f|--format)[ =]\S+",
+    drops=r"-[aAxP]|--(?:auto-?correct(?:-all)?|fix\S*|parallel|force-exclusion)"
+    r"|(?:-f|--format)[ =]\S+",
     adds="--format emacs --force-exclusion",
     mend=("--format emacs", "--autocorrect"),
 )
@@ -5102,7 +5130,7 @@ OTHER_CHECKERS = {
 _WRAPPER = r"(?:(?:\S*dotenv(?: -\S+ \S+)* --|\S*coverage run(?: -\S+)*|\S*cross-env|php)\s+)"
 # The words that only start a tool, such as `TZ=UTC`, `npx --no --`, `uv run` and `python -m`.
 _LAUNCHER = (
-    r"(?:(?:\w+=\S*|env|exec|time|cd \S+ &&|(?:ba)?sh(?! +-c)|"
+    r"""(?:(?:\w+=(?:'[^']*'|"[^"]*")?\S*|env|exec|time|cd \S+ &&|(?:ba)?sh(?! +-c)|"""
     + "|".join(manager.launcher for manager in MANAGERS if manager.launcher)
     + r"|(?:--(?:with|group|extra|python|project|package|filter)|-[WX]) \S+|-\S*)\s+)*"
 )
@@ -5990,7 +6018,7 @@ def _variables_read(text: str) -> set[str]:
 
 
 def _connects_by_variable(project: Folder, engine: Engine, connects: str) -> bool:
-    """Whether some files take the connection from a variable that we redirect, and have no other."""
+    """Whether some files connect through a variable that we redirect, and in no other way."""
     text, known = _connecting_text(project, connects), known_variables(project.root, project.folder)
     read_by_orm = re.findall(_READS_VARIABLE, project.text(_ORM_CONFIGS))
     urls = _url_variables(engine, known, filter(_is_url_variable, read_by_orm), ())
@@ -6046,7 +6074,9 @@ def _database_draft(project: Folder, mode: str) -> Draft:
 
 # How a project says that it uses SQLite unless it is told otherwise, by the files that say so.
 _SQLITE_DEFAULTS = {
-    "settings*.py,**/settings/*.py": r"(?s)\A(?:(?!db\.backends\.).)*db\.backends\.sqlite|['\"]sqlite:",
+    "settings*.py,**/settings/*.py": (
+        r"(?s)\A(?:(?!db\.backends\.).)*db\.backends\.sqlite|['\"]sqlite:"
+    ),
     "*.prisma,/drizzle.config.*": r"""(?:provider|dialect)\s*[=:]\s*['"]sqlite""",
     "/.env,/.env.example,/.env.test": r"(?m)^(?:DATABASE_URL|DB_CONNECTION)\s*=\W*(?:sqlite|file:)",
     "/config/database.yml": r"(?s)\A(?:(?!adapter:).)*adapter: *sqlite",
@@ -6110,7 +6140,7 @@ def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]
 
 
 def _sqlite_variables(project: Folder, migrator: _Migrator) -> list[str] | None:
-    """The variables to set so that a copy of a project uses an SQLite file of its own, if any do."""
+    """The variables that make a copy of a project use an SQLite file of its own, if any do."""
     text = _connecting_text(project, migrator.connects)
     settings = project.text(migrator.markers)
     has_file = re.search(
@@ -9757,10 +9787,7 @@ def _run_call_on_copy(
     """Run a job on a copy of another state, with databases of its own."""
     if re.search(_LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin)), call.command):
         raise Unavailable("its command reaches the real project, even from a copy")
-    until = (
-        snapshot.time
-        or int(git_line(run.tree.top, "log", "-1", "--format=%ct", snapshot.head) or 0) + 1
-    )
+    until = time_of(run.tree, snapshot)
     own_modules = bool(job.prerequisites) or job.line.compare or (job.line.copy and job.line.slow)
     with _copy_of(run.tree, snapshot, until, own_modules) as root, ExitStack() as servers:
         copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
@@ -9975,21 +10002,23 @@ def _next_group(waiting: Sequence[Job]) -> list[Job]:
     return list(takewhile(lambda job: not runs_alone(job), fast)) or [fast[0]]
 
 
-def _ignored_hashes(tree: Tree) -> dict[str, int]:
-    return {path: hash(read_bytes(join(tree.root, path), MB)) for path in _ignored_files(tree)}
-
-
 def _with_generated(
-    run: Run, asked: Sequence[tuple[Line, Scope]], ignored: Mapping[str, int]
+    run: Run, asked: Sequence[tuple[Line, Scope]]
 ) -> tuple[Run, list[tuple[Line, Scope]]]:
-    """The run and each line's changes, with the files that a `command` line has just written."""
+    """The run and each line's changes, with the files that a `command` line may have written.
+
+    It may have done so in an earlier run, so every ignored file that is newer than the old state
+    counts.
+    """
     now = take_snapshot(run.tree)
-    written = changed_files(run.tree, run.now, now)
-    unseen = sorted({path for path, _ in ignored.items() ^ _ignored_hashes(run.tree).items()})
+    written, ignored = changed_files(run.tree, run.now, now), list(_ignored_files(run.tree))
+    unseen = cache(lambda moment: list(written_since(run.tree, ignored, moment)))
 
     def widened(line: Line, scope: Scope) -> Scope:
+        more = written
         # Ignored files are no one's work, but what depends on them must be checked again.
-        more = written + unseen if line.is_test or line.mode.has_baseline else written
+        if line.is_test or line.mode.has_baseline:
+            more = written + unseen(min(time_of(run.tree, scope.old), run.now.time))
         return scope._replace(changed=sorted({*scope.changed, *more})) if more else scope
 
     return run._replace(now=now) if written else run, [(a, widened(a, scope)) for a, scope in asked]
@@ -10029,10 +10058,9 @@ def run_jobs(
                 continue
             feeds_others = line.mode.generates and asked and line != lines[-1]
             is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
-            ignored = _ignored_hashes(run.tree) if is_watched else {}
             outcomes += run_in_parallel([partial(databases.run_job, run, j, jobs) for j in group])
             if is_watched:
-                run, asked = _with_generated(run, asked, ignored)
+                run, asked = _with_generated(run, asked)
                 jobs = _replanned(run, jobs, asked)
                 below = (job for job in jobs if order[job.line] > order[line])
                 waiting = [job for job in waiting if order[job.line] <= order[line]]
@@ -12652,51 +12680,60 @@ _KIND_WORDS = {
 _SECOND_SUITE = r"(?i)e2e|integration|acceptance|functional|system|browser|smoke|end-to-end|slow"
 # Commands that only prepare a machine, show something or tidy up.
 _CHORE = r"""(?x) (?:
-    (?:echo|printf|true|false|exit|return|set|unset|shopt|trap|source|\.|:|\[\[?|test|sleep|wait|local
-      |ls|pwd|cat|head|tail|tree|which|type|env|printenv|date|uname|whoami|df|du|free|nproc|ulimit
-      |mkdir|mkdirp|touch|cp|mv|ln|rm|rimraf|del|del-cli|shx|premove|chmod|chown|tar|unzip|zip|find
-      |apt|apt-get|apk|yum|dnf|brew|choco|snap|corepack|nvm|rustup|pyenv|asdf|sccache|ccache|sysctl
-      |service|systemctl|createdb|psql|mysql|pg_isready|wait-on|virtualenv|venv|pip3?|ensurepip
-      |conda|mamba|micromamba|codecov|coveralls|husky|pre-commit|prek|add-apt-repository|dpkg
-      |cmake\ -E|deactivate|deno\ coverage|pacman|lcov|genhtml|xargs|tee|grep|awk|jq|sort|wc|cut|tr|basename|dirname|realpath)(?:\ |$)
+    (?:echo|printf|true|false|exit|return|set|unset|shopt|trap|source|\.|:|\[\[?|test|sleep|wait
+      |local|ls|pwd|cat|head|tail|tree|which|type|env|printenv|date|uname|whoami|df|du|free|nproc
+      |ulimit|mkdir|mkdirp|touch|cp|mv|ln|rm|rimraf|del|del-cli|shx|premove|chmod|chown|tar|unzip
+      |zip|find|apt|apt-get|apk|yum|dnf|brew|choco|snap|corepack|nvm|rustup|pyenv|asdf|sccache
+      |ccache|sysctl|service|systemctl|createdb|psql|mysql|pg_isready|wait-on|virtualenv|venv|pip3?
+      |ensurepip|conda|mamba|micromamba|codecov|coveralls|husky|pre-commit|prek|add-apt-repository
+      |dpkg|cmake\ -E|deactivate|deno\ coverage|pacman|lcov|genhtml|tee|grep|awk|jq|sort|wc|cut|tr
+      |basename|dirname|realpath)(?:\ |$)
   | \S+(?:\ \S+)?\ (?:--?version|-V|--help)(?:\ |$)
-  | (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet|flutter
-      |dart|playwright|cypress|swift|deno)(?:\ -\S+)*
-    (?:$|\ (?:i|ci|install\S*|add|remove|update|sync|venv|pip|python|self|config|env|cache|store|ls|list
-      |info|show|fetch|download|restore|get|pub\ get|deps\.\w+|local\.\w+|tool\ (?:install|restore)|version
-      |mod\ (?:download|verify)|clean|doctor|link|rebuild|dedupe|prune|set|pkg|workload|nuget|require)(?:\ |$))
-  | coverage\ (?!run|report.*fail-under)|git\ (?!diff|push|commit|tag)|\S*(?:nyc|c8)\ report|go\ tool\ cover
+  | (?!.*\ --check)
+    (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet
+      |flutter|dart|playwright|cypress|swift|deno)(?:\ -\S+)*
+    (?:$|\ (?:i|ci|install\S*|add|remove|update|sync|venv|pip|python|self|config|env|cache|store
+      |ls|list|info|show|fetch|download|restore|get|pub\ get|deps\.\w+|local\.\w+|version|clean
+      |tool\ (?:install|restore)|mod\ (?:download|verify)|doctor|link|rebuild|dedupe|prune|set|pkg
+      |workload|nuget(?!\ push)|require)(?:\ |$))
+  | coverage\ (?!run|report.*fail-under)|git\ (?!diff|push|commit|tag)|\S*(?:nyc|c8)\ report
+  | go\ tool\ cover
 )"""
-# What we never run, by a command's program and plain words, and why.
 _DEPLOYS, _REWRITES = "it deploys, publishes or pushes", "it rewrites sources"
+_MIGRATES, _NOT_SH = "it changes a database", "it is not written for sh"
 # What we never run, by a command's program and plain words, and why.
 _HAZARDS = {
-    _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|twine|commit)\b"
+    _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|commit)\b"
     r"|^(?:aws|gcloud|az|kubectl|helm|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
     r"|goreleaser)\b|\b(?:apply|destroy)\b",
     "it installs": r"^sudo\b|\b(?:un)?install\b",
     "it needs containers": r"^(?:docker|podman|docker-compose)\b",
-    "it changes a database": r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
+    _MIGRATES: r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
     "it asks a service on the network": r"^(?:curl|wget|lychee|govulncheck|snyk|safety|trivy)\b"
     r"|\baudit\b|\bdeny\b|linkcheck",
     _REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
 }
 _REWRITING_OPTION = r" (?:--(?:fix|write|in-place|apply|update\S*|auto-?correct\S*)|-w)(?=[ =]|$)"
-_CHECKING_OPTION = r"(?i) (?:--?(?:check\S*|dry-run|diff|verify-no-changes|set-exit-if-changed|test|werror)|-[dl]|check)\b"
+_CHECKING_OPTION = (
+    r"(?i) (?:--?(?:check\S*|dry-run|diff|verify-no-changes|set-exit-if-changed|test|werror)"
+    r"|-[dl]|check)\b"
+)
 # A secret with one of these names serves CI's own machinery, and not the checks.
 _MACHINERY = (
-    r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST|GRADLE"
-    r"|DEVELOCITY|CACHIX|DOCKER|VERCEL"
+    r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST"
+    r"|GRADLE|DEVELOCITY|CACHIX|DOCKER|VERCEL"
 )
 # Variables that lead to a server, and those that only suit CI's machine.
 _CONNECTION_VARIABLE = (
-    r"(?i)(?:^|_)(?:db|database|postgres\w*|pg[a-z]*|mysql|mariadb|redis|mongo\w*|valkey|sql\w*|url|uri|dsn"
-    r"|host\w*|port|server|conn\w*|endpoint|user(?:name)?|pass(?:word)?|proxy)(?:_|$)"
+    r"(?i)(?:^|_)(?:db(?:port|name|user|pass\w*)?|database|postgres\w*|pg[a-z]*|mysql|mariadb|redis"
+    r"|mongo\w*|valkey|sql\w*|[a-z]*(?:url|uri|dsn|host)s?|host\w*|port|servers?|conn\w*|endpoint"
+    r"|brokers?|addr(?:ess)?|socket|user(?:name)?|pass(?:word)?|proxy)(?:_|$)"
 )
 _MACHINE_VARIABLE = (
-    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|TOX\w*|HUSKY|COVERAGE_\w+"
-    r"|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH"
-    r"|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED|MSRV|OS|PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
+    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|TOX\w*"
+    r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+"
+    r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
+    r"|MSRV|OS|PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
 )
 
 
@@ -12732,7 +12769,8 @@ def _own_words(command: str) -> list[str]:
 
 def _kind_of_command(command: str) -> str:
     """What a command without a row checks, by its program's name or else its subcommand's."""
-    words = _own_words(command)
+    # An unknown program that starts a known tool may do anything around it.
+    words = [word for word in _own_words(command) if not row_name(word)]
     listed = (kind for kind, names in OTHER_CHECKERS.items() if set(words) & set(names.split()))
     return next(filter(None, chain(listed, map(_kind_of_name, words))), "")
 
@@ -12748,7 +12786,7 @@ def _is_chore(task: _Task) -> bool:
         else [task.text]
     )
     commands = (
-        re.sub(r"^(?:sudo(?: -\S+)* +|export +|! +|\w+=\S* *)*", "", part.strip(" {}]"))
+        re.sub(r"^(?:(?:sudo|xargs)(?: -\S+)* +|export +|! +|\w+=\S* *)*", "", part.strip(" {}]"))
         for part in parts
     )
     calls = ((one, tool_call(one)) for one in commands if one and not one.startswith("for "))
@@ -12806,7 +12844,8 @@ _STARTERS = {
     r"(?:env|time|exec|command|nice|retry|\S*cross-env|xvfb-run(?: -\S+)*|timeout \d+\w?)": "",
     r"(?:npx|pnpx|bunx|bun x|(?:pnpm|yarn|npm)(?: -\S+)* (?:exec|dlx))(?: -\S*)*": "js",
     r"(?:uvx|(?:uv(?: tool)?|poetry|pdm|pipenv|pipx|rye) run)"
-    r"(?: (?:--(?:with\S*?|(?:only-|no-)?group|extra|python|package|from|spec|resolution)|-p) \S+| -\S*)*": "py",
+    r"(?: (?:--(?:with\S*?|(?:only-|no-)?group|extra|python|package|from|spec|resolution)"
+    r"|-p) \S+| -\S*)*": "py",
 }
 _COVERAGE_RUN = (
     r"(?:\S*python[\d.]* -m )?coverage run(?: --(?:source|omit|include|rcfile) \S+| -(?!m )\S+)*"
@@ -12835,6 +12874,11 @@ def _without_starters(top: Folder, task: _Task) -> _Task:
     has_floor = re.search(r"check-coverage|--100\b|--lines", text + settings)
     if (measured := re.match(_JS_COVERAGE + r" (?!report)(?=\w)", text)) and not has_floor:
         return _without_starters(top, task._replace(text=text[measured.end() :]))
+    # node --experimental-vm-modules node_modules/jest/bin/jest.js
+    direct = re.match(r"node((?: -\S+)*) \S*node_modules/(?:\S+/)?(?:\.?bin/)?([\w-]+)\S*", text)
+    if direct and row_name(direct[2]):
+        env = {**task.env, "NODE_OPTIONS": direct[1].strip()}
+        return task._replace(text=direct[2] + text[direct.end() :], env=env, language=JS)
     if installed := re.match(r"(?:\./)?node_modules/\.bin/", text):
         return task._replace(text=text[installed.end() :], language=JS)
     return task._replace(text=re.sub(rf"^{_COVERAGE_RUN} ", "python ", text))
@@ -12941,6 +12985,8 @@ def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> li
     ]
     if found or words[0] == "npm" or (is_recursive and name != "exec"):
         return found
+    if re.match(_CHORE, " ".join(words)):
+        return None
     here = top._replace(folder=task.folder)
     if not (
         name == "exec" or row_name(name) or node_program(here.path, name) or js_uses(here, name)
@@ -12996,7 +13042,7 @@ def _shared_packages(top: Folder, members: Sequence[str]) -> list[str]:
 
 
 def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
-    """Each package's own script, after one call of turbo for what they depend on, such as ^build."""
+    """Each package's own script, after one call of turbo for what they need, such as ^build."""
     own = list(takewhile("--".__ne__, words[1:]))
     options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
     home, members = workspace_of(top, task.folder)
@@ -13071,7 +13117,10 @@ def _read_makefile(text: str) -> tuple[dict[str, str], dict[str, _Recipe]]:
         )
     recipes: dict[str, _Recipe] = {}
     # lint test: deps ## help, and the lines below it that start with a tab
-    rule = r"(?m)^([^\s#:=][^:=\n]*)::?(?!=)([^=#\n;]*)(?:;(.*)|#.*)?$((?:\n(?:\t.*|#.*|if[ndeq]+ .*|else|endif|$))*)"
+    rule = (
+        r"(?m)^([^\s#:=][^:=\n]*)::?(?!=)([^=#\n;]*)(?:;(.*)|#.*)?$"
+        r"((?:\n(?:\t.*|#.*|if[ndeq]+ .*|else|endif|$))*)"
+    )
     for targets, needs, inline, body in re.findall(rule, text):
         lines = [inline, *(line[1:] for line in body.split("\n") if line.startswith("\t"))]
         for target in targets.split():
@@ -13166,6 +13215,10 @@ def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] |
     targets = [word for word in words[1:] if word in recipes] or (
         [] if words[1:] else list(recipes)[:1]
     )
+    exported = {
+        n: v for n, v in values.items() if re.search(rf"(?m)^export +{n}\b|^set export", text)
+    }
+    task = task._replace(env={**task.env, **exported})
     return list(_target_tasks(task, recipes, targets, fill)) if targets else None
 
 
@@ -13193,11 +13246,10 @@ def _tox_sections(top: Folder, folder: str) -> dict[str, dict[str, str]]:
 
     def words(value: Any) -> str:
         if isinstance(value, dict):
-            return (
-                words(value.get("default", []))
-                if value.get("replace") == "posargs"
-                else _unknown_value("tox")
-            )
+            default = words(value.get("default", []))
+            if value.get("replace") == "posargs":
+                return f"{{posargs:{default}}}"
+            return default if value.get("replace") == "env" else _unknown_value("tox")
         return (
             " ".join(map(words, value))
             if isinstance(value, list)
@@ -13238,8 +13290,10 @@ def _tox_names(text: str) -> list[str]:
     return names[:100]
 
 
-def _tox_setting(sections: Mapping[str, Mapping[str, str]], name: str, key: str) -> list[str]:
-    """The lines of one setting that hold for an environment, with what stands in braces filled in."""
+def _tox_setting(
+    sections: Mapping[str, Mapping[str, str]], name: str, key: str, args: str = ""
+) -> list[str]:
+    """The lines of one setting that hold for an environment, with its braces filled in."""
     own = (
         one for title, one in sections.items() if name in _tox_names(title.partition("testenv:")[2])
     )
@@ -13259,7 +13313,7 @@ def _tox_setting(sections: Mapping[str, Mapping[str, str]], name: str, key: str)
         if other := re.fullmatch(r"\[(.*)\](\w+)", match[1]):
             return sections.get(other[1], {}).get(other[2].replace("_", ""), "")
         if kind in ("posargs", "tty") or (kind == "env" and ":" in rest):
-            return rest if kind == "posargs" else rest.partition(":")[2]
+            return args or rest if kind == "posargs" else rest.partition(":")[2]
         return known.get(match[1].replace("_", ""), _unknown_value(match[1]))
 
     for _ in range(4):
@@ -13288,8 +13342,9 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
     asked = re.sub(_UNKNOWN_VALUE, "py", given.get("-e") or joined or task.env.get("TOXENV", ""))
     names = _tox_names(asked or sections.get("tox", {}).get("envlist", "")) or ["py"]
     # The environments that differ only in their Python or their packages are one check.
+    args = " ".join(words[len(own) + 2 :])
     by_commands = {
-        tuple(_tox_setting(sections, name, "commands")): name for name in reversed(names)
+        tuple(_tox_setting(sections, name, "commands", args)): name for name in reversed(names)
     }
     found = []
     for commands, name in reversed(by_commands.items()):
@@ -13305,26 +13360,33 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
 
 
 def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
-    """The `session.run(…)` calls of nox's sessions."""
+    """The `session.run(…)` calls of the sessions that are asked for, or else of the default ones."""
     import ast
 
-    asked = [re.split(r"-\d|-?‹|-py|\(", unquoted(word))[0].replace("-", "_") for word in words[1:]]
-    found = []
+    def word(node: ast.expr | None) -> str:
+        return str(node.value) if isinstance(node, ast.Constant) else _unknown_value("nox")
+
+    def session_tasks(function: ast.FunctionDef) -> Iterator[_Task]:
+        for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+            if ast.unparse(call.func).endswith(".run"):
+                args = (word(arg) for arg in call.args if "posargs" not in ast.unparse(arg))
+                envs = (one.value for one in call.keywords if isinstance(one.value, ast.Dict))
+                env = {word(k): word(v) for one in envs for k, v in zip(one.keys, one.values)}
+                inner = task._replace(names=(*task.names, function.name), language=PYTHON)
+                yield inner._replace(text=shlex.join(args), env={**task.env, **env})
+
+    text = read_text(top.root, task.folder, "noxfile.py")
+    given = [unquoted(one) for one in words[1:] if not one.startswith("-")]
+    default = re.search(r"(?m)^nox\.options\.sessions *= *[\[(]([^\])]*)", text)
+    given = given or re.findall(r"[\w-]+", default[1] if default else "")
+    asked = [re.split(r"-\d|-?‹|-py|\(", one)[0].replace("-", "_") for one in given]
+    found: list[_Task] = []
     with suppress(SyntaxError, ValueError):
-        for function in ast.parse(read_text(top.root, task.folder, "noxfile.py")).body:
-            if not isinstance(function, ast.FunctionDef) or function.name not in asked:
-                continue
-            for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
-                if ast.unparse(call.func).endswith(".run"):
-                    args = (arg for arg in call.args if "posargs" not in ast.unparse(arg))
-                    texts = (
-                        shlex.quote(str(a.value))
-                        if isinstance(a, ast.Constant)
-                        else _unknown_value("nox")
-                        for a in args
-                    )
-                    names = (*task.names, function.name)
-                    found.append(task._replace(text=" ".join(texts), names=names, language=PYTHON))
+        for function in (one for one in ast.parse(text).body if isinstance(one, ast.FunctionDef)):
+            marks = " ".join(map(ast.unparse, function.decorator_list))
+            is_default = "session" in marks and "default=False" not in marks
+            if function.name in asked or (is_default and not asked):
+                found += session_tasks(function)
     return found or None
 
 
@@ -13459,7 +13521,7 @@ def _stays_whole(call: _Task, leaves: Sequence[_Task]) -> str:
 
 
 def _embedded_check(task: _Task) -> str:
-    """The formatter in an idiom such as `test -z "$(gofmt -l .)"`, which only fails on its output."""
+    """The formatter in an idiom such as `test -z "$(gofmt -l .)"`, which fails on its output."""
     calls = (part.strip() for part in re.split(r"\$\(|<\(|[|;()`\n]|xargs", task.text))
     return next(
         (
@@ -13478,41 +13540,52 @@ def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
             yield command
             continue
         call = _without_starters(top, command)
-        inner = _inner_tasks(top, call) if call.text and depth < _MAX_DEPTH else None
-        if inner is None:
-            yield call
+        inner = _inner_tasks(top, call) if call.text else None
+        if inner is None or depth >= _MAX_DEPTH:
+            yield call if inner is None else call._replace(doubt="it calls itself")
             continue
-        for group in _by_package(inner):
+        for group in _by_package(inner) if _runs_package_scripts(call) else [inner]:
             leaves = [leaf for one in group for leaf in _unfold(top, one, depth + 1)]
             kind = _stays_whole(call, leaves)
-            if kind and not _any_hazard(leaves):
+            if kind and not _any_hazard(leaves) and not _sets_connection(call, leaves):
                 yield _as_one_command(call, group[0], leaves, kind)
             else:
                 yield from leaves
+
+
+def _sets_connection(call: _Task, leaves: Iterable[_Task]) -> bool:
+    """Whether a script gives its own commands a server, which we could not take away again."""
+    for leaf in leaves:
+        pairs = [
+            *leaf.env.items() - call.env.items(),
+            *re.findall(r"\b([A-Z]\w*)=(\S*)", leaf.text),
+        ]
+        if any(re.search(_CONNECTION_VARIABLE, name) or "://" in value for name, value in pairs):
+            return True
+    return False
+
+
+def _runs_package_scripts(call: _Task) -> bool:
+    runners = (_package_manager_tasks, _script_list_tasks, _member_script_tasks, _turbo_tasks)
+    return call.text.startswith("node --run") or _TASK_RUNNERS.get(call.text.split()[0]) in runners
 
 
 def _by_package(tasks: Iterable[_Task]) -> Iterable[list[_Task]]:
     """A package's script belongs with those that run before and after it."""
     groups: dict[object, list[_Task]] = {}
     for task in tasks:
-        key = (task.folder, task.names, task.kind) if task.language is JS else None
-        groups.setdefault(key, []).append(task)
+        groups.setdefault((task.folder, task.names, task.kind), []).append(task)
     return groups.values()
 
 
 def _as_one_command(call: _Task, first: _Task, leaves: Sequence[_Task], kind: str) -> _Task:
     """A script as the command that runs it. Its `variables` keep what it consists of."""
     parts = {_PARTS_VARIABLE: "\n".join(leaf.text for leaf in leaves if not _is_chore(leaf))}
-    if (
-        first.language is JS
-        and first.names != call.names
-        and call.text.split()[0] not in ("make", "just")
-    ):
+    if _runs_package_scripts(call) and first.names != call.names:
         # Any package manager's script can be run by npm, which comes with Node.
         call = call._replace(text=f"npm run -s {shlex.quote(first.names[-1])}", folder=first.folder)
-    return call._replace(
-        kind=kind, names=first.names[: len(call.names) + 1], variables=parts, language=None
-    )
+    names = first.names[: len(call.names) + 1]
+    return call._replace(kind=kind, names=names, variables=parts, language=None)
 
 
 # --- GitHub workflows ---
@@ -13718,7 +13791,7 @@ def _step_task(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any])
     if not re.match(
         r"(?:ba)?sh\b|$", _rendered(step.get("shell") or context["defaults"].get("shell"), context)
     ):
-        doubt = doubt or "it is not written for sh"
+        doubt = doubt or _NOT_SH
     own = {name: value for name, value in context["env"].items() if inherited.get(name) != value}
     if _secret_in(
         [*own.values(), _rendered(json.dumps(step.get("with")) if step.get("run") else "", context)]
@@ -14081,11 +14154,15 @@ def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
 # --- Adopting commands ---
 
 MAX_VARIANTS = 3
+_PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm) build"  # a build that only packs the sources
 # Checks that depend on what earlier steps of CI have done.
 _NEEDS = {
     r"\bcypress\b|start-server": "it needs a running app",
     r"^git ": "it compares what CI has generated",
-    r"\bcoverage (?:report|combine)|^nyc |^c8 check": "it needs the coverage of a whole run",
+    r"\bcoverage (?:report|combine)|^nyc |^c8 check|\bdiff-(?:cover|quality)": (
+        "it needs the coverage of a whole run"
+    ),
+    r"\btwine check|check-wheel-contents|check-sdist": "it needs the package that CI has built",
     r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": _NOT_A_CHECK,
     r" \+nightly|\bmiri\b": OTHER_MACHINES["nightly"],
 }
@@ -14102,7 +14179,9 @@ class Omission(Record):
     @property
     def comment(self) -> str:
         text = re.sub(_UNKNOWN_VALUE, r"<\1>", " ".join(self.text.split()))
-        text = redact(printable(text[:160] + ("…" if text[160:] else ""))).replace("|", "¦")
+        room = len(text) if self.source == HOOKS_CONFIG else 160  # that one is a list of names
+        text = redact(printable(text))
+        text = (text[:room] + ("…" if text[room:] else "")).replace("|", "¦")
         return f"# not run: {text} ({' '.join(printable(self.source).split())}): {self.reason}"
 
 
@@ -14151,7 +14230,8 @@ def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str
 
     def portable(text: str) -> str:
         return (
-            text.replace(project.path + "/", "")
+            text.replace(_unknown_value("cache"), "{cache}")
+            .replace(project.path + "/", "")
             .replace(project.path, ".")
             .replace(project.root, here)
         )
@@ -14168,25 +14248,20 @@ def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str
 
 def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
     program, args = _as_written(project, task, tool)
-    text = (
-        re.sub(rf"(?<!\S)(?:{tool.drops})(?!\S)", "", " ".join(args))
-        if tool.drops
-        else " ".join(args)
-    )
-    is_second = bool({TESTS, BROWSER} & set(tool.kinds)) and bool(
-        re.search(_SECOND_SUITE, " ".join(task.names))
-    )
+    # Without an option whose value only CI has, such as a report's path, the tool's default serves.
+    only_in_ci = r"--[\w-]+[ =](?!-)\S*‹\S*"
+    text = re.sub(rf"(?<!\S)(?:{tool.drops or '(?!)'}|{only_in_ci})(?!\S)", "", " ".join(args))
+    is_suite = not {TESTS, BROWSER}.isdisjoint(tool.kinds)
+    is_second = is_suite and bool(re.search(_SECOND_SUITE, " ".join(task.names)))
     usage = Usage(project, tool, program, shell_words(text), is_second)
     drafts = list((tool.adopt or adopt_by_row)(usage))
     if PREPARE in tool.kinds:
         return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
-    if is_second or tool.kinds == (BUILD,):
-        name = task.names[-1] if is_second else ""
-        return [
-            one._replace(slow=True, globs=SOURCE_GLOBS if is_second else one.globs, name=name)
-            for one in drafts
-        ]
-    return drafts
+    if is_second:
+        return [one._replace(slow=True, globs=SOURCE_GLOBS, name=task.names[-1]) for one in drafts]
+    return (
+        [one._replace(slow=True, name="") for one in drafts] if tool.kinds == (BUILD,) else drafts
+    )
 
 
 def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
@@ -14208,8 +14283,8 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
         is_docs = re.search(r"sphinx|mkdocs|docs?\b", f"{task.text} {' '.join(task.names)}")
         in_place = project.find("/*.{sln,slnx,csproj},/mix.exs,/pubspec.yaml,/Cargo.toml,/go.mod")
         globs = "**/doc*/**,*.rst,/mkdocs.yml" if is_docs else SOURCE_GLOBS
-        if re.search(r"(?:-m|uv|poetry|hatch|flit|pdm) build", task.text):
-            globs = "pyproject.toml,setup.py,setup.cfg,MANIFEST.in"  # it only packs the sources
+        if re.search(_PACKS, task.text):
+            globs = "pyproject.toml,setup.py,setup.cfg,MANIFEST.in"
         return draft._replace(globs=globs, slow=True, copy=not in_place)
     if kind == TESTS and re.search(
         _SECOND_SUITE, " ".join([*task.names, *_plain_words(task.text)])
@@ -14219,6 +14294,12 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
     return draft._replace(
         copy=bool(re.search("set-exit-if-changed(?!.*none)", task.text)) and "none" not in task.text
     )
+
+
+def lock_draft(manager: Manager, folder: str) -> Draft:
+    globs = f"{manager.manifest},{manager.lock}"
+    draft = Draft(globs, "filter", manager.lock_check, folder, name=LOCK, kind=LOCK)
+    return draft._replace(copy=manager.check_writes)
 
 
 def _unknown_kind(task: _Task) -> str:
@@ -14239,7 +14320,7 @@ def _script_hazard(project: Folder, task: _Task) -> str:
     text = next(
         filter(None, (read_text(path) for path in paths if is_under(path, project.root))), ""
     )
-    pushes = r"""(?i)\b(?:git|docker)\W+push\b|\b(?:npm|cargo|poetry|uv)\W+publish\b|twine\W+upload|kubectl"""
+    pushes = r"(?i)\b(?:git|docker)\W+push\b|\b(?:npm|cargo|poetry|uv)\W+publish\b|twine\W+upload|kubectl"
     return _DEPLOYS if re.search(pushes, text) else ""
 
 
@@ -14258,6 +14339,9 @@ def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> lis
         raise Unavailable(task.doubt or USES_SECRET)
     if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
         raise Unavailable("its folder is made by CI")
+    for manager in MANAGERS:
+        if re.match(manager.own_lock_check or "(?!)", task.text) and project.above(manager.lock):
+            return [lock_draft(manager, project.folder)]
     drafts = _adopt_known(project, task, tool, later, is_ci) if tool.names else []
     if not drafts:
         drafts = [_adopt_unknown(project, task, _checked_kind(project, task, later))]
@@ -14324,7 +14408,7 @@ def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
         for one in later
         if not _is_chore(one) and (row_name(one.text) or _unknown_kind(one) not in ("", BUILD))
     ]
-    if not checks or project.find("/dist/*"):
+    if not checks or project.find("/dist/*") or re.search(_PACKS, build.text):
         return False
     if not project.find("/package.json"):
         return any(not row_name(one.text) and one.folder == build.folder for one in checks)
@@ -14341,23 +14425,30 @@ def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
         and entries
     )
     # require("../dist/cart"), from "..", or the package's own name
-    imports = rf"""['"](?:(?:\.\.?/)+(?:{made})\b|(?:\.\./?)+['"]|{re.escape(str(manifest.get("name")))}['"/])"""
+    name = re.escape(str(manifest.get("name")))
+    imports = rf"""['"](?:(?:\.\.?/)+(?:{made})\b|(?:\.\./?)+['"]|{name}['"/])"""
     tests = "\n".join(read_text(project.path, path) for path in project.find(JS.tests)[:300])
     reads_build = any(re.search(r"publint|attw|size-limit|tsd\b", one.text) for one in checks)
     return bool(made and (is_shared or reads_build or re.search(imports, tests)))
 
 
-def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission:
-    tool = tool_for(task.text)
-    inner = (part.strip() for part in re.split(r"\$\(|[|&;()`\n]|\bdo\b|\bthen\b", task.text))
-    has_check = any(
-        row_name(one) or _kind_of_command(one) for one in inner if not _is_chore(_Task(one))
+def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission | None:
+    """What to say of a command that gets no line. None if it only prepares a machine."""
+    inner = (part.strip() for part in re.split(r"\$\(|[|&;()`\n]|\b(?:do|then|xargs)\b", task.text))
+    calls = [one for one in inner if not _is_chore(_Task(one))]
+    has_check = any(row_name(one) or _kind_of_command(one) for one in calls)
+    if not has_check and re.match(r"(?:export +)?\w+=\W*\$\(", task.text):
+        return None
+    # docker compose run web pytest; git diff --exit-code
+    wraps_tool = re.search(r"\b(?:run|exec)\b", task.text) and any(
+        tool_for(word).kinds or word == "test" for word in shell_words(task.text)
     )
-    is_check = (
-        step.is_hook or _unknown_kind(task) or has_check or re.search(r"audit|\bdeny", task.text)
-    )
-    counts = bool(is_check) and PREPARE not in tool.kinds and reason != _DEPLOYS
-    return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
+    says_so = re.search(r"audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
+    is_check = step.is_hook or _unknown_kind(task) or has_check or wraps_tool or says_so
+    counts = bool(is_check) and PREPARE not in tool_for(task.text).kinds and reason != _DEPLOYS
+    if counts or reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK, _MIGRATES, _NOT_SH):
+        return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
+    return None
 
 
 def _adopt_step(
@@ -14381,8 +14472,7 @@ def _adopt_step(
                         top, task, [*commands[index + 1 :], *later], is_ci and not step.is_hook
                     )
             except Unavailable as error:
-                omission = _omission_of(top, step, task, str(error))
-                if omission.counts or omission.reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK):
+                if omission := _omission_of(top, step, task, str(error)):
                     omissions.setdefault(" ".join(_plain_words(task.text)), omission)
                 continue
             drafts += [
@@ -14593,11 +14683,11 @@ class Proposal(Record):
     drafts: list[Draft]
     omissions: list[Omission]
     steps: int  # how many steps of CI and pre-commit check something
-    covered: int  # and how many of them the drafts run in full
+    covered: list[list[Draft]]  # the drafts of each of them that is run in full
 
     @property
     def coverage(self) -> str:
-        return f"{self.covered} of {count_of(self.steps, 'CI step')}"
+        return f"{len(self.covered)} of {count_of(self.steps, 'CI step')}"
 
 
 def _language_of_draft(draft: Draft) -> Language | None:
@@ -14622,6 +14712,9 @@ def _check_key(draft: Draft) -> tuple[str, str]:
     """What two calls of one check share, whatever their variables and their order of options."""
     words = shell_words(tool_call(draft.command))
     return draft.folder, " ".join([basename("".join(words[:1])), *sorted(words[1:])])
+
+
+_ONE_MORE = "this check has its lines, and no further variant of it gets one"
 
 
 def _is_variant(first: Draft, second: Draft) -> bool:
@@ -14651,7 +14744,7 @@ def _merge_into(drafts: list[Draft], draft: Draft, is_hook: bool) -> str:
     if rival := next((one for one in builders if tool_for(one.command).lane == tool.lane), None):
         return f"{rival.name} builds the same code"
     if len(variants) >= MAX_VARIANTS:
-        return "it is one more variant of a check that has its lines"
+        return _ONE_MORE
     is_costly = TESTS in kinds_of(draft) or tool.lane
     drafts.append(draft._replace(slow=True) if variants and is_costly else draft)
     return ""
@@ -14704,7 +14797,7 @@ def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
     drafts: list[Draft] = []
     omissions: dict[str, Omission] = {}
     hooks = [one.command for step in adopted for one in step.drafts if one.kind == HOOK]
-    results: dict[object, bool] = {}
+    results: dict[object, list[Draft] | None] = {}
     for step, found, left_out in _without_repeats(adopted):
         own = [draft for draft in found if draft.kind != HOOK]
         reasons = ((draft, _merge_into(drafts, draft, step.is_hook)) for draft in own)
@@ -14712,13 +14805,16 @@ def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
             Omission(one.command, step.source, why) for one, why in reasons if why
         ]
         for omission in left_out:
-            omissions.setdefault(omission.text, omission)
+            is_variant = omission.reason == _ONE_MORE
+            key = f"{tool_name(omission.text)} {_ONE_MORE}" if is_variant else omission.text
+            omissions.setdefault(key, omission)
         missed = [one.text for one in left_out if one.counts]
         if missed or any(draft.kind != PREPARE for draft in found):
-            results[(*map(_check_key, own), *missed)] = not missed
+            results[(*map(_check_key, own), *missed)] = None if missed else own
     if hooks:
         drafts.append(_hooks_draft(hooks, top))
-    return Proposal(drafts, list(omissions.values()), len(results), sum(results.values()))
+    covered = [own for own in results.values() if own is not None]
+    return Proposal(drafts, list(omissions.values()), len(results), covered)
 
 
 def _fallback_drafts(
@@ -14793,16 +14889,7 @@ def _lock_drafts(top: Folder) -> Iterator[Draft]:
         for path in top.find(f"/{manager.lock},/*/{manager.lock}"):
             text = as_text((read_bytes(join(top.root, path), 64 * MB) or b"")[:500])
             if text and manager.lock_sign in text and not re.fullmatch(SIDE_FOLDERS, dirname(path)):
-                globs, folder = f"{manager.manifest},{manager.lock}", dirname(path)
-                yield Draft(
-                    globs,
-                    "filter",
-                    manager.lock_check,
-                    folder,
-                    name=LOCK,
-                    kind=LOCK,
-                    copy=manager.check_writes,
-                )
+                yield lock_draft(manager, dirname(path))
 
 
 def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
@@ -14909,6 +14996,7 @@ def propose_lines(tree: Tree) -> Proposal:
         *(one for one in drafts if _check_key(one) not in map(_check_key, generators)),
     ]
     locks = list(_lock_drafts(top))
+    drafts = [draft for draft in drafts if draft not in locks]
     shares_folder = len({one.folder for one in locks}) < len(locks)
     drafts += [
         one._replace(name=f"{tool_name(one.command).split()[0]}-lock") if shares_folder else one
@@ -14967,7 +15055,8 @@ def _line_or_comment(text: str) -> Line | None:
 
 
 def _fingerprint(line: Line) -> str:
-    return digest(line.globs, line.folder, line.mode.name, line.command, line.name)[:4]
+    options = line.name, line.timeout, line.image, line.slow, line.copy, line.compare
+    return digest(line.globs, line.folder, line.mode.name, line.command, options)[:4]
 
 
 def _footer_of(proposal: Proposal) -> list[str]:
@@ -15595,6 +15684,21 @@ def _version_advice() -> Advice:
     return Advice("version", f"{__version__}, {news}")
 
 
+def _coverage_advice(proposal: Proposal, lines: Sequence[Line]) -> Iterator[Advice]:
+    """A step whose line the person has taken out is not covered."""
+
+    def is_absent(draft: Draft) -> bool:
+        is_same = (one.command == draft.command or _is_same_check(one, draft) for one in lines)
+        return not any(is_same) and draft._replace(name="") in written
+
+    written = [draft._replace(name="") for draft in proposal.drafts]
+    absent = [draft for step in proposal.covered for draft in step if is_absent(draft)]
+    covered = [step for step in proposal.covered if not any(one in absent for one in step)]
+    yield Advice("CI", f"the lines cover {proposal._replace(covered=covered).coverage}")
+    for command in dict.fromkeys(draft.command for draft in absent):
+        yield Advice("not run", f"{command}: its line was taken out of {CONFIG}", is_absent=True)
+
+
 def _ci_advice(tree: Tree, source: str) -> Iterator[Advice]:
     """How much of CI the config covers, what it leaves out, and whether CI has changed since."""
     proposal, text = propose_lines(tree), read_config(source)
@@ -15607,7 +15711,7 @@ def _ci_advice(tree: Tree, source: str) -> Iterator[Advice]:
     if changes:
         yield Advice("CI", f"has changed: {', '.join(changes[:8])}", "doneguard init --update")
     else:
-        yield Advice("CI", f"the lines that init wrote cover {proposal.coverage}")
+        yield from _coverage_advice(proposal, parse_config(text))
     for comment in dict.fromkeys(omission.comment for omission in proposal.omissions):
         yield Advice("not run", comment.partition(": ")[2], is_absent=True)
 
@@ -16025,6 +16129,7 @@ def _init_root() -> str:
 
 def _proposal_notes(tree: Tree, proposal: Proposal, update: Update) -> Iterator[str]:
     """What the person should know about the new lines, and about what has none."""
+    labels: dict[str, list[str]] = {}
     for draft in update.added:
         missing = draft.command != "-" and missing_program(
             tree.root, draft.folder.partition("@")[0], draft.command
@@ -16033,7 +16138,9 @@ def _proposal_notes(tree: Tree, proposal: Proposal, update: Update) -> Iterator[
         if missing:
             note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}"
         if note:
-            yield f"Note on {line_of(draft).name}{draft.folder and f' ({draft.folder})'}: {note}"
+            place = draft.folder and f" ({draft.folder})"
+            labels.setdefault(note, []).append(line_of(draft).name + place)
+    yield from (f"Note on {', '.join(names)}: {note}" for note, names in labels.items())
     if slow := ", ".join(dict.fromkeys(line_of(one).name for one in update.added if one.slow)):
         yield f"These are slow, so they run only after the others have passed: {slow}"
     if proposal.steps:

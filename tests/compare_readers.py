@@ -40,7 +40,8 @@ def compare(path):
     if path.suffix == ".toml":
         import tomllib
 
-        return "same" if same_toml(doneguard.toml_object(text), tomllib.loads(text)) else "DIFFERENT"
+        is_same = same_toml(doneguard.toml_object(text), tomllib.loads(text))
+        return "same" if is_same else "DIFFERENT"
     try:
         theirs = yaml.load(text, TextLoader) or ""
     except yaml.YAMLError:
