@@ -13360,7 +13360,7 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
 
 
 def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
-    """The `session.run(…)` calls of the sessions that are asked for, or else of the default ones."""
+    """The `session.run(…)` calls of the sessions that are named, or else of the default ones."""
     import ast
 
     def word(node: ast.expr | None) -> str:
@@ -14080,6 +14080,9 @@ def _hook_step(
         "unsupported",
         "unsupported_script",
     )
+    is_local = is_local or (
+        repository.get("repo") == "local" and bool(re.match(r"\S+ run ", entry))
+    )
     task = _Task(f"{entry} {args}".strip(), names=(name,))
     if is_local:
         leaves = [leaf for leaf in _unfold(top, task) if not _is_chore(leaf)]
@@ -14275,6 +14278,9 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
     if task.kind and task.names:
         name = task.names[-1]
     draft = Draft("*", "tests" if kind == TESTS else "filter", command, name=name, kind=kind)
+    if kind == TYPES and task.language and not task.kind:
+        endings = ",".join(ending[1:] for ending in task.language.endings)
+        return draft._replace(globs=f"*.{{{endings},toml,json,ini,cfg,lock}}")
     if kind == PREPARE:
         return draft._replace(
             globs=SOURCE_GLOBS, mode="command", name=name if task.kind != PREPARE else ""
@@ -14320,7 +14326,8 @@ def _script_hazard(project: Folder, task: _Task) -> str:
     text = next(
         filter(None, (read_text(path) for path in paths if is_under(path, project.root))), ""
     )
-    pushes = r"(?i)\b(?:git|docker)\W+push\b|\b(?:npm|cargo|poetry|uv)\W+publish\b|twine\W+upload|kubectl"
+    pushes = r"(?i)\b(?:(?:git|docker)\W+push|(?:npm|cargo|poetry|uv)\W+publish|twine\W+upload)\b"
+    pushes += "|kubectl"
     return _DEPLOYS if re.search(pushes, text) else ""
 
 
@@ -15575,6 +15582,7 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
     manager, tool = MANAGER_NAMED.get(first), "python" if "python" in command else module
     if (
         not manager
+        or " run " not in command
         or not manager.run
         or exists(join(virtual_env(project.path, command), "bin", tool))
     ):
