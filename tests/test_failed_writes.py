@@ -114,7 +114,7 @@ def test_a_kill_during_the_run_on_a_copy_leaves_no_process_folder_or_lock(linted
         "import fcntl, time\nlock = open(sys.argv[1], 'w')\nfcntl.flock(lock, 2)\n"
         "print(1, file=lock, flush=True)\n"
     )
-    line = "*.txt | . | files | [ -e .git ] || python3 hang.py ~/lock; python3 lint.py\n"
+    line = "*.txt | . | files | grep -q BAD a.txt || python3 hang.py ~/lock; python3 lint.py\n"
     linted.commit(
         {CONFIG: line, "hang.py": f"import sys\n{hang}time.sleep(200)\n", "../tmp/keep": ""}
     ).write(BAD)

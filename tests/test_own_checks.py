@@ -230,6 +230,10 @@ UNFOLDED = {
         {"package.json": package({"test": "xo && ava && tsd", "dev": "vite"})},
         ["npx --no -- xo*", "npx --no -- ava*", "npx --no -- tsd"],
     ),
+    "python-tool-in-a-package-script": (
+        {"package.json": package({"lint": "ruff check ."})},
+        ["ruff check*"],
+    ),
     "bun": ({"package.json": package({"test": "bun test"})}, ["bun test*"]),
     "pnpm-recursive": (
         {

@@ -216,8 +216,8 @@ def test_a_file_that_the_linter_ignores_or_that_is_deleted_does_not_fail(repo, t
         {"devDependencies": {tool: "*"}, "scripts": {"lint": f"{tool} --max-warnings 0"}}
     )
     if tool != "ruff":
-        repo.with_node_modules()
-    repo.write({"package.json": manifest, "gone.js": "", "gone.py": "", **config})
+        repo.with_node_modules().write({"package.json": manifest})
+    repo.write({"gone.js": "", "gone.py": "", **config})
     repo.run("init", "claude")
     repo.commit().write(
         {"made/a.js": "(((\n", "made/a.py": "(((\n", "gone.js": None, "gone.py": None}
