@@ -3158,6 +3158,7 @@ BUILD, BROWSER, LOCK, DRIFT = "build", "browser", "lockfile", "migrations"
 PREPARE = "prepare"  # it checks nothing, but makes what other checks need
 # What a build or a second suite depends on.
 SOURCE_GLOBS = "*,!/*.md,!/LICENSE*,!.*,!.*/**"
+_FILES_MODE = "files"
 _PLACE = r"(?P<path>[^\s:][^:\n]{0,500}?)"
 _MORE = r"(?P<more>(?:\n[ \xa0\t]{2,}(?![^\n]*:\d+:\d+ - )\S.*)*)"  # the indented lines that follow
 
@@ -3185,6 +3186,10 @@ class Draft(Record):
     kind: str = ""  # where its tool's row does not say
     slow: bool = False
     copy: bool = False
+
+    @property
+    def takes_files(self) -> bool:
+        return self.mode == _FILES_MODE
 
     @property
     def columns(self) -> tuple[str, str, str, str]:
@@ -3286,6 +3291,10 @@ class Tool(Record):
     exits_with_count: bool = False  # its exit code is the number of failures
     is_noisy: bool = False  # only its failures are worth showing, and not its whole output
 
+    @property
+    def takes_files(self) -> bool:
+        return self.mode == _FILES_MODE
+
 
 def _always(*drafts: Draft) -> Callable[[Folder], Iterable[Draft]]:
     """For `propose`: lines that suit every project in the tool's language."""
@@ -3350,7 +3359,7 @@ def _globs_within(usage: Usage, paths: Sequence[str], reads: str) -> str:
 def adopt_by_row(usage: Usage) -> Iterator[Draft]:
     """A tool that takes files gets the changed ones, and the paths that it had become globs."""
     tool = usage.tool
-    if tool.mode != "files":
+    if not tool.takes_files:
         yield Draft(tool.reads, tool.mode, usage.command())
         return
     options, paths = _without_paths(usage)
@@ -13041,45 +13050,6 @@ def _shared_packages(top: Folder, members: Sequence[str]) -> list[str]:
     return [member for member in members if package_json(top.root, member).get("name") in used]
 
 
-def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
-    """Each package's own script, after one call of turbo for what they need, such as ^build."""
-    own = list(takewhile("--".__ne__, words[1:]))
-    options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
-    home, members = workspace_of(top, task.folder)
-    settings = jsonc_object(
-        read_text(top.root, home, "turbo.json") or read_text(top.root, home, "turbo.jsonc")
-    )
-    graph = as_dict(settings.get("tasks") or settings.get("pipeline"))
-    filters = [value for option, value in options if option in ("--filter", "-F")]
-    found: list[_Task] = []
-    for name in (name for name in names if name != "run"):
-        needs = map(str, as_list(value_at(graph, name, "dependsOn")))
-        for need in dict.fromkeys(need.lstrip("^") for need in needs):
-            if _kind_of_name(need) in (BUILD, "") and "#" not in need:
-                found += _turbo_prerequisite(top, task._replace(folder=home), need, members)
-        folders = _picked_packages(top, home, filters) if members else [home]
-        folders += [home] if f"//#{name}" in graph else []
-        if _kind_of_name(name) == BUILD and any(one.kind == PREPARE for one in found):
-            folders = [one for one in folders if one not in _shared_packages(top, members)]
-        for folder in folders:
-            found += _script_tasks(top, task._replace(folder=folder), name, words[len(own) + 2 :])
-    return found
-
-
-def _turbo_prerequisite(top: Folder, task: _Task, name: str, members: Sequence[str]) -> list[_Task]:
-    """A task of the packages that others use. No app is built, so no dev server is disturbed."""
-    packages = [one for one in _shared_packages(top, members) if name in js_scripts(top.root, one)]
-    scripts = (
-        one for folder in packages for one in _script_tasks(top, task._replace(folder=folder), name)
-    )
-    doubt = task.doubt or _any_hazard(leaf for one in scripts for leaf in _unfold(top, one))
-    filters = "".join(
-        f" --filter={shlex.quote(package_json(top.root, one)['name'])}" for one in packages
-    )
-    text = f"{js_program(top, 'turbo')} run {shlex.quote(name)} --output-logs=errors-only{filters}"
-    return [task._replace(text=text, kind=PREPARE, doubt=doubt, env={})] if packages else []
-
-
 def _composer_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
     """composer test, composer run-script lint"""
     scripts = as_dict(read_json(join(top.root, task.folder, "composer.json")).get("scripts"))
@@ -13446,6 +13416,45 @@ def _shell_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[
     if text.count("\n") > _MAX_SCRIPT_LINES:
         text = f"{{ {text}\n}}"  # so long a script is vetted, but not taken apart
     return [task._replace(text=text, variables=variables, names=(*task.names, stem_of(path)))]
+
+
+def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
+    """Each package's own script, after one call of turbo for what they need, such as ^build."""
+    own = list(takewhile("--".__ne__, words[1:]))
+    options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
+    home, members = workspace_of(top, task.folder)
+    settings = jsonc_object(
+        read_text(top.root, home, "turbo.json") or read_text(top.root, home, "turbo.jsonc")
+    )
+    graph = as_dict(settings.get("tasks") or settings.get("pipeline"))
+    filters = [value for option, value in options if option in ("--filter", "-F")]
+    found: list[_Task] = []
+    for name in (name for name in names if name != "run"):
+        needs = map(str, as_list(value_at(graph, name, "dependsOn")))
+        for need in dict.fromkeys(need.lstrip("^") for need in needs):
+            if _kind_of_name(need) in (BUILD, "") and "#" not in need:
+                found += _turbo_prerequisite(top, task._replace(folder=home), need, members)
+        folders = _picked_packages(top, home, filters) if members else [home]
+        folders += [home] if f"//#{name}" in graph else []
+        if _kind_of_name(name) == BUILD and any(one.kind == PREPARE for one in found):
+            folders = [one for one in folders if one not in _shared_packages(top, members)]
+        for folder in folders:
+            found += _script_tasks(top, task._replace(folder=folder), name, words[len(own) + 2 :])
+    return found
+
+
+def _turbo_prerequisite(top: Folder, task: _Task, name: str, members: Sequence[str]) -> list[_Task]:
+    """A task of the packages that others use. No app is built, so no dev server is disturbed."""
+    packages = [one for one in _shared_packages(top, members) if name in js_scripts(top.root, one)]
+    scripts = (
+        one for folder in packages for one in _script_tasks(top, task._replace(folder=folder), name)
+    )
+    doubt = task.doubt or _any_hazard(leaf for one in scripts for leaf in _unfold(top, one))
+    filters = "".join(
+        f" --filter={shlex.quote(package_json(top.root, one)['name'])}" for one in packages
+    )
+    text = f"{js_program(top, 'turbo')} run {shlex.quote(name)} --output-logs=errors-only{filters}"
+    return [task._replace(text=text, kind=PREPARE, doubt=doubt, env={})] if packages else []
 
 
 # The programs that run a project's own commands. Each gives None for a call that it can't open up.
@@ -14088,7 +14097,7 @@ def _hook_step(
         leaves = [leaf for leaf in _unfold(top, task) if not _is_chore(leaf)]
         tools = [tool_for(leaf.text) for leaf in leaves]
         takes_files = hook.get("pass_filenames") != "false" and not all(
-            one.mode == "files" for one in tools
+            one.takes_files for one in tools
         )
         tool = tools[0] if tools else UNKNOWN_TOOL
         if (
@@ -14176,7 +14185,7 @@ class Omission(Record):
 
     text: str
     source: str
-    reason: str
+    cause: str  # one of the named texts above, where a decision depends on it
     counts: bool = True  # it may be a check, as opposed to a deployment or the like
 
     @property
@@ -14185,7 +14194,7 @@ class Omission(Record):
         room = len(text) if self.source == HOOKS_CONFIG else 160  # that one is a list of names
         text = redact(printable(text))
         text = (text[:room] + ("…" if text[room:] else "")).replace("|", "¦")
-        return f"# not run: {text} ({' '.join(printable(self.source).split())}): {self.reason}"
+        return f"# not run: {text} ({' '.join(printable(self.source).split())}): {self.cause}"
 
 
 class Adopted(Record):
@@ -14222,7 +14231,7 @@ def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
     in_venv = exists(join(virtual_env(project.path, ""), "bin", name)) and project.above(".venv")
     if (language is PYTHON and not re.fullmatch("make|cargo|git|node|npm", name)) or in_venv:
         return python_program(
-            project, re.split("[=@]", name)[0], standalone=not tool.package or tool.mode == "files"
+            project, re.split("[=@]", name)[0], standalone=not tool.package or tool.takes_files
         )
     return name
 
@@ -14374,7 +14383,7 @@ def _adopt_known(
     """The lines for a tool with a row. None if the row does not know this use of it."""
     verb = "".join(_plain_words(task.text)[1:2])
     if (
-        tool.mode == "files"
+        tool.takes_files
         and verb in ("migrate", "init", "rule", "clean")
         or (BROWSER in tool.kinds and verb != "test")
     ):
@@ -14487,9 +14496,7 @@ def _adopt_step(
             ]
     if step.excluded:
         drafts = [
-            one._replace(globs=",".join([one.globs, *step.excluded]))
-            if one.mode == "files"
-            else one
+            one._replace(globs=",".join([one.globs, *step.excluded])) if one.takes_files else one
             for one in drafts
         ]
     return Adopted(step, drafts, list(omissions.values()))
@@ -14738,7 +14745,7 @@ def _merge_into(drafts: list[Draft], draft: Draft, is_hook: bool) -> str:
     """Add a line unless another does its job. Gives the reason if it must be left out."""
     tool, here = tool_for(draft.command), [one for one in drafts if one.folder == draft.folder]
     same = next((one for one in here if _check_key(one) == _check_key(draft)), None)
-    if same and draft.mode == "files" and "!" not in same.globs + draft.globs:
+    if same and draft.takes_files and "!" not in same.globs + draft.globs:
         globs = ",".join(dict.fromkeys([*split_globs(same.globs), *split_globs(draft.globs)]))
         drafts[drafts.index(same)] = same._replace(globs=globs)
     elif same and draft.kind == PREPARE:
@@ -14782,7 +14789,7 @@ def _without_repeats(adopted: Sequence[Adopted]) -> Iterator[Adopted]:
         " ".join(task.text.split()) for one in adopted if one.drafts for task in one.step.tasks
     }
     rows = {row_name(draft.command) for draft in drafts} - {""}
-    waiting = [one for one in adopted if [o.reason for o in one.omissions] == [NOT_INSTALLED]]
+    waiting = [one for one in adopted if [o.cause for o in one.omissions] == [NOT_INSTALLED]]
     for one in (one for one in adopted if one not in waiting):
         is_twin = any(" ".join(task.text.split()) in running for task in one.step.tasks)
         if any(task.doubt in OTHER_MACHINES.values() for task in one.step.tasks):
@@ -14812,7 +14819,7 @@ def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
             Omission(one.command, step.source, why) for one, why in reasons if why
         ]
         for omission in left_out:
-            is_variant = omission.reason == _ONE_MORE
+            is_variant = omission.cause == _ONE_MORE
             key = f"{tool_name(omission.text)} {_ONE_MORE}" if is_variant else omission.text
             omissions.setdefault(key, omission)
         missed = [one.text for one in left_out if one.counts]
@@ -14834,7 +14841,7 @@ def _fallback_drafts(
     are added. Nothing is added that CI runs with a secret.
     """
     has_ci = any(one.drafts and not one.step.is_hook for one in own.ci)
-    secret = [one.text for one in ci.omissions if one.reason == USES_SECRET]
+    secret = [one.text for one in ci.omissions if one.cause == USES_SECRET]
     refused = {row_name(text) or tool_name(text) for text in secret}
 
     def is_wanted(draft: Draft, known: Sequence[Draft]) -> bool:
@@ -14938,7 +14945,7 @@ def _shortened_workspace(top: Folder, drafts: Sequence[Draft]) -> list[Draft]:
         globs = [f"{homes}/**/{glob}" for glob in split_globs(draft.globs)]
         short += (
             [draft._replace(globs=",".join([*globs, *(f"!{one}/**" for one in others)]))]
-            if not others or draft.mode == "files" and not line_of(draft).is_test
+            if not others or draft.takes_files and not line_of(draft).is_test
             else [draft._replace(folder=folder) for folder in folders]
         )
     return short
