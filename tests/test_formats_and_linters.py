@@ -23,7 +23,9 @@ Row = namedtuple("Row", "name step path good bad files formats")
 
 def row(name, tools, step, path, good, bad, files=None, formats=False):
     marks = [needs(*tools.split())] if tools else []
-    return pytest.param(Row(name, step, path, good, bad, files or {}, formats), id=name, marks=marks)
+    return pytest.param(
+        Row(name, step, path, good, bad, files or {}, formats), id=name, marks=marks
+    )
 
 
 def package(*dependencies):
@@ -82,8 +84,9 @@ class NAMETest extends PHPUnit\\Framework\\TestCase {
 BUN_TEST = """import { expect, test } from "bun:test";
 test("NAME adds", () => { expect(1 + %d).toBe(2); });
 """
+TSCONFIG = {"compilerOptions": {"lib": ["es2015"], "types": [], "skipLibCheck": True}}
 SVELTE = '<script lang="ts">\n  const NAME: number = %s;\n</script>\n\n{NAME}\n'
-GO_CALL = 'package shop\n\nimport "os"\n\nfunc Drop_NAME() {\n\t%sos.Remove("NAME")\n}\n'
+GO_CALL = "package shop\n\nfunc NAME() error {\n\t%sNAME()\n\treturn nil\n}\n"
 RUST_TEST = "pub fn NAME(items: &[u8]) -> bool {\n    %s\n}\n"
 PYTHON_FORMAT = ("my app/NAME.py", "NAME = [1, 2]\n", "NAME = [ 1,2 ]\n", PYTHON, True)
 
@@ -99,10 +102,10 @@ ROWS = [
         formats=True,
     ),
     row("ruff-format", "", "ruff format --check .", *PYTHON_FORMAT),
-    row("black", "black", "black --check --diff .", *PYTHON_FORMAT),
+    row("black", "py:black", "black --check --diff .", *PYTHON_FORMAT),
     row(
         "isort",
-        "isort",
+        "py:isort",
         "isort --check-only --diff .",
         "my app/NAME.py",
         "import os\nimport sys\n\nNAME = os, sys\n",
@@ -142,13 +145,21 @@ ROWS = [
     row(
         "svelte-check",
         "npm:svelte-check npm:svelte npm:typescript",
-        "npx svelte-check",
+        "npx svelte-check --tsconfig ./tsconfig.json",
         "src/NAME.svelte",
         SVELTE % "1",
         SVELTE % '"one"',
-        package("svelte", "svelte-check", "typescript"),
+        {**package("svelte", "svelte-check", "typescript"), "tsconfig.json": json.dumps(TSCONFIG)},
     ),
-    row("flake8", "flake8", "flake8 .", "my app/NAME.py", "NAME = 1\n", "NAME = missing\n", PYTHON),
+    row(
+        "flake8",
+        "py:flake8",
+        "flake8 .",
+        "my app/NAME.py",
+        "NAME = 1\n",
+        "NAME = missing\n",
+        PYTHON,
+    ),
     row(
         "golangci-lint",
         "go golangci-lint",
@@ -215,7 +226,9 @@ def test_a_line_blocks_a_new_fault_and_no_old_one_and_changes_no_file(repo, tool
     assert "1 of 1 CI step" in init(repo)
     # The rest are guesses at the kinds of check that this CI leaves out.
     lines = repo.read(CONFIG).splitlines()
-    own = [line for line in lines if line[:1] != "#" and re.search(tool.name.replace("-", "."), line)]
+    own = [
+        line for line in lines if line[:1] != "#" and re.search(tool.name.replace("-", "."), line)
+    ]
     assert len(own) == 1, lines
     repo.commit({CONFIG: own[0] + "\n"})
 
@@ -338,7 +351,7 @@ def hooked(repo, home, bin_folder, monkeypatch):
     return repo.commit({**PYTHON, HOOKS: config, "legacy.py": "import os\n", "legacy.txt": "a \n"})
 
 
-@needs("pre-commit", "py:flit_core")
+@needs("py:pre_commit", "py:flit_core")
 def test_a_hook_that_is_not_installed_is_listed_and_not_run(hooked, home):
     said = init(hooked)
     lines = hooked.read(CONFIG).splitlines()
@@ -350,7 +363,7 @@ def test_a_hook_that_is_not_installed_is_listed_and_not_run(hooked, home):
     assert not (home / ".cache/pre-commit").exists()
 
 
-@needs("pre-commit", "py:flit_core")
+@needs("py:pre_commit", "py:flit_core")
 def test_installed_hooks_run_from_their_environment_and_change_no_file(hooked, home):
     hooked.sh("pre-commit install-hooks")
     init(hooked)

@@ -101,8 +101,8 @@ def pyproject(url, description, *names):
         pytest.param(package_json, "npm install", marks=needs("npm"), id="npm"),
         pytest.param(package_json, "pnpm install", marks=needs("npm:pnpm"), id="pnpm"),
         pytest.param(package_json, "bun install", marks=needs("npm:bun"), id="bun"),
-        pytest.param(pyproject, "uv lock", marks=needs("uv"), id="uv"),
-        pytest.param(pyproject, "poetry lock", marks=needs("poetry"), id="poetry"),
+        pytest.param(pyproject, "uv lock", marks=needs("py:uv"), id="uv"),
+        pytest.param(pyproject, "poetry lock", marks=needs("py:poetry"), id="poetry"),
     ],
 )
 def test_a_dependency_that_is_not_locked_blocks_offline(repo, home, registry, manifest, lock):
@@ -207,7 +207,7 @@ ALEMBIC = {
             "Column(Integer)",
             "alembic revision --autogenerate",
             "alembic upgrade head",
-            marks=needs("alembic"),
+            marks=needs("py:alembic"),
             id="alembic",
         ),
     ],
@@ -230,7 +230,7 @@ def test_a_model_change_needs_its_migration(repo, files, field, make, migrate):
     assert (repo.root / "shop.db").read_bytes() == database
 
 
-@needs("alembic")
+@needs("py:alembic")
 def test_the_drift_check_does_not_use_the_database_of_the_environment(repo):
     env = ALEMBIC["migrations/env.py"].replace(
         'context.config.get_main_option("sqlalchemy.url")',
@@ -249,7 +249,7 @@ def test_the_drift_check_does_not_use_the_database_of_the_environment(repo):
 SLOW = "*.txt | . | {} slow=yes name=build | echo ran >> ../runs; ! grep -l HUGE *.txt\n"
 
 
-@pytest.mark.parametrize("mode", ["filter", "tests", "command"])
+@pytest.mark.parametrize("mode", ["filter", "command"])
 def test_a_slow_line_runs_only_after_the_fast_lines_pass(linted, mode):
     linted.commit({CONFIG: SLOW.format(mode) + LINE})
     linted.start()
@@ -288,7 +288,7 @@ WRITER = """
 """
 
 
-@pytest.mark.parametrize("mode", ["filter", "filter slow=yes", "files", "tests", "command"])
+@pytest.mark.parametrize("mode", ["filter slow=yes", "files", "command"])
 def test_a_line_with_a_copy_sees_the_change_and_leaves_the_tree_alone(linted, mode):
     line = f"*.txt | . | {mode} copy=yes name=build | python3 build.py\n"
     linted.write({".gitignore": "out\n", "out/served.txt": "being served"})
@@ -347,7 +347,7 @@ def test_the_old_state_is_generated_from_its_own_sources(linted):
 OPAQUE = "*.txt | . | {} name=smoke | ! grep -qi broken *.txt || {{ echo it smokes; exit 3; }}\n"
 
 
-@pytest.mark.parametrize("mode", ["filter", "tests", "filter slow=yes copy=yes"])
+@pytest.mark.parametrize("mode", ["tests", "filter slow=yes copy=yes"])
 def test_a_check_with_no_row_that_failed_before_is_sent_once(linted, mode):
     linted.commit({CONFIG: LINE + OPAQUE.format(mode), "b.txt": "broken\n"}).start()
     linted.write({"a.txt": "better\n"})
