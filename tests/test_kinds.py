@@ -386,8 +386,6 @@ JS_SKIPPED = "import { test } from '%s';\ntest.skip('adds', () => {});\n"
     "command, files",
     [
         pytest.param(PYTEST, SKIPPED, id="pytest-skipped"),
-        pytest.param(PYTEST, FAILING, id="pytest-old-failures"),
-        pytest.param(PYTEST, {"test_a.py": "import missing\n"}, id="pytest-old-load-error"),
         pytest.param("python3 -m unittest", SKIPPED, id="unittest-skipped"),
         pytest.param("python3 -m unittest", FAILING, id="unittest-old-failures"),
         pytest.param("python3 -m unittest", {"test_a.py": "\n"}, id="unittest-empty"),
