@@ -682,9 +682,14 @@ class _YamlReader(_Cursor):
     def mapping(self, column: int) -> dict[str, Any]:
         pairs: list[tuple[str, Any]] = []
         while not pairs or self.goes_on(column):
-            key = _yaml_scalar(self.need(_YAML_KEY, "a key")[1])
-            pairs.append((key, self.value(column, after_key=True)))
+            token = self.need(_YAML_KEY, "a key")[1]
+            self.refuse_quoted_merge(token)
+            pairs.append((_yaml_scalar(token), self.value(column, after_key=True)))
         return self.merged(pairs)
+
+    def refuse_quoted_merge(self, token: str) -> None:
+        if token[:4] in ("'<<'", '"<<"'):
+            raise self.error("a quoted << as a key is not supported")
 
     def merged(self, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         """A mapping, with what its `<<` keys bring where it has no value of its own."""
@@ -698,11 +703,11 @@ class _YamlReader(_Cursor):
 
     def block_text(self, parent: int, style: str, options: str) -> str:
         """The lines below a `|` or a `>`."""
-        first, stated = self.peek(r"(?: *\n)*( *)(?=\S)|(?: *\n)*?( *)\n*\Z"), options.strip("+-")
+        first, stated = self.peek(r"(?: *\n)* *"), options.strip("+-")
         depth = (
             max(parent, 0) + int(stated)
             if stated
-            else max(parent + 1, len(first[1] or first[2] or "") if first else 0)
+            else max(parent + 1, *map(len, first[0].split("\n") if first else [""]))
         )
         lines = self.need(rf"(?: {{{depth}}}.*(?:\n|\Z)| *\n)*", "a text")[0].split("\n")
         text = "\n".join(line[depth:] for line in lines)
@@ -732,6 +737,7 @@ class _YamlReader(_Cursor):
         closer, items, pairs = r"\]" if is_list else r"\}", [], []
         self.skip_comments()
         while not self.take(closer):
+            self.refuse_quoted_merge("" if is_list else self.text[self.at : self.at + 4])
             key = self.flow_value()
             has_value = self.take(r"\s*:")
             value = self.flow_value() if has_value and not self.peek(r"\s*[,}\]]") else ""
@@ -3242,6 +3248,7 @@ class Tool(Record):
     package: str = ""  # what pip installs for it
     fresh_install: str = ""  # what a new machine runs for it, where a folder has its config
 
+    backs: tuple[str, ...] = ()  # the claims that its pass backs, where they are not its `kinds`
     hooks: tuple[str, ...] = ()  # the ids of its pre-commit hooks
     actions: Mapping[str, str] = {}  # each GitHub action that runs it, and the command that it runs
 
@@ -4688,6 +4695,7 @@ _GO_BUILD = Tool(
     (TYPES, BUILD),
     _GO,
     mention=r"go(?: -\S+)* build",
+    backs=(BUILD,),
     reads="*.go",
     drops=r"-v|-o[ =]\S+|-ldflags[ =](?:\"[^\"]*\"|'[^']*'|\S+)",
     adopt=lambda usage: [
@@ -4796,7 +4804,7 @@ _CARGO_CHECK = Tool(
     missing="^error: no such command.*",
 )
 _CARGO_BUILD = _CARGO_CHECK._replace(
-    names=("cargo build",), propose=None, mention=r"cargo(?: -\S+)* build", hooks=()
+    names=("cargo build",), propose=None, mention=r"cargo(?: -\S+)* build", hooks=(), backs=(BUILD,)
 )
 _CARGO_DOC = _CARGO_BUILD._replace(names=("cargo doc",), kinds=(BUILD,), mention="cargo doc")
 _CLIPPY = _CARGO_BUILD._replace(
@@ -4805,6 +4813,7 @@ _CLIPPY = _CARGO_BUILD._replace(
     configs="{,.}clippy.toml",
     mention=r"cargo(?: -\S+)* clippy",
     hooks=("clippy",),
+    backs=(),
 )
 
 
@@ -9707,11 +9716,11 @@ def _old_problems(
 def _uncompared(failed: Outcome) -> Outcome:
     """A check that fails before and after, with no way to see whether the failure is the same."""
     reason = "could not compare: it also fails without the changes"
-    problem = Problem("", 0, reason, failed.output, CRASH, _last_words(failed.output))
+    problem = Problem("", 0, reason, failed.output, CRASH, last_words(failed.output))
     return failed._replace(status=SKIPPED, reason=reason, old=[problem], uncompared=True)
 
 
-def _last_words(output: str) -> str:
+def last_words(output: str) -> str:
     return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
 
 
@@ -9824,20 +9833,24 @@ def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Ou
     return outcome
 
 
-def _mend_command(root: str, call: Call, outcome: Outcome) -> str:
-    """The command that rewrites what a failed check has found, if its tool has one."""
+def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
+    """Add the command that rewrites what a failed check has found, if its tool has one."""
     job = outcome.job
     locker = next((one for one in MANAGERS if one.lock_check == job.line.command), None)
     if outcome.status == PASSED or not (job.line.tool.mend or locker):
-        return ""
+        return outcome
     at_fault = {problem.path for problem in (*outcome.new, *outcome.old)}
     files = [path for path in call.files if path in at_fault] or call.files
     names = shlex.join(_as_argument(path, job.folder) for path in files[:20])
     command = locker.relock or locker.install if locker else ""
+    if locker and outcome.status == FAILED:
+        # Offline, a package manager may blame its cache, or a package that has not changed.
+        outcome = outcome._replace(reason=f"{locker.lock.rstrip('*')} does not match its manifest")
     if job.line.tool.mend:
         command = re.sub(*job.line.tool.mend, job.line.command).replace("{files}", "")
     command = _with_placeholders(command, join(root, job.folder))
-    return redact(f"{job.folder and f'cd {shlex.quote(job.folder)} && '}{command} {names}".strip())
+    place = job.folder and f"cd {shlex.quote(job.folder)} && "
+    return outcome._replace(mend=redact(f"{place}{command} {names}".strip()))
 
 
 def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> Outcome:
@@ -9856,7 +9869,7 @@ def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequenc
     if done.code:
         on_old_state = partial(_run_call_on_copy, run, job, job.scope.old, above)
         outcome = _judge(run, job, call, done, on_old_state)
-        outcome = outcome._replace(mend=_mend_command(run.tree.origin, call, outcome))
+        outcome = _with_remedy(run.tree.origin, call, outcome)
     return _with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
@@ -10135,7 +10148,7 @@ _HEDGE = (
 
 
 def _kinds_backed_by(tool: Tool) -> set[str]:
-    return {TESTS if kind == BROWSER else kind for kind in tool.kinds}
+    return {TESTS if kind == BROWSER else kind for kind in tool.backs or tool.kinds}
 
 
 def _claim_pattern(kind: str) -> str:
@@ -10353,7 +10366,18 @@ _MAX_NAMES = 5000  # bytes
 def _cause_of(problem: Problem) -> str:
     """Python prints the cause below a traceback, and others above a stack."""
     lines = re.findall(_CAUSE_LINE, problem.text)
-    return lines[-1 if "Traceback (" in problem.text else 0].strip()[:300] if lines else ""
+    if not lines:
+        # Some runners print a thrown error's message alone, below the test's name.
+        return "".join(re.findall(r"\A.*\n\n +(\S.*)", problem.text))[:300]
+    return str(lines[-1 if "Traceback (" in problem.text else 0]).strip()[:300]
+
+
+def _cause_first(output: str) -> str:
+    """Output that we could not read, without passing lines, and led by its first error."""
+    output = re.sub(_PASSING_LINE, "", output).strip("\n")
+    error = re.search(r"(?m)^.{0,40}\b(?:\w*Error\b|ERROR\b|FAILED\b|error[:\[ ]).*", output)
+    is_buried = error and output.count("\n", 0, error.start()) > 3
+    return f"{error[0].strip()[:500]}\n\n{output}" if error and is_buried else output
 
 
 def _failing_tests_text(problems: Sequence[Problem]) -> str:
@@ -10380,7 +10404,12 @@ def _outcome_details(outcome: Outcome) -> str:
     output = outcome.output if outcome.status in (FAILED, OLD) or outcome.old else ""
     problems = outcome.new or outcome.old
     if output and any(problem.kind == TEST for problem in problems):
-        output = _failing_tests_text(problems)
+        last, output = last_words(output), _failing_tests_text(problems)
+        # A script may have more to say after the runner that we have read.
+        if outcome.job.line.tool is UNKNOWN_TOOL and last not in output:
+            output += f"\n\n{last}"
+    elif output and (not problems or outcome.uncompared):
+        output = _cause_first(output)
     elif output and outcome.job.line.is_test:
         output = re.sub(_PASSING_LINE, "", output).strip("\n")
     mend = f"Mend it with: {outcome.mend}" if output and outcome.mend else ""
@@ -14212,6 +14241,8 @@ def kinds_of(draft: Draft) -> tuple[str, ...]:
 def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
     """How we start a program that CI finds on its PATH."""
     name, language = basename(program), task.language or tool.language
+    if tool.language and not node_program(project.path, name):
+        language = tool.language
     if task.program:
         return task.program
     if re.fullmatch(r"python[\d.]*|py", name):
@@ -14260,8 +14291,8 @@ def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str
 
 def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
     program, args = _as_written(project, task, tool)
-    # Without an option whose value only CI has, such as a report's path, the tool's default serves.
-    only_in_ci = r"--[\w-]+[ =](?!-)\S*‹\S*"
+    # An option about reports or caches decides nothing, so it may go if only CI has its value.
+    only_in_ci = r"--[\w-]*(?:report|out|cache|log|xml|seed|temp)[\w-]*[ =](?!-)\S*‹\S*"
     text = re.sub(rf"(?<!\S)(?:{tool.drops or '(?!)'}|{only_in_ci})(?!\S)", "", " ".join(args))
     is_suite = not {TESTS, BROWSER}.isdisjoint(tool.kinds)
     is_second = is_suite and bool(re.search(_SECOND_SUITE, " ".join(task.names)))
@@ -14920,7 +14951,8 @@ def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
         taken = {line_of(one).name for one in named if one.folder == draft.folder}
         numbered = (f"{base.replace(' ', '-')}-{number}" for number in range(2, len(drafts) + 2))
         name = next(one for one in chain([base], numbered) if one not in taken)
-        named.append(draft._replace(name="" if name == default else name))
+        is_default = name == default or line_of(draft).is_database
+        named.append(draft._replace(name="" if is_default else name))
     return named
 
 
@@ -15004,6 +15036,8 @@ def propose_lines(tree: Tree) -> Proposal:
     tested = {draft.folder for draft in drafts if line_of(draft).is_test}
     ci_tests = any(line_of(draft).is_test for draft in proposal.drafts)
     databases = list(database_drafts(top, tested, own.ci_text if ci_tests else None))
+    migrations = " ".join(draft.command for draft in databases)
+    omissions = [one for one in omissions if one.counts or one.text not in migrations]
     generators = list(_generator_drafts(top, drafts))
     drafts = [
         *generators,
