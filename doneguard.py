@@ -3370,7 +3370,10 @@ def adopt_by_row(usage: Usage) -> Iterator[Draft]:
         yield Draft(tool.reads, tool.mode, usage.command())
         return
     options, paths = _without_paths(usage)
-    yield Draft(_globs_within(usage, paths, tool.reads), "files", usage.command(options))
+    if any(re.search(r"[?*!]\(", path) for path in paths):  # globs that ours can't stand for
+        yield Draft(tool.reads, "filter", usage.command())
+    else:
+        yield Draft(_globs_within(usage, paths, tool.reads), "files", usage.command(options))
 
 
 # --- JavaScript tools ---
@@ -4801,7 +4804,7 @@ _CARGO_CHECK = Tool(
     prepare=_fresh_cargo_build,
     errors=(_ARROW_ERROR,),
     stopped_early="^error: could not compile",
-    missing="^error: no such command.*",
+    missing=r"^error: no such command.*|the `\S+` target may not be installed",
 )
 _CARGO_BUILD = _CARGO_CHECK._replace(
     names=("cargo build",), propose=None, mention=r"cargo(?: -\S+)* build", hooks=(), backs=(BUILD,)
@@ -5140,7 +5143,8 @@ OTHER_CHECKERS = {
     "deptry pydocstyle"
     " pycodestyle pyflakes doc8 credo brakeman phpcs revive zizmor tsp size-limit "
     "interrogate sobelow",
-    FORMAT_CHECK: "pint php-cs-fixer dprint oxfmt shfmt clang-format taplo stylua csharpier",
+    FORMAT_CHECK: "pint php-cs-fixer dprint oxfmt shfmt clang-format taplo stylua csharpier"
+    " rector deps.unlock",
     TESTS: "pest behat cucumber jasmine karma qunit tape bats borp nextest gotestsum ginkgo",
     BUILD: "sphinx-build",
 }
@@ -5208,7 +5212,7 @@ def mention_of(tool: Tool) -> str:
 # a.py:3:7: message, as most tools print an error
 _PLAIN_ERROR = rf"^(?:vet: )?{_PLACE}:(?P<line>\d+)(?::\d+)*(?::| -) (?P<message>.*)"
 # The line that names the file of the errors below it: `/shop/a.js`, or `  a.js:1:7`
-_FILE_HEADING = r"^(?:(/.*)|  (\S.*?):\d+:\d+)$"
+_FILE_HEADING = r"^(?:(\.?/.*)|  (\S.*?):\d+:\d+)$"
 _MILD = r"(?i)([!⚠]|warning|information)(\W|$)|.*\[Warning[/\]]"
 _WARNINGS_FAIL = r"deny-warnings|max-warnings|-D ?warnings|(?:error|fail)-on-warnings|--warnings"
 _COVERAGE_FLOOR = _Failure(
@@ -5223,6 +5227,7 @@ _SCRIPT_STOPPED = r"^> .* && |^g?make\S*: \*\*\* |Testing stopped early"
 _LAUNCHER_FAILED = (
     r"^error: Failed to spawn.*|^Command not found: .*|.*Command \"\S+\" not found.*"
     r"|^doneguard: already running.*|npx canceled due to missing packages"
+    r"|^Could not open input file: \S*vendor/bin/.*"
 )
 
 
@@ -12771,7 +12776,7 @@ _MACHINE_VARIABLE = (
     r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|TOX\w*"
     r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+"
     r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
-    r"|MSRV|OS|PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
+    r"|MSRV|OS|(?:\w+_)?PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
 )
 
 
@@ -12817,6 +12822,8 @@ def _is_chore(task: _Task) -> bool:
     """Of a complex statement, every part must be one."""
     if re.fullmatch(r"(?s)(?:echo|printf) (?:(?!\| *(?:ba)?sh|&&|;).)*", task.text):
         return True
+    if re.match(r"! +(?:git )?grep", task.text):
+        return False
     text = re.sub(QUOTED, lambda one: one[0] if "$(" in one[0] else "_", task.text)
     parts = (
         re.split(r"\$\(|[|&;()`\n\"]+|\b(?:if|then|else|elif|fi|do|done)\b", text)
@@ -12836,16 +12843,12 @@ def _is_chore(task: _Task) -> bool:
 
 def _hazard_of(task: _Task) -> str:
     """Why a command without a row is not safe to run at every stop, or ""."""
-    parts = (
-        re.split(r"[|&;()`\n]+|\b(?:then|else|do)\b", task.text) if task.is_complex else [task.text]
-    )
-    calls = (
-        " ".join(_plain_words(part.strip())) for part in parts if not _is_harmless(part.strip())
-    )
-    for words in calls:
-        if reason := next(
-            (why for why, sign in _HAZARDS.items() if re.search(sign, words.replace("_", " "))), ""
-        ):
+    splitter = r"[|&;()`\n]+|\b(?:then|else|do)\b" if task.is_complex else "(?!)"
+    parts = (part.strip() for part in re.split(splitter, task.text))
+    for part in (part for part in parts if not _is_harmless(part)):
+        words = " ".join(_plain_words(part)).replace("_", " ")
+        reason = next((why for why, sign in _HAZARDS.items() if re.search(sign, words)), "")
+        if reason and not (reason == _REWRITES and re.search(r" --(?:dry-run|check)\b", part)):
             return reason
     return _REWRITES if re.search(_REWRITING_OPTION, task.text) else ""
 
@@ -12917,6 +12920,7 @@ def _without_starters(top: Folder, task: _Task) -> _Task:
     if direct and row_name(direct[2]):
         env = {**task.env, "NODE_OPTIONS": direct[1].strip()}
         return task._replace(text=direct[2] + text[direct.end() :], env=env, language=JS)
+    text = re.sub(r"^cargo \+(?:stable|beta|[\d.]+) ", "cargo ", text)
     if installed := re.match(r"(?:\./)?node_modules/\.bin/", text):
         return task._replace(text=text[installed.end() :], language=JS)
     return task._replace(text=re.sub(rf"^{_COVERAGE_RUN} ", "python ", text))
@@ -13820,7 +13824,7 @@ def _step_task(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any])
     if (
         not text
         and re.search(
-            r"(?i)lint|test(?!-?r)|[-/]check(?!out)|spell|typos|audit|analy|scan|zizmor|deny|-ci-",
+            r"(?i)lint|test(?!-?r)|[-/]check(?!out)|spell|vuln|audit|typos|analy|scan|zizmor|deny|-ci-",
             action,
         )
         and not re.search("(?i)setup|install|upload|report|publish|cache|matcher", action)
@@ -13911,6 +13915,18 @@ def _read_yaml(path: str) -> dict[str, Any]:
         raise UserError(f"{basename(path)} can't be read: {error}") from None
 
 
+def _remote_steps(top: Folder, job: Mapping[str, Any], source: str) -> Iterator[_Step]:
+    """A workflow of another repository can't be read. It may be given the names of scripts."""
+    called = str(job.get("uses")).partition("@")[0]
+    if re.search(r"(?i)release|publish|deploy|label|stale|merge|triage|project", stem_of(called)):
+        return
+    doubt = "it is a workflow of another repository"
+    yield _Step(source, [_Task(called, kind=LINT, doubt=doubt)], source)
+    given = re.findall(r"[\w:-]+", " ".join(map(str, as_dict(job.get("with")).values())))
+    for name in (name for name in dict.fromkeys(given) if name in js_scripts(top.root, "")):
+        yield _Step(source, [_Task(f"npm run {name}")], source)
+
+
 def _workflow_jobs(
     top: Folder, path: str, context: Mapping[str, Any], depth: int = 0
 ) -> Iterator[_Step]:
@@ -13934,18 +13950,8 @@ def _workflow_jobs(
                 yield from _workflow_jobs(
                     top, called, _with_inputs(one, declared, as_dict(job.get("with"))), depth + 1
                 )
-        elif uses and contexts and _kind_of_name(f"{name} {stem_of(uses.partition('@')[0])}"):
-            yield _Step(
-                source,
-                [
-                    _Task(
-                        uses.partition("@")[0],
-                        kind=LINT,
-                        doubt="it is a workflow of another repository",
-                    )
-                ],
-                source,
-            )
+        elif uses and contexts:
+            yield from _remote_steps(top, job, source)
         else:
             yield from _job_steps(top, job.get("steps"), contexts, source)
 
@@ -14134,9 +14140,8 @@ def _hook_step(
             and any(leaf.names == task.names for leaf in leaves)
             and TESTS not in tool.kinds
         ):
-            doubt = _any_hazard(leaves) or (
-                "" if _kind_of_name(name) or tool.kinds else _NOT_A_CHECK
-            )
+            is_check = _kind_of_name(name) or tool.kinds or _kind_of_command(leaves[0].text)
+            doubt = _any_hazard(leaves) or ("" if is_check else _NOT_A_CHECK)
             return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt)])
     elif tool:
         program = tool.names[0].partition(" ")[0]
@@ -14196,6 +14201,10 @@ def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
 
 MAX_VARIANTS = 3
 _PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm) build"  # a build that only packs the sources
+_BUILDERS = (
+    r"build|bundle|compile|\b(?:tsc|tsgo|tsup|tsdown|tshy|rollup|rolldown|webpack|babel|swc|parcel"
+    r"|bunchee|pkgroll|svelte-package|sass|postcss|tailwindcss)\b"
+)
 # Checks that depend on what earlier steps of CI have done.
 _NEEDS = {
     r"\bcypress\b|start-server": "it needs a running app",
@@ -14307,6 +14316,20 @@ def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
     )
 
 
+def _only_builders(project: Folder, task: _Task) -> str:
+    """The parts of a build script that surely only build, if it has others too.
+
+    A prerequisite runs in the project itself, where those others might rewrite its files.
+    """
+    parts = task.variables.get(_PARTS_VARIABLE, "").splitlines()
+    builders = [part for part in parts if re.search(_BUILDERS, " ".join(_plain_words(part)))]
+    if not builders or builders == parts or not project.find("/package.json"):
+        return ""
+    return " && ".join(
+        one if one.startswith("node ") else js_program(project, one) for one in builders
+    )
+
+
 def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
     """A check without a row runs whole.
 
@@ -14322,9 +14345,8 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
         endings = ",".join(ending[1:] for ending in task.language.endings)
         return draft._replace(globs=f"*.{{{endings},toml,json,ini,cfg,lock}}")
     if kind == PREPARE:
-        return draft._replace(
-            globs=SOURCE_GLOBS, mode="command", name=name if task.kind != PREPARE else ""
-        )
+        draft = draft._replace(command=_only_builders(project, task) or command, mode="command")
+        return draft._replace(globs=SOURCE_GLOBS, name=name if task.kind != PREPARE else "")
     if kind == BUILD:
         is_docs = re.search(r"sphinx|mkdocs|docs?\b", f"{task.text} {' '.join(task.names)}")
         in_place = project.find("/*.{sln,slnx,csproj},/mix.exs,/pubspec.yaml,/Cargo.toml,/go.mod")
@@ -14405,6 +14427,10 @@ def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> lis
             )
         if re.search(r"\b(?:postgres\w*|mysql|mongodb|redis)\S*://", draft.command):
             raise Unavailable("it names a database server")
+    if project.folder and not tool.names and re.search(r"(?<![\w.])\.\./", task.text):
+        # What it checks lies outside its folder.
+        place = f"cd {shlex.quote(project.folder)} && "
+        return [draft._replace(command=place + draft.command) for draft in drafts]
     return [draft._replace(folder=project.folder) for draft in drafts]
 
 
@@ -14419,6 +14445,8 @@ def _adopt_known(
         or (BROWSER in tool.kinds and verb != "test")
     ):
         return []
+    if re.search(r" --target[ =](?:wasm|\w+-\w+-)", task.text):
+        raise Unavailable("it builds for another machine")
     # A formatter that rewrites checks something only if it is asked afterwards whether it did.
     is_asked = not is_ci or any(re.match(r"git (?:diff|status)", one.text) for one in later)
     if (
@@ -14490,7 +14518,7 @@ def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission
     wraps_tool = re.search(r"\b(?:run|exec)\b", task.text) and any(
         tool_for(word).kinds or word == "test" for word in shell_words(task.text)
     )
-    says_so = re.search(r"audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
+    says_so = re.search(r"^! |audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
     is_check = step.is_hook or _unknown_kind(task) or has_check or wraps_tool or says_so
     counts = bool(is_check) and PREPARE not in tool_for(task.text).kinds and reason != _DEPLOYS
     if counts or reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK, _MIGRATES, _NOT_SH):
@@ -14806,8 +14834,17 @@ def _hooks_draft(names: Sequence[str], top: Folder) -> Draft:
     )
     others = ",".join(dict.fromkeys(name for name in every if name not in names))
     skip = f"SKIP={shlex.quote(others)} " if others else ""
-    program = python_program(top, "pre-commit", standalone=True)
+    settings = top.text("/pyproject.toml,requirements*.txt")
+    uses_prek = re.search(r"\bprek\b", settings) or (which("prek") and not which("pre-commit"))
+    program = python_program(top, "prek" if uses_prek else "pre-commit", standalone=True)
     return Draft("*", "files", f"{skip}{program} run --files", kind=HOOK, copy=True)
+
+
+def _only_repeats(adopted: Adopted, programs: Collection[str]) -> bool:
+    """Whether a hook or an action stands for a tool without a row that already has a line."""
+    names = [one.text for one in adopted.omissions if " " not in one.text]
+    words = {re.sub(r"-(?:action|check)$", "", basename(name)) for name in names}
+    return any(word in programs and not row_name(word) for word in words)
 
 
 def _without_repeats(adopted: Sequence[Adopted]) -> Iterator[Adopted]:
@@ -14820,6 +14857,10 @@ def _without_repeats(adopted: Sequence[Adopted]) -> Iterator[Adopted]:
         " ".join(task.text.split()) for one in adopted if one.drafts for task in one.step.tasks
     }
     rows = {row_name(draft.command) for draft in drafts} - {""}
+    programs = {
+        word for one in drafts if one.kind != HOOK for word in tool_name(one.command).split()[:1]
+    }
+    adopted = [one for one in adopted if one.drafts or not _only_repeats(one, programs)]
     waiting = [one for one in adopted if [o.cause for o in one.omissions] == [NOT_INSTALLED]]
     for one in (one for one in adopted if one not in waiting):
         is_twin = any(" ".join(task.text.split()) in running for task in one.step.tasks)
@@ -15743,7 +15784,8 @@ def _coverage_advice(proposal: Proposal, lines: Sequence[Line]) -> Iterator[Advi
     written = [draft._replace(name="") for draft in proposal.drafts]
     absent = [draft for step in proposal.covered for draft in step if is_absent(draft)]
     covered = [step for step in proposal.covered if not any(one in absent for one in step)]
-    yield Advice("CI", f"the lines cover {proposal._replace(covered=covered).coverage}")
+    state = f"the lines cover {proposal._replace(covered=covered).coverage}"
+    yield Advice("CI", state, is_absent=len(covered) < proposal.steps)
     for command in dict.fromkeys(draft.command for draft in absent):
         yield Advice("not run", f"{command}: its line was taken out of {CONFIG}", is_absent=True)
 

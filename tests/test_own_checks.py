@@ -919,3 +919,37 @@ def test_doctor_does_not_count_a_step_whose_line_was_deleted(repo, bare_path):
     init(repo.write({CI: workflow("mypy .", "flake8")}))
     edit_config(repo, (r"^.*\| flake8.*\n", ""))
     assert "2 of 2" not in ci_row(repo)
+
+
+def test_a_prerequisite_keeps_only_the_parts_of_a_build_that_surely_build(repo, bare_path):
+    scripts = {"build": "rewrite-readme && unbuild", "test": "mocha"}
+    files = {"package.json": package(scripts), "test/a.js": "require('../dist/a')"}
+    init(repo.commit({**files, CI: workflow("npm run build", "npm test")}))
+    assert_commands(repo, ["npx --no -- unbuild", "*mocha"])
+
+
+def test_a_workflow_of_another_repository_is_listed_and_the_scripts_it_is_given_run(repo):
+    job = {"uses": "shop/tools/.github/workflows/run.yml@main", "with": {"commands": '["deps"]'}}
+    called = yaml.safe_dump({"on": "pull_request", "jobs": {"scripts": job}})
+    init(repo.commit({CI: called, "package.json": package({"deps": "knip --production"})}))
+    assert_commands(repo, ["*knip --production"])
+    assert ["run.yml" in one for one in not_run(repo)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("step", "command"),
+    [
+        ("cd qa && phpstan -c ../phpstan.neon", "cd qa && phpstan -c ../phpstan.neon"),
+        ("php-cs-fixer fix --dry-run", "php-cs-fixer fix --dry-run"),
+        ("cargo +stable fmt --check", "cargo fmt --check"),
+    ],
+)
+def test_a_plain_check_in_an_odd_form_gets_its_line(repo, step, command):
+    init(repo.commit({CI: workflow(step), "qa/notes.txt": ""}))
+    assert_commands(repo, [command])
+
+
+@pytest.mark.parametrize("step", ["cargo clippy --target wasm32-wasip2", "! git grep -n TODO"])
+def test_a_check_that_we_cannot_run_is_listed(repo, step):
+    init(repo.commit({CI: workflow("flake8", step)}))
+    assert [one.partition(" (")[0] for one in not_run(repo)] == [step]

@@ -45,7 +45,6 @@ DOCUMENTS = {
     "anchored-items": "- &x\n  a: b\n- *x\n- &y |\n  c\n- *y\n",
     "anchored-list": "a: &x\n- b\nc: *x\n",
     "merge": "x: &x {a: x, b: x}\ny: &y {b: y, c: y}\nz:\n  a: z\n  <<: [*x, *y]\n",
-    "quoted-merge-key": "'<<': {a: b}\n",
     "gitlab-reference": "a:\n  - !reference [.b, script]\nc: !reference [d, e]\n",
     "repeated-key": "a: b\na: c\n",
 }
@@ -67,6 +66,7 @@ def test_a_document_is_read_as_pyyaml_reads_it(name, newline):
     ("text", "message"),
     [
         ("a:\n\tb: c\n", "line 2: .*tab"),
+        ("'<<': {a: b}\n", "line 1: .*quoted <<"),
         ("a: b\nc: !!binary aGk=\n", "line 2: .*tag"),
         ("a: b\n\nc: *x\n", "line 3: .*anchor x"),
         ("a: b\n---\nc: d\n", "line 2: .*one document"),
