@@ -870,14 +870,14 @@ def test_doctor_notices_that_ci_changed_and_update_catches_up(
     assert repo.read(CONFIG) == before
     init(repo, "--update")
     assert_commands(repo, expected)
-    assert len(not_run(repo)) == listed and ci_row(repo).startswith("✓")
+    assert len(not_run(repo)) == listed and "the lines cover" in ci_row(repo)
 
 
 def test_a_change_to_ci_that_alters_no_check_is_no_news(repo, bare_path):
     init(repo.write({CI: workflow("mypy .", SMOKE)}))
     before = repo.read(CONFIG)
     repo.write({CI: "# Ours.\n" + workflow("echo hello", {"name": "T", "run": "mypy ."}, SMOKE)})
-    assert ci_row(repo).startswith("✓")
+    assert "the lines cover" in ci_row(repo)
     init(repo, "--update")
     assert repo.read(CONFIG) == before
 
