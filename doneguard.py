@@ -264,6 +264,12 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def is_environment(folder: str) -> bool:
+    """Whether a folder is a virtual environment, whatever its name."""
+    has_sign = exists(join(folder, "pyvenv.cfg")) or isdir(join(folder, "conda-meta"))
+    return has_sign and isdir(join(folder, "bin"))
+
+
 def walk_files(root: str, left_out: Collection[str] = BUILD_FOLDERS) -> Iterator[str]:
     """The files, links and unreadable folders below a folder, as relative paths.
 
@@ -271,6 +277,9 @@ def walk_files(root: str, left_out: Collection[str] = BUILD_FOLDERS) -> Iterator
     """
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in left_out]
+        if folder != root and "pyvenv.cfg" in files and is_environment(folder):
+            folders.clear()
+            continue
         closed = [
             name
             for name in folders
@@ -1233,12 +1242,12 @@ class _Status(Record):
 
 
 class _Move(Record):
-    """One entry of HEAD's reflog."""
+    """One entry of a reflog."""
 
     commit: str
     time: int
     action: str
-    identity: str
+    ref: str
 
 
 def _run_git(
@@ -1292,6 +1301,17 @@ def common_folder(top: str) -> str:
     )
 
 
+def _linked_work_trees(top: str) -> list[str]:
+    """The tops of the work trees that `git worktree add` has made."""
+    home = join(common_folder(top), "worktrees")
+    pointers = ((name, read_text(home, name, "gitdir").strip()) for name in names_in(home))
+    return [dirname(os.path.realpath(join(home, name, path))) for name, path in pointers if path]
+
+
+def is_linked_work_tree(top: str) -> bool:
+    return exists(join(_git_folder(top), "commondir"))
+
+
 def is_ignored(top: str, path: str) -> bool:
     argv = ["git", "check-ignore", "-q", "--no-index", "--", path]
     return run_process(argv, top, {}, deadline_in(30), stdin=subprocess.DEVNULL).code == 0
@@ -1338,9 +1358,9 @@ def _git_status(top: str, folder: str = "") -> _Status:
         if (info := lstat(join(top, path))) and stat.S_ISDIR(info.st_mode)
     ]
     versions = {**dict.fromkeys(_untracked_files(top, untracked), ""), **versions}
-    return _Status(
-        headers["branch.oid"].replace("(initial)", ""), versions, int(headers.get("stash", 0))
-    )
+    # Before 2.35 git does not count the stashes here.
+    stashes = headers.get("stash") or read_text(common_folder(top), "logs/refs/stash").count("\n")
+    return _Status(headers["branch.oid"].replace("(initial)", ""), versions, int(stashes))
 
 
 def _tracked_entry(top: str, record: str) -> dict[str, str]:
@@ -1352,7 +1372,9 @@ def _tracked_entry(top: str, record: str) -> dict[str, str]:
     if not exists(join(top, path, ".git")):
         return {}
     status = _git_status(join(top, path))
-    moved = commit_diff(join(top, path), blob.strip("0") and blob, status.head)
+    moved = {}
+    with suppress(UserError):  # a pull may have brought a commit that the submodule lacks
+        moved = commit_diff(join(top, path), blob.strip("0") and blob, status.head)
     return _with_prefix(
         path, {**status.versions, **{name: pair[0] for name, pair in moved.items()}}
     )
@@ -1361,10 +1383,17 @@ def _tracked_entry(top: str, record: str) -> dict[str, str]:
 def _untracked_files(top: str, names: Iterable[str]) -> Iterator[str]:
     """Open up the folders that git names as a whole.
 
-    A nested repository is part of the project; a work tree is not.
+    A nested repository is part of the project. A work tree or a virtual environment is not.
     """
+
+    @cache
+    def is_installed(folder: str) -> bool:
+        return bool(folder) and (is_environment(join(top, folder)) or is_installed(dirname(folder)))
+
     folders = []
     for name in (name for name in names if CACHE_FOLDERS.isdisjoint(name.split("/"))):
+        if is_installed(dirname(name)):
+            continue
         if not name.endswith("/"):
             yield name
         elif not exists(join(_git_folder(join(top, name)), "HEAD")):
@@ -1428,6 +1457,11 @@ def commit_diff(top: str, old: str, new: str) -> dict[str, tuple[str, str]]:
         return {}
     empty = "" if old and new else _empty_tree(top)
     return _with_submodule_files(top, _raw_diff(top, old or empty, new or empty))
+
+
+@cache
+def _changes_of(top: str, old: str, new: str) -> Mapping[str, tuple[str, str]]:
+    return commit_diff(top, old, new)
 
 
 def _empty_tree(top: str) -> str:
@@ -1520,20 +1554,41 @@ def make_repository(top: str, commit: str, target: str) -> None:
 
 
 # A rebase changes a commit's hash, but not its author, its time of writing or its subject.
-_COMMIT_IDENTITY = "%at %ae %f"
+def _reflog(top: str, refs: str = "HEAD") -> list[_Move]:
+    """The moves of HEAD or of other refs, newest first."""
+    options = ["-g", "-n", "5000", "--no-show-signature", "--date=unix"]
+    output = git_line(top, "log", *options, "--format=%H%x00%gD%x00%gs", refs, "--")
+    rows = (re.fullmatch(r"(\w+)\0(.*)@\{(\d+)\}\0(.*)", line) for line in output.split("\n"))
+    return [_Move(row[1], int(row[3]), row[4], row[2]) for row in rows if row]
 
 
-def _reflog(top: str) -> list[_Move]:
-    """HEAD's moves, newest first."""
-    shape = f"--format=%H%x00%gd%x00%gs%x00{_COMMIT_IDENTITY}"
-    output = git_line(
-        top, "log", "-g", "-n", "5000", "--no-show-signature", "--date=unix", shape, "HEAD", "--"
-    )
-    rows = (line.split("\0") for line in output.split("\n") if line)
-    return [
-        _Move(commit, int(re.sub(r"\D", "", when)), action, identity)
-        for commit, when, action, identity in rows
-    ]
+class _Commit(Record):
+    hash: str
+    parents: list[str]
+    time: int
+    written: str  # the author's time
+    author: str
+    subject: str
+
+    @property
+    def identity(self) -> str:
+        """What a rebase leaves as it was."""
+        return f"{self.written} {self.author} {self.subject}"
+
+
+def _commits(
+    top: str, tips: Iterable[str], known: Iterable[str], *options: str, most: int = 5000
+) -> list[_Commit]:
+    """The commits that some tips reach and some known ones don't, oldest first."""
+    wanted = list(filter(None, tips))
+    if not wanted:
+        return []
+    feed = "".join(f"{name}\n" for name in (*wanted, *(f"^{one}" for one in known if one)))
+    order = ["--reverse", "--topo-order", f"--max-count={most}", "--ignore-missing", "--stdin"]
+    shape = "--format=%H%x00%P%x00%ct%x00%at%x00%ae%x00%f"
+    output = git(top, "rev-list", shape, *order, *options, feed=feed.encode(), check=False)
+    rows = (line.split("\0") for line in as_text(output).split("\n") if line.count("\0") == 5)
+    return [_Commit(row[0], row[1].split(), int(row[2] or 0), *row[3:]) for row in rows]
 
 
 def merge_base(top: str, ref: str) -> str:
@@ -1678,10 +1733,15 @@ def _store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -
     return _store_blob(tree, EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, data, head)
 
 
+@cache
+def _hashes_long(top: str) -> bool:
+    """For a repository with no commit, whose HEAD can't tell."""
+    return bool(top) and git_line(top, "rev-parse", "--show-object-format") == "sha256"
+
+
 def _store_blob(tree: Tree, mode: str, data: bytes, head: str) -> str:
-    blob = hashlib.new(
-        "sha256" if len(head) == 64 else "sha1", b"blob %d\0" % len(data) + data
-    ).hexdigest()
+    name = "sha256" if len(head) == 64 or (not head and _hashes_long(tree.top)) else "sha1"
+    blob = hashlib.new(name, b"blob %d\0" % len(data) + data).hexdigest()
     if not exists(join(tree.store, "blobs", blob)):
         save_private(join(tree.store, "blobs", blob), data)
     return _version_of(mode, blob)
@@ -1734,14 +1794,20 @@ def texts_at(tree: Tree, snapshot: Snapshot, paths: Collection[str]) -> dict[str
     }
 
 
-def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
-    """The files whose content differs between an earlier snapshot and the present one."""
-    moved = tree.local(commit_diff(tree.top, old.head, now.head)) if tree.top else {}
+def differing_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
+    """The files whose versions differ between two snapshots."""
+    moved = tree.local(_changes_of(tree.top, old.head, now.head)) if tree.top else {}
     changed = []
     for path in {*old.files, *now.files, *moved}:
         before, after = moved.get(path, (None, None))
         if old.files.get(path, before) != now.files.get(path, after):
             changed.append(path)
+    return changed
+
+
+def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
+    """The files whose content differs between an earlier snapshot and the present one."""
+    changed = differing_files(tree, old, now)
     # A file that git no longer lists may be ignored now, or committed with other line endings, so
     # the disk decides.
     since = [path for path in changed if path in old.files and path not in now.files]
@@ -1835,141 +1901,138 @@ def find_root(folder: str) -> str | None:
     )
 
 
-# --- Incoming commits ---
+# --- Whose commits ---
 
-# What HEAD's reflog calls a commit that is made here, and a move that may bring other people's.
-_OWN_COMMIT = r"commit|cherry-pick|revert|am\b|.*\((continue|squash|fixup|reword)\)"
-_ARRIVAL = r"checkout|pull|merge|commit \(merge\)|rebase|reset: moving to .*(/|@\{u|FETCH_HEAD)"
+# What a reflog calls the making of a commit, and the bringing of commits from elsewhere.
+_MADE = (
+    r"(?!.*: [fF]ast-forward$)"
+    r"(?:commit|cherry-pick|revert|am\b|.*\((?:pick|continue|squash|fixup|reword|merge)\)"
+    r"|.*: Merge made)"
+)
+_FETCHED = r"fetch|pull|clone|push\b"
+_MAX_STASHES = 10
+_MAX_ASIDE = 500
+
+
+class History(Record):
+    """What a session has seen of a repository's commits.
+
+    It is stored by its fields' names, so a field is never renamed, and each has a default.
+    """
+
+    stamp: str = ""  # of the refs, at the last look
+    tips: Sequence[str] = ()  # every commit that a ref or a reflog named then
+    own: Mapping[str, float] = {}  # the agent's commits, and when each was checked, or 0
+    unnamed: Sequence[str] = ()  # those of them that the person has not heard of
+    edits: Sequence[str] = ()  # what the person committed here between turns
+    arrived: Sequence[str] = ()  # other people's commits that are new in this session
+    aside: Sequence[Sequence[str]] = ()  # others' edits in a stash: a path and two versions
+    stashes: int = 0  # how many the agent has made that the person has not heard of
+
+
+def _ref_places(top: str) -> list[str]:
+    """Files and folders of which one is written whenever a ref or a work tree's HEAD moves."""
+    common = common_folder(top)
+    trees = [join(common, "worktrees", name) for name in names_in(join(common, "worktrees"))]
+    own = ("HEAD", "logs/HEAD", "reftable", "FETCH_HEAD")
+    places = [join(home, name) for home in (common, *trees) for name in own]
+    places += [join(common, name) for name in ("refs", "packed-refs", "worktrees")]
+    kinds = (join(common, "refs", kind) for kind in ("heads", "remotes"))
+    return places + [folder for kind in kinds for folder, _, _ in os.walk(kind)]
 
 
 def _moves_since(tree: Tree, mark: Snapshot) -> list[_Move]:
     moves = _reflog(tree.top)
-    last = next(
-        (n for n, move in enumerate(moves) if move.commit == mark.head and move.time <= mark.time),
-        None,
+    at_mark = (
+        n for n, one in enumerate(moves) if one.commit == mark.head and one.time <= mark.time
     )
-    return (
-        moves[:last]
-        if last is not None
-        else [move for move in moves if move.time >= int(mark.time)]
-    )
+    last = next(at_mark, None)
+    return [move for move in moves if move.time >= int(mark.time)] if last is None else moves[:last]
 
 
-def _own_commits(moves: Iterable[_Move]) -> set[str]:
-    return {move.identity for move in moves if re.match(_OWN_COMMIT, move.action)}
+def _fetched_commits(top: str, new: Sequence[_Commit], moves: Sequence[_Move]) -> set[str]:
+    """Which of some new commits came from another repository: the first ref to reach one tells."""
+
+    def is_fetch(move: _Move) -> bool:
+        is_remote = move.ref.startswith("refs/remotes/") and "update by push" not in move.action
+        return is_remote or bool(re.match(_FETCHED, move.action))
+
+    record = join(_git_folder(top), "FETCH_HEAD")
+    unlogged = re.findall(r"(?m)^(\w+)\t(?!.* of \.$)", read_text(record))
+    events = [(move.time, move.ref == "HEAD", move.commit, is_fetch(move)) for move in moves[::-1]]
+    events += [(int(changed_at(record)), False, commit, True) for commit in unlogged]
+    unseen, fetched = {commit.hash: commit.parents for commit in new}, set()
+    for _, _, tip, is_foreign in sorted(events, key=itemgetter(0, 1)):
+        found = reachable([tip], lambda commit: unseen.get(commit, ()))
+        first_seen = {commit for commit in found if unseen.pop(commit, None) is not None}
+        fetched |= first_seen if is_foreign else set()
+    return fetched
 
 
-def _commits_between(tree: Tree, old: str, new: str) -> list[list[str]]:
-    """The hash, parents and identity of each commit that only `new` has, oldest first."""
-    options = [
-        "--reverse",
-        "--topo-order",
-        "--no-show-signature",
-        f"--format=%H%x00%P%x00{_COMMIT_IDENTITY}",
-    ]
-    output = git_line(tree.top, "log", *options, new, *(["^" + old] if old else []), "--")
-    return [line.split("\0") for line in output.split("\n") if line]
+def _own_commits(top: str, new: Sequence[_Commit], here: Collection[str]) -> set[str]:
+    """Which of some new commits the session made. Those that were made in this tree surely are.
 
-
-def _before_own_work(
-    tree: Tree, mark: Snapshot, now: Snapshot, moves: list[_Move], own: set[str]
-) -> dict[str, str]:
-    """For each file that the session's commits touched, its version without them."""
-    made_here = {move.commit for move in moves if "Merge made" in move.action}
-    ours: set[str] = set()
-    before: dict[str, str] = {}
-    for commit, parents, identity in _commits_between(tree, mark.head, now.head):
-        if identity not in own and commit not in made_here:
-            continue
-        theirs = max(
-            (n for n, parent in enumerate(parents.split()) if parent not in ours), default=0
-        )
-        ours.add(commit)
-        for path, versions in _raw_diff(tree.top, commit).items():
-            if len(versions) == 2:
-                before.setdefault(path, versions[0])
-            elif identity in own or path in before:
-                before[path] = versions[theirs]
-    return tree.local(before)
-
-
-def _being_merged(tree: Tree, now: Snapshot) -> dict[str, str]:
-    """The versions that an unfinished merge is bringing in."""
-    theirs = read_text(_git_folder(tree.top), "MERGE_HEAD").split()[:1]
-    base = theirs and git_line(tree.top, "merge-base", now.head, *theirs)
-    return (
-        tree.local({path: pair[1] for path, pair in commit_diff(tree.top, base, *theirs).items()})
-        if base
-        else {}
-    )
-
-
-def mark_on_incoming(
-    tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str] = ()
-) -> Snapshot:
-    """The mark moved onto what a pull, merge, rebase or switch brought, so that only the session's
-    work differs.
-
-    `unchecked` holds the identities of earlier commits of the session that were left behind on
-    another branch.
+    A work tree and a branch take their reflogs with them when they go. So any other commit counts
+    that was not fetched, and whose author is the one of this machine.
     """
-    merging = _being_merged(tree, now) if tree.top else {}
-    moves = _moves_since(tree, mark) if tree.top and mark.head != now.head else []
-    origins = [*(move.commit for move in moves[1:]), mark.head]
-    if not merging and not any(
-        re.match(_ARRIVAL, m.action) and m.commit != was for m, was in zip(moves, origins)
-    ):
-        return mark
-    committed = _before_own_work(tree, mark, now, moves, _own_commits(moves) | set(unchecked))
-    # Edits from before the mark that are gone were removed by the session, unless a stash or a
-    # branch may hold them.
-    set_aside = now.stashes > mark.stashes or any(
-        move.action.startswith("checkout") for move in moves
-    )
-    paths = {*committed, *now.files, *(() if set_aside else mark.files)}
-    incoming = {**versions_at(tree, now._replace(files={}), paths), **committed, **merging}
-    base = _committed_versions(tree, mark.head, paths & set(mark.files))
-    old = {path: incoming[path] for path in paths}
-    for path in paths & set(mark.files):
-        old[path] = _merged_version(
-            tree, path, [mark.files[path], base.get(path, ""), incoming[path]], now.head
-        )
-    return with_versions(tree, now, old)._replace(time=mark.time, stashes=mark.stashes)
+    moves, author = _reflog(top, "--all"), git_line(top, "var", "GIT_AUTHOR_IDENT")
+    made = {move.commit for move in moves if re.match(_MADE, move.action)}
+    fetched, ours = _fetched_commits(top, new, moves) - made, re.findall("<(.*)>", author)
+    local = [one for one in new if one.hash not in fetched]
+    return {one.hash for one in local if one.hash in here or not ours or one.author in ours}
 
 
-def _merged_version(tree: Tree, path: str, versions: Sequence[str], head: str) -> str:
-    """Edits from before the mark, laid on the incoming file.
+def _stashed_edits(tree: Tree, stash: _Commit) -> list[list[str]]:
+    """What a stash holds. Its third parent has the untracked files."""
+    pairs = [(stash.parents[0], stash.hash), *(("", one) for one in stash.parents[2:])]
+    diffs = (tree.local(commit_diff(tree.top, *pair)) for pair in pairs)
+    return [[path, *versions] for diff in diffs for path, versions in diff.items()]
 
-    The versions are ours, the base and theirs.
+
+def with_new_commits(
+    tree: Tree, history: History, mark: Snapshot, by_agent: bool, since: float = NEVER
+) -> History:
+    """Look at the refs again. What is new was done during the agent's turn, or else between turns.
+
+    At a first look, only what was committed after the time `since` is new.
     """
-    ours, base, theirs = versions
-    if base == theirs:
-        return ours
-    with scratch_folder() as scratch:
-        for number, version in enumerate(versions):
-            write_file(
-                join(scratch, str(number)), contents_of(tree, {path: version}).get(path, b"")
-            )
-        merged = git(scratch, "merge-file", "-p", "0", "1", "2", check=False)
-    return _store_blob(tree, theirs[:6], merged, head) if merged and theirs else theirs
-
-
-def commits_left_behind(
-    tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str]
-) -> list[str]:
-    """The identities of the session's commits that are not in the work tree, and so have not been
-    checked.
-    """
-    if not tree.top or (
-        mark.head == now.head and changed_at(join(_git_folder(tree.top), "HEAD")) < mark.time - 1
-    ):
-        return list(unchecked)
-    own = _own_commits(_moves_since(tree, mark)) | set(unchecked)
-    return sorted(
-        own - {identity for _, _, identity in _commits_between(tree, mark.head, now.head)}
-        if own
-        else ()
+    stamp = digest([stamp_of(lstat(one)) for one in _ref_places(tree.top)]) if tree.top else "-"
+    if stamp == history.stamp or not tree.top:
+        return history._replace(stamp=stamp)
+    top, known = tree.top, history.tips
+    tips = git_line(top, "rev-list", "--no-walk", "--all", "--reflog").split()
+    fresh = set(tips) - set(known)
+    new = _commits(top, fresh, known) if history.stamp else []
+    moves = _moves_since(tree, mark) if new or (since < NEVER and not history.stamp) else []
+    here = {move.commit for move in moves if re.match(_MADE, move.action)}
+    if since < NEVER and not history.stamp:
+        recent = _commits(top, tips, [mark.head])
+        new = [one for one in recent if one.hash in here or one.time > since]
+    listed = git_line(top, "rev-list", "-g", f"-n{_MAX_STASHES}", "refs/stash") if fresh else ""
+    stashes = _commits(top, fresh.intersection(listed.split()), (), "--no-walk", most=-1)
+    stashed = {name for one in stashes for name in (one.hash, *one.parents[1:])}
+    ours = [one for one in stashes if by_agent and one in new]
+    new = [one for one in new if one.hash not in stashed]
+    own = _own_commits(top, new, here) if new and by_agent else set()
+    edits = [] if by_agent else [one.hash for one in new if one.hash in here]
+    aside = [edit for one in stashes if one not in ours for edit in _stashed_edits(tree, one)]
+    return History(
+        stamp,
+        tips,
+        {**dict.fromkeys(sorted(own), 0), **history.own},
+        [*history.unnamed, *sorted(own)],
+        [*history.edits, *edits],
+        [*history.arrived, *(one.hash for one in new if one.hash not in own)][-_MAX_ASIDE:],
+        [*history.aside, *aside][-_MAX_ASIDE:],
+        history.stashes + len(ours),
     )
+
+
+def with_commits_left_by_release(tree: Tree, history: History, left: Collection[str]) -> History:
+    """0.1 knew the commits that were left on other branches by their identities."""
+    found = _commits(tree.top, history.tips, ()) if left and tree.top else []
+    own = {commit.hash: 0 for commit in found if commit.identity in left}
+    return history._replace(own={**own, **history.own})
 
 
 def head_at(tree: Tree, moment: float) -> Snapshot:
@@ -1979,6 +2042,407 @@ def head_at(tree: Tree, moment: float) -> Snapshot:
     if not move:
         return Snapshot(git_line(tree.top, "rev-parse", "--verify", "--quiet", "HEAD"), {}, moment)
     return Snapshot(move.commit, {}, move.time)
+
+
+# --- Merging versions ---
+
+# Whose lines a conflict keeps.
+_OURS, _THEIRS, _BOTH = "ours", "theirs", "both"
+
+
+def _hunks(base: Sequence[bytes], lines: Sequence[bytes]) -> list[tuple[int, int, list[bytes]]]:
+    """Each range of a text's lines that another text replaces, and what with."""
+    from difflib import SequenceMatcher
+
+    steps = SequenceMatcher(None, base, lines).get_opcodes()
+    return [(a, b, list(lines[c:d])) for kind, a, b, c, d in steps if kind != "equal"]
+
+
+def _merged_by_line(texts: Sequence[bytes], side: str) -> tuple[bytes, bool]:
+    """Merge ours, the base and theirs, and say whether both put other lines in the same place.
+
+    Unlike git, this lets two changes touch.
+    """
+    ours, base, theirs = (text.splitlines(True) for text in texts)
+    kept, other = _hunks(base, theirs), _hunks(base, ours)
+    kept, other = (other, kept) if side == _OURS else (kept, other)
+    added: dict[int, list[bytes]] = {}
+    has_conflict = False
+    for start, end, lines in other:
+        rivals = [c for a, b, c in kept if c and (a == start or (a < end and start < b))]
+        has_conflict = has_conflict or bool(lines and rivals and lines not in rivals)
+        taken = {line for rival in rivals for line in rival}
+        if not rivals or side == _BOTH:
+            added[start] = [line for line in lines if line not in taken]
+    for start, _, lines in kept:
+        added.setdefault(start, []).extend(lines)
+    gone = {at for start, end, _ in (*kept, *other) for at in range(start, end)}
+    pieces = (
+        [*added.get(at, ()), b"" if at in gone else line] for at, line in enumerate([*base, b""])
+    )
+    return b"".join(chain.from_iterable(pieces)), has_conflict
+
+
+class _Merger:
+    """Merges and compares the versions of a project's files. One side wins all its conflicts."""
+
+    def __init__(self, tree: Tree, head: str, side: str = _THEIRS) -> None:
+        self.tree, self.head, self.side = tree, head, side
+        self.met_conflict = False
+        self.contents: dict[str, bytes | None] = {"": b""}
+
+    def content(self, path: str, version: str) -> bytes | None:
+        if version not in self.contents:
+            self.contents[version] = contents_of(self.tree, {path: version}).get(path)
+        return self.contents[version]
+
+    def lines(self, path: str, version: str) -> Counter[bytes]:
+        """A version's lines. One that we can't read, or that has none, counts as one line."""
+        data = self.content(path, version)
+        return Counter(data.splitlines() if data else [version.encode()] if version else [])
+
+    def distance(self, path: str, first: str, second: str) -> int:
+        one, other = self.lines(path, first), self.lines(path, second)
+        return sum(((one - other) + (other - one)).values())
+
+    def shares(self, path: str, version: str, before: str, after: str) -> list[bool]:
+        """For each line that a change adds or removes, whether a version has it that way too."""
+        own, old, new = (self.lines(path, one) for one in (version, before, after))
+        found = [own[line] > old[line] for line in new - old]
+        return found + [own[line] < old[line] for line in old - new] or [version == after]
+
+    def merge(self, path: str, ours: str, base: str, theirs: str, side: str = "") -> str:
+        """The version that has the changes of both. With a `side` it is only a trial."""
+        if base == theirs or ours in (base, theirs):
+            return ours if base == theirs else theirs
+        read = (self.content(path, version) for version in (ours, base, theirs))
+        texts = [text for text in read if text is not None and b"\0" not in text]
+        if len(texts) < 3 or not theirs:
+            self.met_conflict |= not side
+            return ours if (side or self.side) == _OURS else theirs
+        with scratch_folder() as scratch:
+            for number, text in enumerate(texts):
+                write_file(join(scratch, str(number)), text)
+            merged = git(scratch, "merge-file", "-p", "0", "1", "2", check=False)
+        if not merged:
+            merged, has_conflict = _merged_by_line(texts, side or self.side)
+            self.met_conflict |= has_conflict and not side
+        version = _store_blob(self.tree, theirs[:6], merged, self.head)
+        self.contents[version] = merged
+        return version
+
+
+# --- Whose lines ---
+
+_CLOCK_SLACK = 0.05  # seconds by which a file's times may lag behind the clock
+_MAX_LOOSE = 40  # commits outside HEAD's history in which we look for a file's lines
+# A path, its versions before and after a change, and whether git has surely had it in hand.
+_Delta = tuple[str, str, str, bool]
+
+
+def _delta_of(tree: Tree, commit: _Commit) -> dict[str, tuple[str, str]]:
+    return tree.local(_changes_of(tree.top, "".join(commit.parents[:1]), commit.hash))
+
+
+def _being_applied(top: str) -> tuple[list[str], list[_Commit]]:
+    """The commits that an unfinished merge brings, and the one of an unfinished pick or rebase."""
+    home = _git_folder(top)
+    merged = read_text(home, "MERGE_HEAD").split()
+    merged += re.findall(r"(?m)^commit (\w+)$", read_text(home, "SQUASH_MSG"))[:1]
+    is_rebasing = any(isdir(join(home, name)) for name in ("rebase-merge", "rebase-apply"))
+    name = "REBASE_HEAD" if is_rebasing else "CHERRY_PICK_HEAD"
+    may_pick = is_rebasing or exists(join(home, "MERGE_MSG"))
+    return merged, _commits(top, [name], (), most=1) if may_pick else []
+
+
+class _Replay:
+    """Goes through commits, and keeps for each the files that differ without the agent's lines."""
+
+    def __init__(self, merger: _Merger, mark: Snapshot, own: Collection[str]) -> None:
+        self.merger, self.tree, self.mark, self.own = merger, merger.tree, mark, own
+        self.cleaned: dict[str, dict[str, str]] = {}
+
+    def versions(self, commit: str, paths: Collection[str]) -> dict[str, str]:
+        return versions_at(self.tree, Snapshot(commit, self.cleaned.get(commit, {}), 0), paths)
+
+    def after_merge(self, commit: _Commit, is_own: bool) -> dict[str, str]:
+        """What git would have made of the parents. All else in the agent's merge is its work."""
+        (first, *others), top = commit.parents, self.tree.top
+        found = dict(self.cleaned.get(first, {}))
+        for other in others:
+            base = git_line(top, "merge-base", first, other)
+            brought = self.tree.local(commit_diff(top, base, other)) if is_own else {}
+            paths = {*found, *self.cleaned.get(other, {}), *brought}
+            ours, old, theirs = (self.versions(one, paths) for one in (first, base, other))
+            for path in paths:
+                mine = found.get(path, ours[path])
+                found[path] = self.merger.merge(path, mine, old[path], theirs[path])
+        rest = _delta_of(self.tree, commit) if is_own and commit.hash else {}
+        return {**{path: before for path, (before, _) in rest.items()}, **found}
+
+    def after_commit(self, commit: _Commit, original: _Commit | None) -> dict[str, str]:
+        """A commit that the agent only amended or rebased keeps what its `original` had."""
+        parent, is_own = "".join(commit.parents[:1]), commit.hash in self.own
+        found = dict(self.cleaned.get(parent, {}))
+        delta = self.tree.local(_changes_of(self.tree.top, parent or self.mark.head, commit.hash))
+        others = (_delta_of(self.tree, original) if original else {}) if is_own else delta
+        for path, (before, _) in delta.items():
+            if is_own or path in found:
+                kept = others.get(path, ("", ""))
+                found[path] = self.merger.merge(path, found.get(path, before), *kept)
+        return found
+
+    def take(self, commit: _Commit, original: _Commit | None) -> None:
+        is_own = commit.hash in self.own
+        if is_own or any(map(self.cleaned.get, commit.parents)):
+            self.cleaned[commit.hash] = (
+                self.after_merge(commit, is_own)
+                if commit.parents[1:]
+                else self.after_commit(commit, original)
+            )
+
+
+def _original_of(
+    commit: _Commit, near: Sequence[_Commit], far: Sequence[_Commit]
+) -> _Commit | None:
+    """The commit that one was made from. An amended one may have another subject."""
+
+    def origin(one: _Commit) -> object:
+        return one.written, one.author, one.parents
+
+    twins = [one for one in (*near, *far) if one.identity == commit.identity]
+    twins += [one for one in near if origin(one) == origin(commit)]
+    return next((one for one in twins if one.time <= commit.time), None)
+
+
+def _recent_branches(top: str) -> list[str]:
+    options = ["--sort=-committerdate", "--count=30", "--format=%(objectname)"]
+    return git_line(top, "for-each-ref", *options, "refs/heads", "refs/remotes").split()
+
+
+def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _Commit) -> Snapshot:
+    """Take out a commit of the agent's, if all its lines have come back in someone else's."""
+    tree, delta = merger.tree, _delta_of(merger.tree, commit)
+    versions, marked = versions_at(tree, old, delta), versions_at(tree, mark, delta)
+
+    def holds(state: Mapping[str, str], path: str) -> bool:
+        return all(merger.shares(path, state[path], *delta[path]))
+
+    if not all(holds(versions, path) for path in delta):
+        return old
+    undone = {
+        path: merger.merge(path, versions[path], after, before, _BOTH)
+        for path, (before, after) in delta.items()
+        if not holds(marked, path)
+    }
+    return old._replace(files={**old.files, **undone})
+
+
+def _loose_deltas(
+    tree: Tree, mark: Snapshot, head: str, paths: Collection[str], own: Collection[str]
+) -> Iterator[_Delta]:
+    """Other people's changes to some files, in commits that HEAD does not have.
+
+    A reset, a squash or a checkout of one file can bring their lines without their commits.
+    """
+    top, home = tree.top, _git_folder(tree.top)
+    named = [join(tree.prefix, path) for path in paths] if len(paths) < 200 else []
+    options = ["--no-merges", "--", *named]
+    visited = [mark.head, *(move.commit for move in _moves_since(tree, mark))]
+    near = _commits(top, visited, [head], *options, most=_MAX_LOOSE)
+    far = _commits(top, _recent_branches(top), [head, *visited], *options, most=_MAX_LOOSE)
+    # The agent may write again what stands on a branch of this machine, so there we need a sign.
+    signs = (changed_at(join(home, name)) for name in ("ORIG_HEAD", "AUTO_MERGE", "MERGE_RR"))
+    if far and max(signs) < mark.time - _CLOCK_SLACK:
+        author = git_line(top, "var", "GIT_AUTHOR_IDENT")
+        far = [commit for commit in far if f"<{commit.author}>" not in author]
+    origins: dict[tuple[str, str], str] = {}  # the version from which a branch's changes began
+    for commit in (commit for commit in (*near, *far) if commit.hash not in own):
+        for path, (before, after) in _delta_of(tree, commit).items():
+            origins[path, after] = origins.get((path, before), before)
+            for start in dict.fromkeys([origins[path, after], before]) if path in paths else ():
+                yield path, start, after, commit in near
+
+
+def _with_deltas(
+    merger: _Merger, old: Snapshot, now: Snapshot, deltas: Sequence[_Delta]
+) -> Snapshot:
+    """Add to an old state each change whose lines are in the project now."""
+    paths = {delta[0] for delta in deltas}
+    versions, present = (versions_at(merger.tree, state, paths) for state in (old, now))
+    for path, before, after, is_near in deltas:
+        ours, distance = versions[path], partial(merger.distance, path, present[path])
+        if ours == present[path]:
+            continue
+        has, had = (merger.shares(path, one, before, after) for one in (present[path], ours))
+        if any(a > b for a, b in zip(has, had)) and (is_near or all(has)):
+            trials = (merger.merge(path, ours, before, after, side) for side in (_THEIRS, _BOTH))
+            versions[path] = min([*trials, ours], key=distance)
+    return old._replace(files={**old.files, **versions})
+
+
+def _marked_edits(tree: Tree, mark: Snapshot) -> list[list[str]]:
+    """What was uncommitted at a mark: a path and two versions."""
+    committed = _committed_versions(tree, mark.head, mark.files)
+    return [[path, committed.get(path, ""), version] for path, version in mark.files.items()]
+
+
+def with_edits_aside(tree: Tree, history: History, mark: Snapshot) -> History:
+    edits = [edit for edit in _marked_edits(tree, mark) if edit not in history.aside]
+    return history._replace(aside=[*history.aside, *edits][-_MAX_ASIDE:])
+
+
+def _with_edits(merger: _Merger, old: Snapshot, edits: Sequence[Sequence[str]]) -> Snapshot:
+    versions = versions_at(merger.tree, old, {edit[0] for edit in edits})
+    merged = {path: merger.merge(path, versions[path], *pair) for path, *pair in edits}
+    return old._replace(files={**old.files, **merged})
+
+
+def _committed_by_others(
+    merger: _Merger, mark: Snapshot, own: Sequence[_Commit], history: History
+) -> Snapshot:
+    """HEAD, and what an unfinished command is adding to it, without the agent's commits."""
+    tree, top, head = merger.tree, merger.tree.top, merger.head
+    hashes, (merged, picked) = {commit.hash for commit in own}, _being_applied(top)
+    replay = _Replay(merger, mark, hashes)
+    line = _commits(top, [head, *merged], [mark.head]) if own else []
+    if not hashes.isdisjoint(commit.hash for commit in line):
+        visited = [mark.head, *(move.commit for move in _moves_since(tree, mark))]
+        near, far = (
+            [one for one in _commits(top, tips, [head], most=300) if one.hash not in hashes]
+            for tips in (visited, _recent_branches(top))
+        )
+        for commit in line:
+            replay.take(commit, _original_of(commit, near, far) if commit.hash in hashes else None)
+    unfinished = _Commit("", [head, *merged], 0, "", "", "")
+    old = Snapshot(head, replay.after_merge(unfinished, is_own=True), mark.time, mark.stashes)
+    for commit in (commit for commit in picked if commit.hash not in hashes):
+        edits = [[path, *pair] for path, pair in _delta_of(tree, commit).items()]
+        old = _with_edits(merger, old, edits)
+    if any(commit.hash in history.arrived for commit in line):
+        for commit in (one for one in own[::-1] if one not in line and not one.parents[1:]):
+            old = _without_squashed(merger, old, mark, commit)
+    return old
+
+
+def _rebuilt_mark(merger: _Merger, mark: Snapshot, now: Snapshot, history: History) -> Snapshot:
+    """The project as it would be now if the agent had run its git commands, and written nothing."""
+    tree, top = merger.tree, merger.tree.top
+    pending = {name for name, checked in history.own.items() if not 0 < checked <= mark.time}
+    pending.update(history.edits)
+    own = [one for one in _commits(top, pending, [mark.head]) if one.hash in pending]
+    old, edits = _committed_by_others(merger, mark, own, history), _marked_edits(tree, mark)
+    # Edits from before the mark that are gone were removed by the agent, unless git holds them.
+    left = _commits(top, pending, [mark.head, now.head], most=_MAX_LOOSE) if edits else []
+    held = {path for commit in left for path in _delta_of(tree, commit)}
+    lasting = [one for one in edits if one[0] not in held and now.stashes <= mark.stashes]
+    old = with_versions(tree, old, _with_edits(merger, old, lasting).files)
+    if paths := set(changed_files(tree, old, now)):
+        known = [one for one in (*history.aside, *edits) if one[0] in paths]
+        deltas = [(path, before, after, True) for path, before, after in known]
+        deltas[:0] = _loose_deltas(tree, mark, now.head, paths, {one.hash for one in own})
+        old = with_versions(tree, old, _with_deltas(merger, old, now, deltas).files)
+    if not differing_files(tree, mark, old):
+        return mark
+    # Where it is cheap, it rests on a commit that `check --base` can be given.
+    first = next((one for one in own if one.parents), None)
+    since = tree.local(commit_diff(top, first.parents[0], now.head)) if first else {}
+    if first and len(since) < 200 and not _commits(top, [first.hash], [now.head], most=1):
+        files = {**{path: after for path, (_, after) in since.items()}, **old.files}
+        return with_versions(tree, old._replace(head=first.parents[0], files={}), files)
+    return old
+
+
+def _submodule_versions(
+    tree: Tree, folder: str, mark: Snapshot, now: Snapshot, paths: Collection[str]
+) -> dict[str, str]:
+    """The old versions of some files of a nested repository, which has a history of its own."""
+    top = join(tree.origin, folder)
+    inner, moves = Tree(top, top, tree.store, top), _reflog(top)
+    paths = {*paths, *(path for path in (*mark.files, *now.files) if is_under(path, folder))}
+
+    def at(head: str, state: Snapshot) -> Snapshot:
+        versions = versions_at(tree, state, paths)
+        own = {relative(path, folder): version for path, version in versions.items()}
+        return with_versions(inner, Snapshot(head, {}, mark.time), own)
+
+    # A reflog counts whole seconds, so of that second's commits the best fit is taken.
+    earlier = [move.commit for move in moves if move.time < int(mark.time)][:1]
+    heads = earlier + [move.commit for move in moves if move.time == int(mark.time)]
+    then = min((at(head, mark) for head in heads or [""]), key=lambda one: len(one.files))
+    if moves and moves[-1].action.startswith("clone") and not any(at("", mark).files.values()):
+        then = Snapshot(moves[-1].commit, {}, mark.time)
+    history = with_new_commits(inner, History(), then, by_agent=True, since=mark.time)
+    present = at(git_line(top, "rev-parse", "--verify", "--quiet", "HEAD"), now)
+    old = old_states(inner, then, present, history)[0]
+    return _with_prefix(folder, versions_at(inner, old, {relative(p, folder) for p in paths}))
+
+
+def _with_submodules(tree: Tree, old: Snapshot, mark: Snapshot, now: Snapshot) -> Snapshot:
+    paths = {path for one in (old, mark)[old is mark :] for path in differing_files(tree, one, now)}
+    home = cache(lambda folder: nearest_with(tree.origin, folder, ".git"))
+    folders = {home(dirname(path)) for path in paths if "/" in path}
+    for folder in sorted(filter(None, folders)):
+        own = [path for path in paths if is_under(path, folder)]
+        old = with_versions(tree, old, _submodule_versions(tree, folder, mark, now, own))
+    return old
+
+
+def old_states(tree: Tree, mark: Snapshot, now: Snapshot, history: History) -> list[Snapshot]:
+    """The mark with all that git has brought or taken since, so that only the agent's work differs.
+
+    Where that had conflicts there are two states, one for each side.
+    """
+    if not tree.top or not now.head:
+        return [mark]
+    states, places = [mark], [join(_git_folder(tree.top), "index"), *_ref_places(tree.top)]
+    if mark.head != now.head or max(map(changed_at, places)) >= mark.time - _CLOCK_SLACK:
+        first, second = (_Merger(tree, now.head, side) for side in (_THEIRS, _OURS))
+        states = [_rebuilt_mark(first, mark, now, history)]
+        states += [_rebuilt_mark(second, mark, now, history)] if first.met_conflict else []
+    return [_with_submodules(tree, state, mark, now) for state in states]
+
+
+def before_next_commit(tree: Tree, head: str) -> list[Snapshot]:
+    """HEAD with what an unfinished merge or pick is bringing in: one state for each side."""
+    states = []
+    for side in (_THEIRS, _OURS) if tree.top and head and any(_being_applied(tree.top)) else ():
+        old = _committed_by_others(_Merger(tree, head, side), at_commit(head), [], History())
+        states.append(with_versions(tree, old, old.files))
+    return states[: 1 + (states[1:] != states[:1])] or [at_commit(head)]
+
+
+def _outside_commits(tree: Tree, now: Snapshot, names: Collection[str]) -> list[str]:
+    """Those of some commits whose work is not in the project now, by history or by content."""
+    merger, found = _Merger(tree, now.head), []
+    outside = [one for one in _commits(tree.top, names, [now.head]) if one.hash in names]
+    for commit in outside:
+        delta = _delta_of(tree, commit) if len(outside) <= _MAX_LOOSE else {}
+        present = versions_at(tree, now, delta)
+        shares = (merger.shares(path, present[path], *pair) for path, pair in delta.items())
+        if not delta or not all(map(all, shares)):
+            found.append(commit.hash)
+    return found
+
+
+def with_commits_checked(tree: Tree, history: History, now: Snapshot) -> History:
+    """The mark has moved, so the session's commits that are in the project have been checked."""
+    waiting = {name for name, checked in history.own.items() if not checked} if tree.top else set()
+    checked = [*waiting.difference(_outside_commits(tree, now, waiting)), *history.edits]
+    return history._replace(own={**history.own, **dict.fromkeys(checked, now.time)}, edits=())
+
+
+def branches_left(tree: Tree, history: History, now: Snapshot, tops: Iterable[str]) -> list[str]:
+    """Where new commits of the agent's lie that are neither here nor in some other work trees."""
+    names = _outside_commits(tree, now, history.unnamed) if tree.top else []
+    heads = (git_line(top, "rev-parse", "--verify", "--quiet", "HEAD") for top in tops if names)
+    names = [one.hash for one in _commits(tree.top, names, heads) if one.hash in names][-50:]
+    if not names:
+        return []
+    branches = git_line(tree.top, "name-rev", "--name-only", "--refs=refs/heads/*", *names).split()
+    trees = _linked_work_trees(tree.top)
+    detached = (top for top in trees if read_text(_git_folder(top), "HEAD").strip() in names)
+    return sorted({*(re.split("[~^]", name)[0] for name in branches), *detached} - {"undefined"})
 
 
 # --- State folder ---
@@ -2051,6 +2515,21 @@ def load_snapshot(tree: Tree, reference: str) -> Snapshot | None:
             return snapshot
         remove_path(join(tree.store, "snapshots", basename(key)))
     return None
+
+
+def save_history(tree: Tree, history: History) -> str:
+    """It lies among the snapshots, so it and the content that it names are kept as long as they."""
+    key = digest(history)
+    if not exists(join(tree.store, "snapshots", key)):
+        save_private(join(tree.store, "snapshots", key), history._asdict())
+    return f"{key}@"
+
+
+def load_history(tree: Tree, reference: str) -> History:
+    """The history, or an empty one if it is gone or damaged."""
+    key = basename(reference.rstrip("@"))
+    history = History(**only_fields(History._fields, read_json(join(tree.store, "snapshots", key))))
+    return history if digest(history) == key else History()
 
 
 def append_record(path: str, record: Mapping[str, object]) -> None:
@@ -6525,6 +7004,12 @@ class Scope(Record):
 
     old: Snapshot
     changed: Sequence[str]
+    other_side: Snapshot | None = None  # after a conflict: what fails here is old too
+
+
+def scope_between(tree: Tree, states: Sequence[Snapshot], now: Snapshot) -> Scope:
+    changed = {path for state in states for path in changed_files(tree, state, now)}
+    return Scope(states[0], sorted(changed), states[1] if states[1:] else None)
 
 
 class Job(Record):
@@ -10994,7 +11479,8 @@ class _TreeState(Record):
     source: str = ""  # the path of its config
     mark: str = ""  # all up to here has been checked
     behind: dict[str, str] = {}  # the older mark of each line that was skipped
-    unchecked: list[str] = []  # the session's commits that were left on another branch
+    history: str = ""  # whose commits are whose
+    unchecked: list[str] = []  # only from 0.1: the commits that were left on another branch
     provisional: bool = False  # the mark is a guess, which a late start hook may replace
     turn: str = ""  # the tree when the turn began
     in_turn: bool = False
@@ -11007,6 +11493,7 @@ class _TreeState(Record):
     reminders: int = 0  # blocks in a row that used no attempt
     released: list[str] = []  # failures that have had their attempts
     sent: list[str] = []  # what is sent only once, and has been
+    delegated: bool = False  # only subagents have worked here
 
 
 class _Session(Record):
@@ -11034,7 +11521,9 @@ def _load_session(key: str) -> _Session:
         if record["version"] == FORMAT and typed:
             return _Session(key, float(record["started"]), states, dict(record["last_stop"]))
     places = (join(home, relative(_session_path(key), state_home())) for home in state_homes())
-    return _Session(key, 0, {}, {}, lost=any(map(exists, places)))
+    found = [info for info in map(lstat, places) if info]
+    started = min((info.st_mtime for info in found if not info.st_size), default=0)
+    return _Session(key, started, {}, {}, lost=bool(found))
 
 
 def _save_session(session: _Session) -> bool:
@@ -11070,6 +11559,8 @@ class Event(Record):
     unfinished: bool = False  # aborted, ended in an error, or only planned
     first_try: bool = False  # the agent says that it has not been sent back yet
     workspace: Sequence[str] = ()  # the other folders that the agent has open
+    is_subagent: bool = False
+    is_waiting: bool = False  # its subagents are still at work
 
 
 class Answer(Record):
@@ -11138,38 +11629,73 @@ def _session_for(event: Event) -> Iterator[_Session]:
         session = _load_session(key)
         for folder in (event.cwd, *event.workspace):
             project = locate_project(folder, session.states)
-            if project and project[0] not in session.states:
-                session.states[project[0]] = _guessed_state(session, *project)
-            elif project and project[1] == join(project[0], CONFIG):
-                session.states[project[0]] = session.states[project[0]]._replace(source=project[1])
+            if not project:
+                continue
+            root, source = project
+            if root not in session.states:
+                is_apart = event.is_subagent and is_linked_work_tree(work_tree_top(root))
+                session.states[root] = _guessed_state(session, *project)._replace(
+                    delegated=is_apart
+                )
+            state = session.states[root]
+            session.states[root] = state._replace(
+                source=source if source == join(root, CONFIG) else state.source,
+                delegated=state.delegated and event.is_subagent,
+            )
         yield session._replace(
             states={root: state for root, state in session.states.items() if isdir(root)}
         )
 
 
+def _history_now(tree: Tree, state: _TreeState, started: float, by_agent: bool) -> History:
+    """A tree's history with what has happened since the last hook.
+
+    Where no hook has looked before, what is newer than the session's start counts as the agent's.
+    """
+    history = load_history(tree, state.history)
+    mark = load_snapshot(tree, state.turn if history.stamp else state.mark) or at_commit("")
+    since = max(mark.time, started or time.time())
+    history = with_new_commits(tree, history, mark, by_agent or not history.stamp, since)
+    return with_commits_left_by_release(tree, history, state.unchecked)
+
+
+def _with_history(tree: Tree, state: _TreeState, history: History) -> _TreeState:
+    return state._replace(history=save_history(tree, history), unchecked=[])
+
+
+def _note_failed_start(key: str) -> None:
+    """An empty record still fits on a full disk. A stop takes it for a lost one, and says so."""
+    for home in state_homes():
+        path = join(home, relative(_session_path(key), state_home()))
+        with suppress(OSError):
+            os.makedirs(home, 0o700, exist_ok=True)
+            if is_private(home):
+                os.makedirs(dirname(path), exist_ok=True)
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                return
+
+
 def on_start(event: Event) -> Answer:
     """Set the mark. A second start of the same session, after compaction or on resume, keeps it."""
     with _session_for(event) as session:
-        fresh = [
-            root
-            for root, state in session.states.items()
-            if state.provisional and not session.started
-        ]
+        is_first = not session.started or session.lost
+        fresh = [root for root, state in session.states.items() if state.provisional and is_first]
         for root in fresh:
             tree, state = open_tree(root), session.states[root]
-            state = state if state.in_turn else _begin_turn(event, tree, state, take_snapshot(tree))
+            if not state.in_turn:
+                now = take_snapshot(tree)
+                state = _begin_turn(event, tree, state, now)
+                state = _with_history(tree, state, with_new_commits(tree, History(), now, False))
             session.states[root] = state._replace(mark=state.turn, provisional=False)
-        _save_session(session._replace(started=session.started or event.began))
+        if not _save_session(session._replace(started=session.started or event.began)):
+            _note_failed_start(session.key)
     for root in fresh:
         state = session.states[root]
         start_detached("_baseline", root, state.source, state.mark)
     for state in session.states.values():
         load_config(state.source)
-    return Answer(
-        context=shortened(
-            "\n\n".join(filter(None, map(_definition_of_done, session.states))), MAX_MESSAGE
-        )
-    )
+    context = "\n\n".join(filter(None, map(_definition_of_done, session.states)))
+    return Answer(context=shortened(context, MAX_MESSAGE))
 
 
 def _definition_of_done(root: str) -> str:
@@ -11217,6 +11743,8 @@ def on_prompt(event: Event) -> Answer:
         for root, state in session.states.items():
             if not state.in_turn:
                 tree = open_tree(root)
+                history = _history_now(tree, state, session.started, by_agent=False)
+                state = _with_history(tree, state, history)
                 state = _begin_turn(event, tree, state, take_snapshot(tree))
             prompt = f"{state.prompt}\n{redact(event.prompt[:4000], known_variables(root, ''))}"[
                 -8000:
@@ -11231,6 +11759,7 @@ def on_prompt(event: Event) -> Answer:
 
 _MAX_ATTEMPTS = 3  # blocks in a row for a failure, before the agent is let go
 _MAX_REMINDERS = 4  # blocks in a row for what is sent only once
+_LIVE_SECONDS = 1800  # a session that has called no hook for this long has ended
 
 
 class _Decision(Record):
@@ -11251,22 +11780,41 @@ def _unsent_part(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[
     return outcome._replace(findings=findings), old | {finding.key for finding in findings}
 
 
-def _decide(state: _TreeState, outcomes: Sequence[Outcome], attempts: int) -> _Decision:
+def _failure_keys(outcomes: Iterable[Outcome]) -> set[str]:
+    return {key for outcome in with_status(FAILED, outcomes) for key in failure_titles(outcome)}
+
+
+def _claimed_by_others(tree: Tree, session: str, failures: Collection[str]) -> set[str]:
+    """Which of some failures another live session in this tree has been sent. We claim the rest."""
+    if not failures:
+        return set()
+    path, moment = join(tree.store, "sent.json"), time.time()
+    claims = {
+        key: claim
+        for key, claim in read_json(path).items()
+        if 0 <= moment - changed_at(_session_path(str(claim))) < _LIVE_SECONDS
+    }
+    save_private(path, dict(islice({**dict.fromkeys(failures, session), **claims}.items(), 5000)))
+    return {key for key in failures if claims.get(key, session) != session}
+
+
+def _decide(
+    state: _TreeState, outcomes: Sequence[Outcome], attempts: int, shared: Collection[str] = ()
+) -> _Decision:
     """Block or allow.
 
     A failure blocks until the attempts are used up; one that has had its attempts blocks only once
-    more. An old failure or a shortcut is sent once, and uses no attempt.
+    more. An old failure or a shortcut is sent once, and uses no attempt. A `shared` failure, which
+    another session is working on, is sent once too.
     """
-    failures = {key for outcome in with_status(FAILED, outcomes) for key in failure_titles(outcome)}
+    failures = _failure_keys(outcomes)
     parts = [_unsent_part(outcome, state.sent) for outcome in outcomes]
     send = [part for part, keys in parts if keys or part.status == FAILED]
-    blocked = state._replace(
-        in_turn=True, sent=sorted({*state.sent, *(key for _, keys in parts for key in keys)})
-    )
+    sent = {*state.sent, *shared, *(key for _, keys in parts for key in keys)}
+    blocked = state._replace(in_turn=True, sent=sorted(sent))
     allowed = state._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
-    if failures and state.attempts < (
-        min(1, attempts) if failures <= set(state.released) else attempts
-    ):
+    limit = min(1, attempts) if failures <= set(state.released) else attempts
+    if failures - set(shared).intersection(state.sent) and state.attempts < limit:
         return _Decision("block", send, blocked._replace(attempts=state.attempts + 1))
     if failures:
         return _Decision(
@@ -11337,10 +11885,9 @@ def _check_turn(
 def _with_incoming_guards(tree: Tree, state: _TreeState, turn: Scope, now: Snapshot) -> _TreeState:
     """A config or a hook that a pull or a switch changed is not this turn's doing."""
     began = load_snapshot(tree, state.turn)
+    has_moved = began and began.key != turn.old.key
     arrived = (
-        set(changed_files(tree, began, now)) - set(turn.changed)
-        if began and began.head != now.head
-        else set()
+        set(changed_files(tree, began, now)) - set(turn.changed) if began and has_moved else ()
     )
     hooks = [entry for entry in state.hooks if entry.split()[0] not in arrived]
     return state._replace(
@@ -11370,30 +11917,24 @@ def _with_lost_marks_replaced(tree: Tree, state: _TreeState, now: Snapshot) -> _
     return marks._replace(behind=behind, aborted="" if is_lost(state.aborted) else state.aborted)
 
 
-def _unseen_work(
-    tree: Tree, state: _TreeState, now: Snapshot, changed: Iterable[str]
-) -> Iterator[str]:
-    """Work of this turn that no check can see."""
-    if now.stashes > (load_snapshot(tree, state.turn) or now).stashes and not state.provisional:
-        yield "Work was stashed during this turn, and was not checked."
+def _unseen_work(tree: Tree, now: Snapshot, changed: Iterable[str]) -> Iterator[str]:
     for path in changed:
         if now.files.get(path, "").startswith(STAMPED) and is_closed(join(tree.root, path)):
             yield f"The folder {one_line(path)} can't be read, and was not checked."
 
 
-def _stop_in(event: Event, tree: Tree, stored: _TreeState) -> _Stop:
-    now = take_snapshot(tree)
+def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
+    now, stored = take_snapshot(tree), session.states[tree.root]
     state = _with_lost_marks_replaced(tree, stored, now)
-    remarks = []
+    history = _history_now(tree, state, session.started, by_agent=True)
+    state, remarks = _with_history(tree, state, history), []
     if state.mark != stored.mark:
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
 
     @cache
     def scope_since(reference: str) -> Scope:
-        old = mark_on_incoming(
-            tree, load_snapshot(tree, reference) or at_commit(now.head), now, state.unchecked
-        )
-        return Scope(old, changed_files(tree, old, now))
+        mark = load_snapshot(tree, reference) or at_commit(now.head)
+        return scope_between(tree, old_states(tree, mark, now, history), now)
 
     def unchecked(*remarks: str) -> _Stop:
         resting = state._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
@@ -11402,26 +11943,52 @@ def _stop_in(event: Event, tree: Tree, stored: _TreeState) -> _Stop:
     if event.unfinished:
         return unchecked(*remarks)
     turn = scope_since(state.turn)
-    remarks += _unseen_work(tree, state, now, turn.changed)
+    remarks += _unseen_work(tree, now, turn.changed)
     state = _with_incoming_guards(tree, state, turn, now)
-    guards_stand = config_text(state.source) == state.config and set(state.hooks) <= set(
-        event.hooks_in(tree.root)
-    )
+    has_hooks = set(state.hooks) <= set(event.hooks_in(tree.root))
+    guards_stand = has_hooks and config_text(state.source) == state.config
     if not turn.changed and guards_stand and not (state.attempts or state.reminders):
-        return _Stop(
-            tree, now, [], _Decision("", [], state._replace(in_turn=False, prompt="")), remarks
-        )
+        resting = _Decision("", [], state._replace(in_turn=False, prompt=""))
+        return _with_work_elsewhere(session, _Stop(tree, now, [], resting, remarks), history)
     run = Run(tree, now, event.deadline)
     try:
         outcomes = _check_turn(event, run, state, scope_since)
     except UserError as error:
         return unchecked(f"nothing was checked: {redact(str(error))}")
-    decision = _decide(state, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS))
+    shared = _claimed_by_others(tree, session.key, _failure_keys(outcomes))
+    attempts = number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS)
+    decision = _decide(state, outcomes, attempts, shared)
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
-    if unverified:
-        remarks.append(claims_remark(unverified))
-    stop = _Stop(tree, now, outcomes, decision, remarks, scope_since(state.mark), unverified)
-    return stop if decision.result == "block" else _after_stop(event, stop, scope_since(state.mark))
+    remarks += [claims_remark(unverified)] if unverified else []
+    remarks += ["Another session in this folder has been sent these too."] if shared else []
+    scope = scope_since(state.mark)
+    stop = _Stop(tree, now, outcomes, decision, remarks, scope, unverified)
+    if decision.result == "block":
+        return stop
+    if decision.result != "released":
+        history = with_commits_checked(tree, history, now)
+    return _after_stop(event, _with_work_elsewhere(session, stop, history), scope)
+
+
+def _with_work_elsewhere(session: _Session, stop: _Stop, history: History) -> _Stop:
+    """At a turn's end: name what it left in a stash or on a branch, which no check has seen.
+
+    Edits from before the turn may have gone with it. They are noted, since they may come back.
+    """
+    tree, now, state = stop.tree, stop.now, stop.decision.state
+    turn, remarks = load_snapshot(tree, state.turn) or now, list(stop.remarks)
+    tops = (work_tree_top(root) for root in session.states if root != tree.root)
+    has_stashed = history.stashes and now.stashes
+    if has_stashed:
+        remarks.append("Work was stashed during this turn, and was not checked.")
+    if branches := one_line(", ".join(branches_left(tree, history, now, filter(None, tops)))):
+        remarks.append(f"Work was committed on {branches}, which is not here, and was not checked.")
+    if has_stashed or history.unnamed:
+        # After a release, the tree at a turn's start holds work of the agent's that still fails.
+        before = (load_snapshot(tree, state.mark) or now) if state.released else turn
+        history = with_edits_aside(tree, history, before)
+    state = _with_history(tree, state, history._replace(unnamed=(), stashes=0))
+    return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
 
 def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
@@ -11434,25 +12001,13 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
     if stop.decision.result != "released":
         mark = state.turn
         if altered := altered_since(tree, now, scope.changed):
-            mark = save_snapshot(
-                tree, with_versions(tree, now, versions_at(tree, scope.old, altered))
-            )
-            remarks.append(
-                "Changed while the checks ran, so still pending: "
-                f"{one_line(', '.join(altered[:20]))}"
-            )
-        skipped = {
-            one.job.line.identity
-            for one in with_status(SKIPPED, stop.outcomes)
-            if not one.job.line.mode.scans
-        }
-        state = state._replace(
-            mark=mark,
-            behind={identity: state.behind.get(identity, state.mark) for identity in skipped},
-            unchecked=commits_left_behind(
-                tree, load_snapshot(tree, state.mark) or now, now, state.unchecked
-            ),
-        )
+            pending = with_versions(tree, now, versions_at(tree, scope.old, altered))
+            mark, names = save_snapshot(tree, pending), one_line(", ".join(altered[:20]))
+            remarks.append(f"Changed while the checks ran, so still pending: {names}")
+        lines = (one.job.line for one in with_status(SKIPPED, stop.outcomes))
+        skipped = {line.identity for line in lines if not line.mode.scans}
+        behind = {identity: state.behind.get(identity, state.mark) for identity in skipped}
+        state = state._replace(mark=mark, behind=behind)
     return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
 
@@ -11475,7 +12030,9 @@ def _answer_for(event: Event, session: _Session, stop: _Stop) -> Answer:
     remarks, headline = list(stop.remarks), ""
     if result == "released":
         headline = f"✗ The agent was let go while checks still fail. The full output is in {log}"
-    if session.lost:
+    if session.lost and session.started:
+        remarks.append("The session's start could not set its mark, so HEAD at that time served.")
+    elif session.lost:
         remarks.append(
             "The session's record was unreadable, so only uncommitted changes were checked."
         )
@@ -11526,33 +12083,43 @@ def _is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) 
     ]
 
 
+def _trees_to_check(event: Event, session: _Session) -> list[Tree]:
+    """A subagent answers only for a work tree of its own. The rest waits for its parent's stop."""
+    if not event.is_subagent:
+        return [open_tree(root) for root in session.states]
+    project = locate_project(event.cwd, session.states)
+    state = project and session.states.get(project[0])
+    return [open_tree(project[0])] if project and state and state.delegated else []
+
+
 def on_stop(event: Event) -> Answer:
     with _session_for(event) as session:
-        trees, last = [open_tree(root) for root in session.states], session.last_stop
+        if event.is_waiting and not event.is_subagent and session.states:
+            paused = {root: one._replace(in_turn=True) for root, one in session.states.items()}
+            _save_session(session._replace(states=paused))
+            return Answer()
+        trees, last = _trees_to_check(event, session), session.last_stop
         if not trees:
             return Answer()
-        if _is_same_stop(event, last, trees):
+        if not event.is_subagent and _is_same_stop(event, last, trees):
             _save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
             return Answer(str(last.get("block")), str(last.get("note")))
-        stops = [_stop_in(event, tree, session.states[tree.root]) for tree in trees]
+        stops = [_stop_in(event, session, tree) for tree in trees]
         answers = [_answer_for(event, session, stop) for stop in stops]
-        block = "\n\n".join(
-            shortened_together([one.block for one in answers if one.block], MAX_MESSAGE)
-        )
+        blocks = [one.block for one in answers if one.block]
+        block = "\n\n".join(shortened_together(blocks, MAX_MESSAGE))
         note = "\n".join(one.note for one in answers if one.note)
         if any(stop.decision.result for stop in stops):
             _log_stop(event, session, stops)
-        last = {"ended": time.time(), "vias": [event.via], "keys": [stop.now.key for stop in stops]}
-        states = {stop.tree.root: stop.decision.state for stop in stops}
-        saved = _save_session(
-            session._replace(states=states, last_stop={**last, "block": block, "note": note})
-        )
+        if not event.is_subagent:
+            last = {"ended": time.time(), "vias": [event.via], "block": block, "note": note}
+            last["keys"] = [stop.now.key for stop in stops]
+        states = {**session.states, **{stop.tree.root: stop.decision.state for stop in stops}}
+        saved = _save_session(session._replace(states=states, last_stop=last))
     if block and not saved and not event.first_try:
         # With nowhere to count attempts, the agent's own flag is the only way out.
-        return Answer(
-            note="doneguard: ✗ Checks still fail. The agent was let go, "
-            "because no state can be saved."
-        )
+        cause = "because no state can be saved"
+        return Answer(note=f"doneguard: ✗ Checks still fail. The agent was let go, {cause}.")
     return Answer(block, note)
 
 
@@ -11564,7 +12131,8 @@ def _shortcuts_in_edit(event: Event, root: str, state: _TreeState) -> Iterator[F
     tree, lines = open_tree(root), [line for line in load_config(state.source) if line.mode.scans]
     paths = (os.path.realpath(join(event.cwd, path)) for path in event.files)
     now = take_snapshot(tree)
-    old = mark_on_incoming(tree, load_snapshot(tree, state.trusted) or at_commit(now.head), now)
+    mark = load_snapshot(tree, state.trusted) or at_commit(now.head)
+    old = old_states(tree, mark, now, _history_now(tree, state, mark.time, by_agent=True))[0]
     scope = Scope(old, [relative(path, root) for path in paths if is_under(path, root)])
     for outcome in run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope)):
         unsent, _ = _unsent_part(outcome, state.sent)
@@ -11630,7 +12198,7 @@ def on_shell(event: Event) -> Answer:
             )
         tree = open_tree(project[0])
         now = take_snapshot(tree)
-        scope = Scope(at_commit(now.head), sorted(now.files))
+        scope = scope_between(tree, before_next_commit(tree, now.head), now)
         asked = [(line, scope) for line in load_config(project[1])]
         if failed := with_status(FAILED, run_lines(Run(tree, now, event.deadline), asked)):
             return Answer(
@@ -11758,6 +12326,7 @@ _EVENTS = {
     "edit": "PostToolUse",
     "shell": "PreToolUse",
 }
+_SUBAGENT_EVENT = {"subagent": "SubagentStop"}
 
 
 class _Settings(Record):
@@ -11870,6 +12439,7 @@ AGENTS = {
         ".claude",
         (_Settings(".claude/settings.local.json"), _Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
+        {**_EVENTS, **_SUBAGENT_EVENT},
         matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
         skills=".claude/skills",
         reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
@@ -11881,6 +12451,7 @@ AGENTS = {
         (_Settings(".codex/hooks.json"),),
         "Restart it, trust the project, and approve each hook in /hooks. "
         "Until then it skips them silently.",
+        {**_EVENTS, **_SUBAGENT_EVENT},
         matchers={"edit": "apply_patch", "shell": "Bash"},
         signs=("turn_id",),
         reviewer=(".codex/agents/doneguard-reviewer.toml", 'sandbox_mode = "read-only"'),
@@ -12086,7 +12657,9 @@ def _our_handlers(
         None,
     )
     if call and trail and isinstance(trail[-1].value, list):
-        yield call[1].split()[-1].replace("verify", "stop"), (*trail, node)
+        kind = call[1].split()[-1].replace("verify", "stop")
+        for_subagents = _SUBAGENT_EVENT["subagent"] in _keys_along(trail)
+        yield "subagent" if for_subagents else kind, (*trail, node)
         return
     for member in node.members.values():
         yield from _our_handlers(member, (*trail, node))
@@ -12189,6 +12762,7 @@ _PAYLOAD_KEYS = {
     ),
     "status": ("status", "outcome", "stopReason", "stop_reason"),
     "mode": ("permission_mode", "composer_mode"),
+    "event": ("hook_event_name",),
 }
 _PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
 
@@ -12240,6 +12814,12 @@ def read_payload() -> dict[str, Any]:
     return dict(reversed(re.findall(r'"(\w+)"\s*:\s*"([^"\\]*)"', as_text(bytes(data[:10_000])))))
 
 
+def _is_running_subagent(task: Any) -> bool:
+    """Any other task may never end, as a dev server does not."""
+    is_over = re.match("complete|done|fail|kill|stop|cancel|error", str(value_at(task, "status")))
+    return value_at(task, "type") == "subagent" and not is_over
+
+
 def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
     def fact(kind: str) -> str:
         values = (value_at(payload, *key.split(".")) for key in _PAYLOAD_KEYS[kind])
@@ -12275,6 +12855,8 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status")))
         or fact("mode") in ("plan", "spec"),
         first_try=payload.get("stop_hook_active", payload.get("loop_count")) in (False, 0),
+        is_subagent=bool(payload.get("agent_id")) or fact("event").lower() == "subagentstop",
+        is_waiting=any(map(_is_running_subagent, as_list(payload.get("background_tasks")))),
     )
 
 
@@ -12300,6 +12882,7 @@ _HOOK_COMMANDS = {
     "start": "start",
     "prompt": "hook prompt",
     "stop": "verify",
+    "subagent": "verify",
     "edit": "hook edit",
     "shell": "hook shell",
 }
@@ -12401,7 +12984,7 @@ def _with_hooks(
     if not text or not text.strip("\ufeff \t\r\n"):
         text = json.dumps(dict(settings.preset), indent=unit) + "\n"
     for kind in kinds:
-        seconds = agent.timeout if kind in ("stop", "shell") else min(30, agent.timeout)
+        seconds = agent.timeout if kind in ("stop", "subagent", "shell") else min(30, agent.timeout)
         command, matcher = _hook_command(name, kind), agent.matchers.get(kind, "")
         hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher)
         path = settings.keys if agent.entry is _kiro_entry else (*settings.keys, hook.event)
@@ -15862,8 +16445,9 @@ def _current_project() -> tuple[Tree, str]:
 def _scope_since_base(tree: Tree, now: Snapshot, base: str | None) -> Scope:
     if base is not None and not tree.top:
         raise UserError("--base needs a git repository")
-    old = at_commit(now.head if base is None else merge_base(tree.top, base))
-    return Scope(old, changed_files(tree, old, now))
+    if base is None:
+        return scope_between(tree, before_next_commit(tree, now.head), now)
+    return scope_between(tree, [at_commit(merge_base(tree.top, base))], now)
 
 
 def _staged_state(run: Run) -> tuple[Snapshot, Scope]:
@@ -15871,7 +16455,9 @@ def _staged_state(run: Run) -> tuple[Snapshot, Scope]:
     if not run.tree.top:
         raise UserError("--staged needs a git repository")
     files = run.tree.local(staged_versions(run.tree.top, run.now.head))
-    return run.now._replace(files=files), Scope(at_commit(run.now.head), sorted(files))
+    staged, states = run.now._replace(files=files), before_next_commit(run.tree, run.now.head)
+    changed = {path for state in states for path in differing_files(run.tree, state, staged)}
+    return staged, Scope(states[0], sorted(changed), states[1] if states[1:] else None)
 
 
 def _asked_state(run: Run, args: argparse.Namespace) -> tuple[Snapshot, Scope, list[str]]:
@@ -15887,12 +16473,13 @@ def _asked_state(run: Run, args: argparse.Namespace) -> tuple[Snapshot, Scope, l
         names = shortened(", ".join(sorted(differing)), 500)
         remark = f"Checked as staged, in a copy. These differ on disk: {names}"
         return staged, scope, [remark] if differing else []
-    old, changed = _scope_since_base(run.tree, run.now, args.base)
+    scope = _scope_since_base(run.tree, run.now, args.base)
+    changed = scope.changed
     if args.all or args.files:
         known, asked = {*all_versions(run.tree, run.now), *changed}, args.files or [run.tree.root]
         changed = sorted({path for name in asked for path in _named_files(run.tree, known, name)})
     snapshot, remarks = _tracked_only(run) if args.isolated else (run.now, [])
-    return snapshot, Scope(old, changed), remarks
+    return snapshot, scope._replace(changed=changed), remarks
 
 
 def _named_files(tree: Tree, known: Collection[str], name: str) -> list[str]:
