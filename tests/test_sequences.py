@@ -56,8 +56,9 @@ git remote add origin ../origin; git fetch -q; git branch -qu origin/main
 """
 ROLES = {
     "person": 'export GIT_AUTHOR_DATE="$EARLIER" GIT_COMMITTER_DATE="$EARLIER"',
-    "colleague": "export GIT_AUTHOR_NAME=Kim GIT_AUTHOR_EMAIL=kim@example.com "
-    "GIT_COMMITTER_NAME=Kim GIT_COMMITTER_EMAIL=kim@example.com",
+    # Commits count whole seconds, and none crosses to another machine and is built on within one.
+    "colleague": 'for as in AUTHOR COMMITTER; do export GIT_${as}_NAME=Kim '
+    'GIT_${as}_EMAIL=kim@example.com GIT_${as}_DATE="$(($(date +%s) - 1)) +0000"; done',
     "agent": 'EDITED="$TOP/edited"',
 }
 PRELUDE = "\n".join(
@@ -125,14 +126,15 @@ class Author:
         return "person", "project", script
 
     def colleague(self):
-        kind, target = self.pick("main", "main", "branch", "take"), "main"
+        has_request = self.remotes[-1] != "origin/main"
+        kind, target = self.pick("main", "main", "branch", *["take"] * 2 * has_request), "main"
         work = self.commit("colleague")
         if kind == "branch":
             target = self.name("theirs")
             self.remotes.append(f"origin/{target}")
         elif kind == "take":
             how = self.pick("--squash", "--no-ff")
-            work = f"git merge -q {how} {self.pick(*self.remotes)}; settle; save taken; {work}"
+            work = f"git merge -q {how} {self.remotes[-1]}; settle; save taken; {work}"
         begin = "git fetch -q; git switch -qd origin/main"
         return "colleague", "clone", f"{begin}; {work}; git push -q origin @:refs/heads/{target}"
 
@@ -211,6 +213,8 @@ class Game:
         self.sent, self.reminded = set(), set()
 
     def do(self, who, folder, script):
+        if "save taken" in script:
+            self.waiting.append("sleep 2")
         self.waiting.append(f"{who} {folder} {shlex.quote(script)}")
 
     def flush(self):
