@@ -42,7 +42,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, repeat, takewhile
 from operator import itemgetter
 from os.path import basename, dirname, exists, isdir, isfile, join
 
@@ -1100,8 +1100,15 @@ _ASSIGNMENT = (
     r"""(?:'([^'\n$]{6,200})'|"([^"\n$]{6,200})"|['"]?([^\s'"$-][^\s'"]+))"""
 )
 REDACTED = "[redacted]"
+_SHORTEST_SECRET, _SECRET_RUN = 6, 8
+_FEW_SECRETS = 400  # up to here, a search for each is faster than a look at every place
 # A colour or a cursor's move, a link or a title, and the short ones such as ESC ( B
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x0e\x0f]"
+
+
+def is_env_file(path: str) -> bool:
+    is_named = ".env" in path and re.fullmatch(r"\.env(?:\..*|rc)?|.*\.env", basename(path))
+    return bool(is_named) and not path.endswith(("example", "sample", "template", "dist"))
 
 
 def env_files(root: str, folder: str) -> list[str]:
@@ -1111,10 +1118,9 @@ def env_files(root: str, folder: str) -> list[str]:
         join(home, name)
         for home in (*folders, join(root, folder, "prisma"))
         for name in names_in(home)
-        if name == ".env" or name.startswith(".env.")
+        if (name == ".env" or name.startswith(".env.")) and is_env_file(name)
     )
-    samples = ("example", "sample", "template", "dist")
-    return [path for path in paths if isfile(path) and not path.endswith(samples)]
+    return list(filter(isfile, paths))
 
 
 def parse_env(text: str) -> dict[str, str]:
@@ -1158,29 +1164,63 @@ def _secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
             yield url[2]
 
 
-def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
-    """Remove secret-looking variables' values, well-known token shapes, private keys and passwords
-    in URLs.
-    """
-
-    # Only a value that the text may hold is worth the look at its name.
-    pairs = (
-        pair
-        for pair in (*known, *os.environ.items(), *assignments(text))
-        if _may_hold(text, pair[1])
-    )
-    for value in sorted(set(_secret_values(pairs)), key=len, reverse=True):
-        text = text.replace(value, REDACTED)
-    text = re.sub(_URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
-    return (
-        re.sub("|".join(TOKEN_SHAPES), REDACTED, text)
-        if re.search(r"[\w-]{16}|-----", text)
-        else text
-    )
-
-
 def _may_hold(text: str, value: str) -> bool:
-    return len(value) >= 6 and (len(text) > 1000 or value in text or "\n" in value or "@" in value)
+    """Only a value of which a text may hold a part is worth the look at its name."""
+    pieces = (value[at : at + 4] for at in range(0, len(value) - 3, 4))
+    return len(text) > 1000 or any(piece in text for piece in pieces)
+
+
+def _runs_of(secret: str) -> Iterator[str]:
+    """The parts of a secret that give some of it away. A path or a URL is mostly not secret."""
+    is_place = re.match(r"\w+://|[.~]*/[\w.-]+/[\w./ -]*$", secret)
+    for line in () if is_place else secret.splitlines():
+        body = re.sub(r"-----[A-Z ]+-----", "", line)
+        yield from (body[at : at + _SECRET_RUN] for at in range(len(body) - _SECRET_RUN + 1))
+
+
+def _without_texts(text: str, unwanted: Collection[str]) -> str:
+    """A text with one mark in place of each stretch that some texts cover."""
+    if len(unwanted) < _FEW_SECRETS:
+        hits = (
+            (hit.start(), one)
+            for one in unwanted
+            if one in text
+            for hit in re.finditer(f"(?={re.escape(one)})", text)
+        )
+    else:
+        # One pass over the text, however many there are.
+        sizes: dict[str, set[int]] = {}
+        for one in unwanted:
+            sizes.setdefault(one[:_SHORTEST_SECRET], set()).add(len(one))
+        places = (at for at in range(len(text)) if text[at : at + _SHORTEST_SECRET] in sizes)
+        tried = (
+            (at, text[at : at + n])
+            for at in places
+            for n in sizes[text[at : at + _SHORTEST_SECRET]]
+        )
+        hits = (hit for hit in tried if hit[1] in unwanted)
+    pieces, end = [], 0
+    for start, one in sorted(hits):
+        pieces += [text[end:start], REDACTED] if start >= end else []
+        end = max(end, start + len(one))
+    return "".join([*pieces, text[end:]])
+
+
+def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
+    """Remove the values of secret-looking variables, token shapes, keys and passwords in URLs.
+
+    Of a variable that the project or the shell sets, every run of eight characters goes, because a
+    tool may have cut the value short.
+    """
+    if len(text) < _SHORTEST_SECRET:
+        return text
+    pairs = [pair for pair in (*known, *os.environ.items()) if len(pair[1]) >= _SHORTEST_SECRET]
+    secrets = set(_secret_values(pair for pair in pairs if _may_hold(text, pair[1])))
+    runs = {run for value in secrets for run in _runs_of(value)}
+    text = _without_texts(text, {*secrets, *runs, *_secret_values(set(assignments(text)))})
+    text = re.sub(_URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
+    has_long_word = re.search(r"[\w-]{16}|-----", text)
+    return re.sub("|".join(TOKEN_SHAPES), REDACTED, text) if has_long_word else text
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -1301,7 +1341,7 @@ def common_folder(top: str) -> str:
     )
 
 
-def _linked_work_trees(top: str) -> list[str]:
+def linked_work_trees(top: str) -> list[str]:
     """The tops of the work trees that `git worktree add` has made."""
     home = join(common_folder(top), "worktrees")
     pointers = ((name, read_text(home, name, "gitdir").strip()) for name in names_in(home))
@@ -1498,9 +1538,8 @@ def _parse_raw_diff(output: bytes) -> dict[str, list[str]]:
 
 def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
     """The content of those objects that exist and are within the size limit."""
-    sizes = git(
-        top, "cat-file", "--batch-check", feed="".join(blob + "\n" for blob in blobs).encode()
-    )
+    feed = "".join(blob + "\n" for blob in blobs).encode()
+    sizes = _run_git(top, ["cat-file", "--batch-check"], {}, feed, check=False).out
     wanted = [
         (blob, int(size))
         for blob, size in re.findall(rb"(\w+) blob (\d+)", sizes)
@@ -1512,6 +1551,11 @@ def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
         found[blob.decode()] = output[at + 1 : at + 1 + size]
         at += size + 2
     return found
+
+
+def size_of_commit(top: str, commit: str) -> int:
+    listing = git(top, "ls-tree", "-r", "-l", "-z", commit, check=False)
+    return sum(map(int, re.findall(rb" (\d+)\t", listing)))
 
 
 def export_commit(top: str, commit: str, target: str) -> None:
@@ -1528,7 +1572,11 @@ def export_commit(top: str, commit: str, target: str) -> None:
             commit,
             env=env,
         )
-        git(top, "checkout-index", "-a", "-f", f"--prefix={target}/", env=env, check=False)
+        options = ["checkout-index", "-a", "-f", f"--prefix={target}/"]
+        if re.search(
+            rb"unable to read|could not fetch", _run_git(top, options, env, check=False).err
+        ):
+            raise Unavailable("this partial clone lacks some of its files")
         links = re.findall(
             rb"(?:^|\0)160000 (\w+) 0\t([^\0]+)", git(top, "ls-files", "-s", "-z", env=env)
         )
@@ -1625,6 +1673,8 @@ def staged_versions(top: str, head: str) -> dict[str, str]:
 
 CONFIG = ".doneguard.conf"
 STAMPED = "stamp"
+_MAX_BLOBS = 64 * MB  # of stored content for one work tree
+_ROOM_FOR_BLOBS = {False: 32 * MB, True: 8 * MB}  # in one snapshot: for text, and for binary files
 
 
 class Tree(Record):
@@ -1703,23 +1753,36 @@ def read_versions(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Each file's version, and the stamps that will spare us reading it again.
 
-    A young stamp proves nothing.
+    A young stamp proves nothing. Small files are read first, so that they are the ones kept.
     """
-    versions, stamps = {}, {}
-    settled = time.time() - 2
-    for path in paths:
-        info = lstat(join(tree.root, path))
+    versions, stamps, room = {}, {}, dict(_ROOM_FOR_BLOBS)
+    settled, infos = time.time() - 2, {path: lstat(join(tree.root, path)) for path in paths}
+    for path, info in sorted(infos.items(), key=lambda pair: pair[1].st_size if pair[1] else 0):
         seen, _, version = str(value_at(known, path)).partition(" ")
-        versions[path] = (
-            version if info and seen == stamp_of(info) else _store_file(tree, path, info, head)
-        )
+        is_known = info and seen == stamp_of(info)
+        versions[path] = version if is_known else _store_file(tree, path, info, head, room)
         if info and info.st_ctime < settled:
             stamps[path] = f"{stamp_of(info)} {versions[path]}"
+    if sum(_ROOM_FOR_BLOBS.values()) - sum(room.values()) > MB // 4:
+        _trim_blobs(tree.store)
     return versions, stamps
 
 
-def _store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -> str:
-    """Keep a file's content and return its version.
+def _trim_blobs(store: str) -> None:
+    """Keep a tree's stored content within its limit. The oldest large files go first."""
+    paths = (join(store, "blobs", name) for name in names_in(join(store, "blobs")))
+    infos = [(info, path) for path in paths if (info := lstat(path))]
+    excess = sum(info.st_size for info, _ in infos) - _MAX_BLOBS
+    for info, path in sorted(infos, key=lambda one: (one[0].st_size < MB // 8, one[0].st_mtime)):
+        if excess > 0:
+            remove_path(path)
+        excess -= info.st_size
+
+
+def _store_file(
+    tree: Tree, path: str, info: os.stat_result | None, head: str, room: dict[bool, int]
+) -> str:
+    """A file's version. Its content is kept if there is `room` for it, and never that of a .env.
 
     One that is huge, special or unreadable has only a stamp.
     """
@@ -1730,7 +1793,11 @@ def _store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -
     data = read_bytes(join(tree.root, path))
     if data is None:
         return f"{STAMPED}:{stamp_of(info)}"
-    return _store_blob(tree, EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, data, head)
+    mode, is_binary = EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, b"\0" in data[:8000]
+    if len(data) > room[is_binary] or is_env_file(path):
+        return _version_of(mode, _blob_name(tree, data, head))
+    room[is_binary] -= len(data)
+    return _store_blob(tree, mode, data, head)
 
 
 @cache
@@ -1739,12 +1806,32 @@ def _hashes_long(top: str) -> bool:
     return bool(top) and git_line(top, "rev-parse", "--show-object-format") == "sha256"
 
 
-def _store_blob(tree: Tree, mode: str, data: bytes, head: str) -> str:
+def _blob_name(tree: Tree, data: bytes, head: str) -> str:
     name = "sha256" if len(head) == 64 or (not head and _hashes_long(tree.top)) else "sha1"
-    blob = hashlib.new(name, b"blob %d\0" % len(data) + data).hexdigest()
+    return hashlib.new(name, b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def _store_blob(tree: Tree, mode: str, data: bytes, head: str) -> str:
+    blob = _blob_name(tree, data, head)
     if not exists(join(tree.store, "blobs", blob)):
         save_private(join(tree.store, "blobs", blob), data)
     return _version_of(mode, blob)
+
+
+def content_on_disk(tree: Tree, path: str, version: str) -> bytes | None:
+    """The content of a version that was never stored, if the project's file still has it."""
+    data, blob = read_bytes(join(tree.origin, path)), version.partition(":")[2]
+    return data if data is not None and _blob_name(tree, data, blob) == blob else None
+
+
+def lacks_objects(tree: Tree, versions: Iterable[str]) -> bool:
+    """Whether a partial clone has left out the content of some of these versions."""
+    feed = "".join(version.partition(":")[2] + "\n" for version in versions).encode()
+    if not (feed and tree.top and "promisor" in read_text(common_folder(tree.top), "config")):
+        return False
+    return git(tree.top, "cat-file", "--batch-check", feed=feed, check=False).count(
+        b" blob "
+    ) < feed.count(b"\n")
 
 
 def _committed_versions(tree: Tree, commit: str, paths: Iterable[str]) -> dict[str, str]:
@@ -2440,7 +2527,7 @@ def branches_left(tree: Tree, history: History, now: Snapshot, tops: Iterable[st
     if not names:
         return []
     branches = git_line(tree.top, "name-rev", "--name-only", "--refs=refs/heads/*", *names).split()
-    trees = _linked_work_trees(tree.top)
+    trees = linked_work_trees(tree.top)
     detached = (top for top in trees if read_text(_git_folder(top), "HEAD").strip() in names)
     return sorted({*(re.split("[~^]", name)[0] for name in branches), *detached} - {"undefined"})
 
@@ -2451,6 +2538,7 @@ FORMAT = 1
 DAY = 24 * 3600
 _KEEP_DAYS = 30
 _MAX_LOG = 4 * MB
+_MAX_STATE = 2048 * MB
 
 
 def state_homes() -> tuple[str, str]:
@@ -2580,6 +2668,22 @@ def prune_when_due() -> None:
         start_detached("_prune")
 
 
+def _trim_state() -> None:
+    """Keep the state folder within its limit. Tools' caches go first, and the oldest of them."""
+
+    def size_of(path: str) -> int:
+        files = [path, *(join(path, name) for name in walk_files(path, ()))]
+        return sum(info.st_size for info in map(lstat, files) if info)
+
+    stores = [state_path("trees", name) for name in names_in(state_path("trees"))]
+    caches = [path for store in stores for path in _older_than(join(store, "caches"), 0)]
+    excess = size_of(state_path()) - _MAX_STATE
+    for path in (*sorted(caches, key=changed_at), *sorted(stores, key=changed_at)):
+        if excess > 0:
+            excess -= size_of(path)
+            remove_path(path)
+
+
 def prune_state() -> None:
     """Drop what no recent session can need."""
     for path in _older_than(state_path("sessions"), _KEEP_DAYS):
@@ -2589,6 +2693,7 @@ def prune_state() -> None:
     in_use = {key for text in sessions for key in re.findall(r"(\w{32})@", text)}
     for name in names_in(state_path("trees")):
         _prune_store(state_path("trees", name), in_use)
+    _trim_state()
     log = read_bytes(log_path(), 64 * _MAX_LOG) or b""
     if len(log) > _MAX_LOG:
         save_private(log_path(), log[-_MAX_LOG // 2 :].partition(b"\n")[2])
@@ -3045,6 +3150,7 @@ class Site(Record):
     files: Sequence[str]  # the changed files that this check is about
     changed: Sequence[str]  # all changed files
     cache: str = ""  # a folder outside the project that the tool may keep
+    runs_code: bool = True  # the tool may run the project's code, and does not only read it
 
     @property
     def path(self) -> str:
@@ -3088,6 +3194,11 @@ class Language(Record):
     manifest_fault: Callable[[Site], str] | None = None
     env: Callable[[str], Mapping[str, str]] | None = None  # for its tools, by their folder
     copy_env: Callable[[Site], Mapping[str, str]] | None = None  # for any command in a copy
+    # The variables with which tests import this checkout. Raises Unavailable if there are none.
+    own_source: Callable[[Site], Mapping[str, str]] | None = None
+    loaded_unseen: str = (
+        ""  # globs for the files that a runner loads, although nothing imports them
+    )
     prepare: Callable[[Site], AbstractContextManager[dict[str, str]]] | None = None  # see Tool
 
 
@@ -3095,6 +3206,7 @@ _DATA_FOLDERS = (
     "test,tests,__tests__,testdata,fixtures,__fixtures__,__snapshots__,templates,resources"
 )
 ANYTHING = "*"
+GUESSED = "?"  # starts a name that may stand for a file, such as the last part of an alias
 _C_COMMENT = r"//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)"
 DOUBLE = r'"[^"\\\n]*(?:\\[\s\S][^"\\\n]*)*"'
 SINGLE = r"'[^'\\\n]*(?:\\[\s\S][^'\\\n]*)*'"
@@ -3110,6 +3222,11 @@ _REGEX_LITERAL = (
 HELPER = r"_?(?:assert|check|verify|expect|must|ensure|should|compare)[\w$]*"
 
 
+def _files_named_in(text: str, endings: str) -> Iterator[str]:
+    """A source file that is named in a string may be read or started, without any import."""
+    return (GUESSED + name for name in re.findall(rf"""([\w.-]+\.(?:{endings}))['"`]""", text))
+
+
 def _python_imports(path: str, text: str) -> Iterator[str]:
     """The names of the modules that a file may load. A name that starts with "." is a path."""
     statement = r"""(?mx)
@@ -3118,6 +3235,7 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
         import\s* ( \((?:[^)\#]|\#.*\n)*\) | (?:\\\r?\n|[^\n\#;])+ )  # import (cart, tax)
     """
     strings = re.findall(r"""['"]([A-Za-z_][\w.]*)(?::[\w.]+)?['"]""", text)  # "shop.cart:total"
+    yield from _files_named_in(text, "py")
     loads_by_name = re.search(r"import_module|importorskip|__import__|pytest_plugins|runpy", text)
     modules = [string for string in strings if "." in string or loads_by_name]
     for dots, module, members in re.findall(statement, text):
@@ -3141,7 +3259,7 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
 def _python_names(root: str, path: str) -> Iterator[str]:
     """The module's path, and its name from every folder that could be on sys.path."""
     parts = re.sub(r"(/?__init__)?\.pyi?$", "", path).split("/")
-    yield ".".join(["", *filter(None, parts)])
+    yield from (".".join(["", *filter(None, parts)]), GUESSED + basename(path))
     for start in range(len(parts)):
         if start == 0 or not exists(join(root, *parts[:start], "__init__.py")):
             yield ".".join(parts[start:])
@@ -3171,21 +3289,63 @@ def _fresh_bytecode(site: Site) -> Iterator[dict[str, str]]:
         drop()
 
 
+def _import_roots(root: str, path: str) -> list[str]:
+    """The folders from which a module in a package, or below `src`, may be imported."""
+    above = path_and_parents(dirname(path))
+    outside = [one for one in above if not exists(join(root, one, "__init__.py"))]
+    package_home = outside[:1] if dirname(path) not in outside else []
+    return [folder for folder in outside if basename(folder) == "src"] or package_home
+
+
 def _python_copy_env(site: Site) -> dict[str, str]:
-    """A copy's source comes first on Python's path, ahead of an editable install of the project."""
+    """A copy imports its own source, and installs only into an environment of its own."""
     origin, inherited = re.escape(site.tree.origin), os.environ.get("PYTHONPATH", "")
     venv = virtual_env(join(site.tree.origin, site.folder).rstrip("/"), site.command)
     pointers = _editable_installs(venv) + "\n" + inherited.replace(os.pathsep, "\n")
     folders = [path[1:] for path in re.findall(rf"(?m)^{origin}(/.*|)$", pointers)]
-    folders += [dirname(path) for path in re.findall(rf"'{origin}/([^'\n]*)'", pointers)]
-    for path in (path for path in site.changed if path.endswith(".py")):
-        above = path_and_parents(dirname(path))
-        outside = [one for one in above if not exists(join(site.tree.root, one, "__init__.py"))]
-        package_home = outside[:1] if dirname(path) not in outside else []
-        folders += [folder for folder in outside if basename(folder) == "src"] or package_home
+    folders += [dirname(path) for path in re.findall(rf"""['"]{origin}/([^'"\n]*)""", pointers)]
+    # An install that we can't see may lead to the project. A type checker follows no such hook.
+    for path in (path for path in site.changed if path.endswith(".py") and site.runs_code):
+        folders += _import_roots(site.tree.root, path)
     search = [*(join(site.root, folder) for folder in dict.fromkeys(folders)), inherited]
     env = {"PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONDONTWRITEBYTECODE": "1"}
-    return {**env, "VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else env
+    own = venv.replace(site.tree.origin, site.root, 1)
+    if own != venv and isdir(own) and not os.path.islink(own) and venv not in site.command:
+        path = os.environ.get("PATH", os.defpath).replace(venv + "/", own + "/")
+        return {**env, "VIRTUAL_ENV": own, "UV_PROJECT_ENVIRONMENT": own, "PATH": path}
+    if venv and re.search(
+        r"\b(?:uv (?:sync|pip)|(?:poetry|pdm|flit) install|develop)\b", site.command
+    ):
+        raise Unavailable("from a copy, its command would install into the real environment")
+    shared = {"VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else {}
+    return {**env, **shared, "PIP_DRY_RUN": "1"}
+
+
+def _python_own_source(site: Site) -> dict[str, str]:
+    """Put a project's source ahead of an editable install that leads to another checkout."""
+    venv = virtual_env(site.path, site.command)
+    pointers = re.findall(r"""(?m)(?:^|['"])(/[^'"\n]+)""", _editable_installs(venv))
+    others = [path for path in pointers if not is_under(os.path.realpath(path), site.tree.origin)]
+    found = []
+    for path in (path for path in site.changed if path.endswith(".py")):
+        for root in _import_roots(site.root, path) or [dirname(path)]:
+            top, homes = relative(path, root).split("/")[0], {*others, *map(dirname, others)}
+            found += [root] if any(exists(join(home, top)) for home in homes) else []
+            installed = (join(one, relative(path, root)) for one in _site_packages(venv))
+            is_hidden = basename(root) == "src" and any(map(isfile, installed))
+            if is_hidden and not re.search("(?i)pythonpath", _python_path_settings(site)):
+                raise Unavailable(
+                    f"its tests would import an installed copy of {top}, not this one"
+                )
+    search = [join(site.root, root) for root in dict.fromkeys(found)]
+    inherited = os.environ.get("PYTHONPATH", "")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*search, inherited]))} if found else {}
+
+
+def _python_path_settings(site: Site) -> str:
+    names = ("pyproject.toml", "pytest.ini", "tox.ini", "setup.cfg")
+    texts = (read_text(site.path, name) for name in names)
+    return " ".join([site.command, *texts, *filter(os.environ.get, ["PYTHONPATH"])])
 
 
 PYTHON = Language(
@@ -3211,6 +3371,7 @@ PYTHON = Language(
     imports=_python_imports,
     names=_python_names,
     copy_env=_python_copy_env,
+    own_source=_python_own_source,
     prepare=_fresh_bytecode,
 )
 
@@ -3228,20 +3389,22 @@ def _js_imports(path: str, text: str) -> Iterator[str]:
             yield "/" + _js_stem(os.path.normpath(join(dirname(path), name))).rstrip(".")
         else:
             yield "/".join(name.split("/")[: 2 if name[0] == "@" else 1])
-        if name[0] == "#":
-            yield "#"
+            yield GUESSED + ("#" if name[0] == "#" else basename(_js_stem(name)).lstrip("@$~"))
+    yield from _files_named_in(re.sub(loading, "", text), "[cm]?[jt]sx?")
+    computed = r"""\b(?:import|require)\(\s*(?:[^'"\s)]|['"][^'"\n]*['"]\s*\+)"""
     if re.search(
-        r"""\b(?:import|require)\(\s*[^'"\s)]|child_process|\bexeca\b|\btinyexec\b""", text
+        computed + r"|child_process|\bexeca\b|\btinyexec\b|meta\.glob|require\.context", text
     ):
         yield ANYTHING
 
 
 def _js_names(root: str, path: str) -> Iterator[str]:
-    """A file answers to its path, and may be behind its package's name or any `#` import."""
+    """A file answers to its path, and may be behind its package's name or an alias."""
     yield "/" + _js_stem(path)
     if not is_among(JS.tests, path):
         package = nearest_with(root, dirname(path), "package.json") or ""
-        yield from ("#", str(package_json(root, package).get("name")))
+        yield str(package_json(root, package).get("name"))
+        yield from (GUESSED + one for one in ("#", basename(path), basename(_js_stem(path))))
 
 
 def _js_manifest_fault(site: Site) -> str:
@@ -3253,6 +3416,18 @@ def _js_manifest_fault(site: Site) -> str:
             except ValueError as error:
                 return f"{path} is not valid JSON: {error}"
     return ""
+
+
+def _js_own_source(site: Site) -> dict[str, str]:
+    """A work tree may find the main checkout's node_modules, and so its workspace's packages."""
+    homes = {nearest_with(site.root, dirname(path), "package.json") for path in site.changed}
+    for home in filter(None, homes):
+        name = str(package_json(site.root, home).get("name"))
+        links = (join(above, "node_modules", name) for above in path_and_parents(site.path))
+        found = os.path.realpath(next(filter(exists, links), site.root))
+        if found.endswith("/" + home) and not is_under(found, site.root) and home != site.folder:
+            raise Unavailable(f"its tests would import {name} from {found}. Install here first")
+    return {}
 
 
 _JS_FUNCTION = (
@@ -3291,6 +3466,8 @@ JS = Language(
     dependents=_dependent_packages,
     manifest_fault=_js_manifest_fault,
     env=_js_script_env,
+    own_source=_js_own_source,
+    loaded_unseen="__mocks__",
 )
 
 
@@ -3540,6 +3717,7 @@ class Problem(Record):
     text: str  # as the tool printed it
     kind: str = ERROR
     title: str = ""  # the words that name a test, where they are more than the first line
+    name: str = ""  # what tells a test from the others of its file, whatever it failed with
 
     @property
     def is_test(self) -> bool:
@@ -3586,16 +3764,24 @@ def with_short_lines(output: str, root: str) -> str:
     return "\n".join(short(line) if len(line) > 2100 else line for line in output.split("\n"))
 
 
+def _is_about_now(digits: str) -> bool:
+    return abs(int(digits[:10]) - time.time()) < DAY
+
+
 def stable_message(text: str, root: str) -> str:
     """A message without what differs between two runs of the same fault, such as line numbers."""
     rest = digest(text[4000:].replace(root, "")) if text[4000:] else ""
     text = text[:4000].replace(root, "") + rest
     for pattern in _UNSTABLE:
         text = re.sub(pattern, "#", text, flags=re.M)
+    # The present time, as a number or with today's date.
+    text = re.sub(r"\b\d{10,19}(?:\.\d+)?\b", lambda n: "#" if _is_about_now(n[0]) else n[0], text)
+    text = re.sub(time.strftime("%Y-%m-%d") + r"[T ]\d\d:\d\d(?::\d\d)?", "#", text)
     text = " ".join(text.split())
     if " | " in text:
         text = re.sub(_UNION, lambda union: " | ".join(sorted(union[0].split(" | "))), text)
-    return text
+    # {'a', 'b'}: a set has no order
+    return re.sub(r"(?<=\{)[^{}:]+(?=\})", lambda one: ", ".join(sorted(one[0].split(", "))), text)
 
 
 def _path_locator(root: str, folder: str) -> Callable[[str], str | None]:
@@ -3612,27 +3798,60 @@ def _path_locator(root: str, folder: str) -> Callable[[str], str | None]:
     return locate
 
 
+def identity_of(path: str, message: str, renamed: Mapping[str, str]) -> tuple[str, str]:
+    return renamed.get(path, path), message.replace(basename(path), "") if path else message
+
+
 def split_by_age(
     problems: Iterable[Problem], before: Iterable[Sequence[str]], renamed: Mapping[str, str]
 ) -> tuple[list[Problem], list[Problem]]:
     """The new problems and the old. They are counted, so a second identical one is new."""
-    known: Counter[tuple[str, str]] = Counter()
-    for path, message in before:
-        known[
-            renamed.get(path, path), message.replace(basename(path), "") if path else message
-        ] += 1
+    known = Counter(identity_of(path, message, renamed) for path, message, *_ in before)
     new: list[Problem] = []
     old: list[Problem] = []
     for problem in problems:
-        key = (
-            problem.path,
-            problem.message.replace(basename(problem.path), "")
-            if problem.path
-            else problem.message,
-        )
+        key = identity_of(problem.path, problem.message, {})
         known[key] -= 1
         (old if known[key] >= 0 else new).append(problem)
     return new, old
+
+
+def likeness_of(problem: Problem, root: str, lines_in: Callable[[str], Sequence[str]]) -> str:
+    """What a problem keeps when its message changes for another reason than the fault.
+
+    For a test, that is all but its name. For a diagnostic, it is the rule and the line of code,
+    without the counts and the types that the message quotes.
+    """
+    if problem.is_test:
+        said = problem.message.replace(problem.name, "").replace(problem.path, "")
+        own = {word for word in re.findall(r"\w+", problem.name) if "test" in word.lower()}
+        return digest([word for word in re.findall(r"\w+|\S", said) if word not in own])
+    code = "".join(lines_in(problem.path)[problem.line - 1 : problem.line]).strip()
+    if not code:
+        return ""
+    said = re.sub(
+        rf"\S*{re.escape(basename(problem.path))}|\b\d+\b", "", problem.heading.replace(root, "")
+    )
+    quoted = r"""'[^']*'|"[^"]*"|`[^`]*`"""
+    said = re.sub(quoted, lambda one: one[0] if one[0][1:-1] in code else "§", said)
+    return digest(code, re.sub("§: .*", "§", said).split())
+
+
+def differs_as_runs_do(message: str, first: str, second: str) -> bool:
+    """Whether a message differs from two runs of one fault only where those differ themselves."""
+    from difflib import SequenceMatcher
+
+    own, one, other = (re.findall(r"[\w.:-]+|\S", text) for text in (message, first, second))
+    if sorted(one) == sorted(other):
+        return one != other and sorted(own) == sorted(one)
+
+    def varying(words: Sequence[str]) -> set[int]:
+        steps = SequenceMatcher(None, one, words, autojunk=False).get_opcodes()
+        return {
+            at for kind, a, b, _, _ in steps if kind != "equal" for at in range(a, max(b, a + 1))
+        }
+
+    return varying(own) <= varying(other)
 
 
 # --- What a row says of a tool ---
@@ -3760,6 +3979,13 @@ class Tool(Record):
     selects: tuple[str, str] | None = None  # the words that make it pick related tests, or run all
     subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
     everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
+    picks: Callable[[Call, Sequence[Problem]], Call] | None = None  # a call for only these tests
+    leaves_out: str = ""  # the option that keeps it out of the folder {}
+
+    # Which files a type checker has seen.
+    listing: str = ""  # a pattern for the lines of its output that name them
+    includes: Callable[[Site, str], bool] | None = None  # by its settings, where it lists none
+    reports_imported: bool = False  # it also checks what the included files import
 
     # How its output is read. These are patterns, matched line by line.
     errors: tuple[str, ...] = ()  # a diagnostic, with `message` and maybe `path`, `line`, `level`
@@ -3776,6 +4002,10 @@ class Tool(Record):
     no_tests_code: int | None = None  # an exit code that says so by itself
     exits_with_count: bool = False  # its exit code is the number of failures
     is_noisy: bool = False  # only its failures are worth showing, and not its whole output
+
+    @property
+    def only_reads(self) -> bool:
+        return bool(self.kinds) and set(self.kinds) <= {TYPES, LINT, FORMAT_CHECK}
 
     @property
     def takes_files(self) -> bool:
@@ -3921,12 +4151,13 @@ def _tsc_calls(call: Call, site: Site) -> list[Call]:
     solution = jsonc_object(read_text(project))
     has_files = solution.get("include") or solution.get("files", "include" not in solution)
     if projects and (has_files or any(map(_tsconfig_references, projects))):
-        flags = ("-b", os.path.relpath(project, site.path), "--force")
+        flags = ("-b", os.path.relpath(project, site.path), "--force", "--listFiles")
         return [Call(re.sub(r" --noEmit( true)?", "", command), flags=flags, builds=True)]
     calls, home = [], "" if site.is_copy or "ncremental" in command else _tsc_cache(site)
     for config in (os.path.relpath(path, site.path) for path in projects or [project]):
         cached = ("--incremental", "--tsBuildInfoFile", join(home, digest(config))) if home else ()
-        calls.append(Call(command, flags=("-p", config, *cached) if projects or named else cached))
+        chosen = ("-p", config) if projects or named else ()
+        calls.append(Call(command, flags=(*chosen, *cached, "--listFiles")))
     return calls
 
 
@@ -3977,6 +4208,7 @@ _TSC = Tool(
     r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
     adopt=_adopt_tsc,
     calls=_tsc_calls,
+    listing=r"^(/.*\.(?:[cm]?[jt]sx?|json|vue))(?:\r?\n|\Z)",
     errors=(
         # src/a.ts(1,14): error TS2322: Type 'string' is not assignable
         rf"^(?P<path>\S.{{0,500}}?)\((?P<line>\d+),\d+\): (?P<message>error TS\d+: .*){_MORE}",
@@ -4246,7 +4478,12 @@ def _js_setup_files(site: Site) -> str:
     names, text = _js_runner_settings(site)
     # setupFiles: ["./setup.js"]
     setting = r"(?:setupFiles\w*|global(?:Setup|Teardown)|testEnvironment)\W+?(\[[^]]*|.*)"
-    return " ".join([*re.findall(setting, text), *(f"/{name}" for name in names)])
+    # An alias or a plugin may be a single file.
+    paths = value_at(
+        jsonc_object(read_text(site.path, "tsconfig.json")), "compilerOptions", "paths"
+    )
+    files = re.findall(r"""[/'"][\w.-]+\.[cm]?[jt]sx?['"]""", text + json.dumps(paths))
+    return " ".join([*re.findall(setting, text), *files, *(f"/{name}" for name in names)])
 
 
 def _has_own_test_names(site: Site, sources: Collection[str]) -> bool:
@@ -4297,6 +4534,7 @@ _VITEST = Tool(
     loads=_js_setup_files,
     defies_selection=_has_own_test_names,
     selects=(" related", " run"),
+    leaves_out="--exclude={}/**",
     subset_flags=("--coverage.enabled=false",),
     everything=(),
     failures=(
@@ -4498,7 +4736,9 @@ def _read_bun_test(output: str, root: str, folder: str) -> Iterator[Problem]:
             text = f"(fail) {mark['name']}\n{body}"
             place = re.search(rf"{re.escape(basename(path))}:(\d+):", body)
             message = stable_message(re.sub(_TEST_NOISE, "", text), root)
-            yield Problem(path, int(place[1]) if place else 0, message, text, TEST)
+            yield Problem(
+                path, int(place[1]) if place else 0, message, text, TEST, "", mark["name"]
+            )
     for crash in re.finditer(r"(?ms)^# Unhandled error between tests\n-+\n(.*?)^-{20,}", tests):
         message = stable_message(re.sub(_TEST_NOISE, "", crash[1]), root)
         yield Problem("", 0, message, crash[0], CRASH)
@@ -4844,6 +5084,31 @@ def _fresh_mypy_cache(site: Site) -> Iterator[dict[str, str]]:
     save_private(site.cache + ".json", {"began": began, "ended": time.time()})
 
 
+def _is_among_targets(section: str, keys: str, site: Site, path: str) -> bool:
+    """Whether a Python file is among those that a type checker is given, or told of in settings."""
+    names = ("mypy.ini", ".mypy.ini", "pyproject.toml", "setup.cfg")
+    texts = "\n".join(read_text(site.path, name) for name in names)
+    settings = "".join(re.findall(rf"(?ms)^\[(?:tool\.)?{section}\].*?(?=^\[\w|\Z)", texts))
+    own = jsonc_object(read_text(site.path, f"{section}config.json"))
+    arguments = site.command.rpartition(section)[2]
+    given = [word for word in map(unquoted, shell_words(arguments)) if word[:1] != "-"]
+    listed = [word for key in keys.split() for word in _setting_words(settings, key)]
+    for words in (given, as_list(own.get("include")), listed):
+        places = [one for word in map(str, words) for one in _places_of(site.path, word)]
+        if places:
+            name = relative(path, site.folder)
+            return any(place == "." or is_among(f"/{place},/{place}/**", name) for place in places)
+    return True
+
+
+def _places_of(folder: str, word: str) -> list[str]:
+    """The sources that a path, a glob or a module's name stands for."""
+    module = word.replace(".", "/")
+    paths = (word, module, f"{module}.py", f"src/{module}", f"src/{module}.py")
+    found = (one for one in paths if isdir(join(folder, one)) or one.endswith(PYTHON.endings))
+    return [os.path.normpath(one) for one in found if "*" in one or exists(join(folder, one))]
+
+
 _MYPY_CONFIG_ERROR = r"\[mypy|Invalid|Expected|File contains|No \[mypy"
 _MYPY = Tool(
     ("mypy",),
@@ -4856,6 +5121,8 @@ _MYPY = Tool(
     drops=r"--(?:pretty|install-types|non-interactive)|--(?:cache-dir|junit-xml|\w+-report)[ =]\S+",
     flags=("--no-pretty",),
     lane="mypy",
+    includes=partial(_is_among_targets, "mypy", "files packages modules"),
+    reports_imported=True,
     prepare=_fresh_mypy_cache,
     errors=(rf"^{_PLACE}: (?P<message>(?:error|{_MYPY_CONFIG_ERROR}).*)",),  # those with no line
     stopped_early="errors prevented further checking",
@@ -4901,6 +5168,7 @@ _PYRIGHT = Tool(
     reads=_PYTHON_SOURCES,
     drops="--outputjson",
     adopt=_adopt_pyright,
+    includes=partial(_is_among_targets, "pyright", "include"),
     # `  /shop/a.py:1:10 - error: Type "str" is not assignable`
     errors=(rf"^  {_PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){_MORE}",),
     missing=_python_lacks("pyright"),
@@ -4987,7 +5255,13 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
         place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
         message = stable_message("\n".join([line, *re.findall(r"(?m)^E .*", body)]), root)
         number = int(place[1]) if place else 0
-        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST)
+        name = "".join(re.findall(r"^::[^\[ ]*(?:\[.*?\](?= - |$))?", rest))
+        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST, "", name)
+
+
+def _pick_pytest_tests(call: Call, failed: Sequence[Problem]) -> Call:
+    names = tuple(problem.path + problem.name for problem in failed)
+    return call._replace(files=names) if call.files and all(one.path for one in failed) else call
 
 
 def _python_browser_tests(project: Folder) -> list[str]:
@@ -5070,6 +5344,8 @@ _PYTEST = Tool(
     loads=_pytest_plugins,
     defies_selection=_pytest_defies_selection,
     reads_prose=_pytest_reads_prose,
+    picks=_pick_pytest_tests,
+    leaves_out="--ignore={}",
     everything=(),
     read_failures=_read_pytest,
     stopped_early=r"^!+ (?:stopping after|Interrupted|xdist)",
@@ -5186,6 +5462,11 @@ _GO_BUILD = Tool(
 )
 
 
+def _pick_go_tests(call: Call, failed: Sequence[Problem]) -> Call:
+    names = {name for problem in failed for name in re.findall(r"FAIL: (\w+)", problem.title)}
+    return call._replace(flags=("-count=1", f"-run=^({'|'.join(sorted(names))})$"))
+
+
 def _adopt_go_test(usage: Usage) -> Iterator[Draft]:
     narrowed = ("{test_dirs}" if word == "./..." else word for word in usage.args)
     yield Draft("*", "tests", usage.command(usage.args if usage.whole else narrowed))
@@ -5200,6 +5481,7 @@ _GO_TEST = Tool(
     drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
     adopt=_adopt_go_test,
     collects=_go_test_files,
+    picks=_pick_go_tests,
     everything=("./...",),
     failures=(
         _Failure(r" *--- FAIL: .*", end=r" *--- |FAIL|ok |goroutine |=== "),
@@ -5775,7 +6057,8 @@ def _failures_like(
         message = stable_message(re.sub(_TEST_NOISE, "", said), root)
         path, line = locate(place.get("path", "")) or "", int(place.get("line") or 0)
         title = " ".join(match[0].split())
-        yield match.start(), Problem(path, line, message, text, shape.kind, title)
+        name = stable_message(title, root)
+        yield match.start(), Problem(path, line, message, text, shape.kind, title, name)
 
 
 def read_failures(tool: Tool, output: str, root: str, folder: str) -> list[Problem]:
@@ -7024,7 +7307,7 @@ class Job(Record):
     scope: Scope
     whole: bool = False
     databases: tuple[Line, ...] = ()  # the database lines above it
-    prerequisites: tuple[Line, ...] = ()  # the lines above it that generate what it needs
+    prerequisites: tuple[Line, ...] = ()  # the lines above it that may generate what it needs
 
     @property
     def label(self) -> str:
@@ -7071,6 +7354,8 @@ class Outcome(Record):
     none_passed: bool = False  # its tests ran, and not one passed
     uncompared: bool = False  # it fails on the old state too, in a way that we can't read
     mend: str = ""  # the command that mends what it found
+    has_caveat: bool = False  # it passed, but the person must read its reason
+    unchecked: Sequence[str] = ()  # changed files that its type checker does not include
 
 
 class Run(Record):
@@ -7090,6 +7375,16 @@ def with_status(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [outcome for outcome in outcomes if outcome.status == status]
 
 
+def config_job(scope: Scope) -> Job:
+    """Stands for the config itself, where something must be said about it."""
+    return Job(Line(("*",), "", MODES["command"], "", "config", 0), "", (CONFIG,), scope)
+
+
+def without_checks(lines: Sequence[Line], scope: Scope) -> list[Outcome]:
+    reason = f"{CONFIG} has no checks, so the changes were not checked"
+    return [Outcome(config_job(scope), SKIPPED, reason)] if scope.changed and not lines else []
+
+
 def verdict_of(outcomes: Sequence[Outcome]) -> str:
     return (
         "fail"
@@ -7107,9 +7402,10 @@ def problem_keys(job: Job, problems: Iterable[Problem]) -> set[str]:
 def site_of(run: Run, job: Job, root: str = "") -> Site:
     """A job as its tool's row sees it, in the run's own tree unless another root is given."""
     place = root or run.tree.root
-    return Site(
+    site = Site(
         run.tree, run.now, place, job.folder, job.line.command, job.files, job.scope.changed
     )
+    return site._replace(runs_code=not job.line.tool.only_reads)
 
 
 # === Shortcuts ===
@@ -7138,7 +7434,7 @@ _SETTINGS_FILES = ",".join(
 )
 
 
-def _is_settings(path: str) -> bool:
+def is_settings(path: str) -> bool:
     return is_among(_SETTINGS_FILES, path)
 
 
@@ -7648,7 +7944,7 @@ def _read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[_Edit |
 
 def _is_scanned(path: str) -> bool:
     source = source_of(path)
-    return bool(source.language or _is_settings(source.path)) and not is_among(_GENERATED, path)
+    return bool(source.language or is_settings(source.path)) and not is_among(_GENERATED, path)
 
 
 def _severity_of(blocks: object) -> str:
@@ -7879,7 +8175,7 @@ _LINE_RULES = (
 
 def _rule_applies(rule: _Rule, source: Source) -> bool:
     if rule.files == "settings":
-        return _is_settings(source.path)
+        return is_settings(source.path)
     if source.language not in rule.languages.split():
         return False
     if rule.files == "tests":
@@ -8767,7 +9063,7 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
     facts = [
         (edit, _settings_facts(edit.old), _settings_facts(edit.new))
         for edit in change.edits
-        if _is_settings(edit.new.path)
+        if is_settings(edit.new.path)
     ]
     gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
     for edit, old, new in (entry for entry in facts if entry[0].old.text):
@@ -8855,7 +9151,7 @@ def _misdirected_runners(change: _Change) -> Iterator[Finding]:
     """A runner that is newly told to look for tests only where there are none."""
     # test: { include: ["gone/*"] }, or testMatch: ["gone/*"]
     listing = r"(?:\btest: *\{[^{}]*?\binclude|\btestMatch)['\"]?: *\[([^]()]*)\]"
-    for edit in (edit for edit in change.edits if _is_settings(edit.new.path)):
+    for edit in (edit for edit in change.edits if is_settings(edit.new.path)):
         hits = list(re.finditer(listing, edit.new.text))
         if all(hit[1] in edit.old.text for hit in hits):
             continue
@@ -8968,10 +9264,11 @@ def _find_shortcuts(
 
 def _both_versions(run: Run, old: Snapshot, paths: Collection[str]) -> _Versions:
     versions = versions_at(run.tree, old, paths)
-    before, places = (
-        contents_of(run.tree, versions),
-        {path: join(run.tree.root, path) for path in paths},
-    )
+    before = contents_of(run.tree, versions)
+    unseen = (one for path, one in versions.items() if one[:1].isdigit() and path not in before)
+    if lacks_objects(run.tree, unseen):
+        raise Unavailable("it can't see the old files, which this partial clone has left out")
+    places = {path: join(run.tree.root, path) for path in paths}
     return {
         path: (
             before.get(path) if versions[path] else b"",
@@ -9075,6 +9372,9 @@ def as_requested(outcome: Outcome, is_allowed: Callable[[Finding], bool]) -> Out
 # --- Related tests ---
 
 
+_IMPORTS_FORMAT = 2  # raised when imports are read differently
+
+
 def _importers_by_name(
     tree: Tree, language: Language, versions: Mapping[str, str]
 ) -> dict[str, list[str]]:
@@ -9083,7 +9383,7 @@ def _importers_by_name(
     What a file imports is kept by its content.
     """
     assert language.imports
-    memo_path = join(tree.store, "caches", f"imports{language.endings[0]}-{__version__}.json")
+    memo_path = join(tree.store, "caches", f"imports{language.endings[0]}-{_IMPORTS_FORMAT}.json")
     memo, fresh = read_json(memo_path), {}
     users: dict[str, list[str]] = {}
     for path, version in versions.items():
@@ -9100,14 +9400,20 @@ def _importers_by_name(
 
 
 def _dependent_files(
-    tree: Tree, language: Language, versions: Mapping[str, str], changed: Iterable[str]
+    tree: Tree,
+    language: Language,
+    versions: Mapping[str, str],
+    changed: Iterable[str],
+    guesses: bool = True,
 ) -> set[str]:
     """The changed files and all that may import them, however indirectly."""
-    users, names = _importers_by_name(tree, language, versions), language.names
+    code = {path: version for path, version in versions.items() if path.endswith(language.endings)}
+    users, names = _importers_by_name(tree, language, code), language.names
     assert names
-    start = {*changed, *users.pop(ANYTHING, ())}
+    if not guesses:
+        users = {name: one for name, one in users.items() if name[:1] not in (GUESSED, ANYTHING)}
     return reachable(
-        start,
+        {*changed, *users.pop(ANYTHING, ())},
         lambda path: [user for name in names(tree.root, path) for user in users.pop(name, ())],
     )
 
@@ -9115,23 +9421,47 @@ def _dependent_files(
 def _may_be_data(
     tree: Tree, language: Language, sources: Collection[str], others: Collection[str]
 ) -> bool:
-    """Whether tests may read any of these files, none of which is source in their language."""
+    """Whether tests may read any of these files, none of which is source in their language.
+
+    A name may be computed, so it is enough that some source names a file's folder or its ending.
+    """
     if not all(is_inert(language, path) for path in others):
         return True
-    names = {basename(path) + quote for path in others for quote in "'\"`"}
-    names |= {
-        f"*{os.path.splitext(path)[1]}{quote}"
-        for path in others
-        for quote in "'\""
-        if "." in path[1:]
-    }
+    names = {basename(path) for path in others}
+    endings = {ending for path in others if (ending := os.path.splitext(path)[1])}
+    folders = {basename(dirname(path)) for path in others} - {""}
+    if not names or len(names) > 1000:
+        return bool(names)
+    either = [("|".join(map(re.escape, one)) or "(?!)") for one in (names, endings, folders)]
+    # "greet.md"; f"{name}.md" or "*.md"; "prompts/" or "../prompts"
+    reads = r"""(?:{0})['"`]|(?:[*}}'"`]|%s)(?:{1})['"`]"""
+    reads += r"""|['"`][\w./{{}}$-]*(?<![\w-])(?:{2})[/'"`]"""
+    is_read = re.compile(reads.format(*either)).search
     readers = (
-        path
-        for path in sources
-        if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", path)
+        one for one in sources if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", one)
     )
-    texts = (read_text(tree.root, path) for path in readers) if names else ()
-    return len(names) > 1000 or any(name in text for text in texts for name in names)
+    texts = (read_text(tree.root, path) for path in readers)
+    return any(
+        is_read(text) for text in texts if any(one in text for one in (*names, *endings, *folders))
+    )
+
+
+def _is_linked_to(tree: Tree, versions: Mapping[str, str], paths: Collection[str]) -> bool:
+    """Whether a link gives one of these files another name, under which it may be imported."""
+    links = (path for path, version in versions.items() if version.startswith(LINK))
+    targets = (relative(os.path.realpath(join(tree.root, link)), tree.root) for link in links)
+    return any(is_under(path, target) for target in targets for path in paths)
+
+
+def _is_named_in_data(tree: Tree, own: Iterable[str], paths: Collection[str]) -> bool:
+    """Whether settings or data name one of some source files, as they do a plugin."""
+    stems = "|".join(re.escape(stem) for stem in set(map(stem_of, paths)) - {"__init__", "index"})
+    settings = (
+        one for one in own if is_among("*.{json,yml,yaml,toml,ini,cfg},!*lock*,!.*/**", one)
+    )
+    texts = (as_text(read_bytes(join(tree.root, path), MB)) for path in islice(settings, 500))
+    named = re.compile(rf"(?<![\w-])(?:{stems})(?![\w-]|['\"]? *[=:] )")
+    return bool(stems) and any(map(named.search, texts))
 
 
 class _Selection(Record):
@@ -9161,9 +9491,13 @@ def _select_tests(site: Site, job: Job) -> _Selection:
     traceable = all(path in versions and "testdata/" not in path for path in changed)
     if whole or not traceable or not (tests or job.line.selects_tests):
         return _Selection(tests, True)
-    code = {path: version for path, version in versions.items() if path.endswith(language.endings)}
-    reached = _dependent_files(site.tree, language, code, changed)
+    reached = _dependent_files(site.tree, language, versions, changed)
     related = [path for path in tests if path in reached]
+    is_mocked = any(is_among(language.loaded_unseen, path) for path in reached)
+    if is_mocked or _is_linked_to(site.tree, versions, reached):
+        return _Selection(tests, True)
+    if not related and _is_named_in_data(site.tree, own, reached):
+        return _Selection(tests, True)
     # Runners read `[` in a name as a pattern or a parameter.
     if any("[" in path for path in related) or _runner_loads(site, tool, reached - set(tests)):
         return _Selection(tests, True)
@@ -9216,6 +9550,9 @@ def _select_by_name(site: Site, job: Job, paths: Iterable[str]) -> _Selection:
 # --- Planning ---
 
 
+_LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
+
+
 def _affects_all(line: Line, path: str) -> bool:
     """Whether this is a config or manifest of the line's tool, which counts without a glob."""
     language, manifests = line.tool.language, ""
@@ -9258,7 +9595,7 @@ def _jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
 
 def _wholly_affected(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> Iterator[str]:
     """The line's folders in which any result may have changed, through a config or a package."""
-    if not line.mode.follows_tool or line.tool is UNKNOWN_TOOL:
+    if not line.mode.follows_tool:
         return
     configs = {dirname(path) for path in scope.changed if _affects_all(line, path)}
     users = _users_of_changes(tree, now, line, scope)
@@ -9271,14 +9608,65 @@ def _wholly_affected(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> Ite
             yield folder
 
 
+def _named_dependents(
+    language: Language, tree: Tree, now: Snapshot, changed: Iterable[str]
+) -> set[str]:
+    """The packages whose manifests name one with a changed file, by its folder or by its name."""
+    texts: dict[str, str] = {}
+    for path in (path for path in all_versions(tree, now) if is_among(language.manifests, path)):
+        if not is_among(_LOCK_FILES, path) or path.endswith(".txt"):
+            texts[dirname(path)] = texts.get(dirname(path), "") + read_text(tree.root, path)
+
+    def users_of(home: str) -> list[str]:
+        own = re.sub(r"(?s)<parent>.*?</parent>", "", texts[home])
+        declared = re.findall(r"""(?:\bname *= *['"]?|<artifactId>)([\w.-]+)""", own)[:1]
+        name = re.compile(
+            rf"(?<![\w-])(?:{'|'.join(map(re.escape, [basename(home), *declared]))})(?![\w-])"
+        )
+        return [
+            other for other, text in texts.items() if home and other != home and name.search(text)
+        ]
+
+    homes = (next((one for one in path_and_parents(p) if one in texts), None) for p in changed)
+    owners = {home for home in homes if home is not None}
+    return reachable([user for owner in owners for user in users_of(owner)], users_of)
+
+
+def _importing_folders(
+    tree: Tree, now: Snapshot, line: Line, language: Language, changed: Sequence[str]
+) -> Iterator[str]:
+    """The line's folders with a file that imports a changed one from outside."""
+    code = [path for path in changed if path.endswith(language.endings)]
+    folders = [
+        one for one in folders_of(tree, now, line) if not all(is_under(p, one) for p in code)
+    ]
+    if folders and language.imports:
+        reached = _dependent_files(tree, language, all_versions(tree, now), code, guesses=False)
+        importers = reached - set(code)
+        for folder in folders:
+            if any(is_under(path, folder) for path in importers):
+                yield folder
+
+
 def _users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set[str]:
-    """The packages that depend on one with changed source."""
-    language = line.tool.language
-    if not language or not language.dependents or not line.folder or line.reads_single_files:
+    """The line's folders that depend on changed source in another folder."""
+    if not line.folder or line.reads_single_files or FORMAT_CHECK in line.tool.kinds:
         return set()
-    changed = (path for path in scope.changed if matches(line.globs, path))
-    sources = (path for path in changed if not is_inert(language, path))
-    return language.dependents(tree, now, (p for p in sources if not is_among(language.tests, p)))
+    changed = [path for path in scope.changed if matches(line.globs, path)]
+    in_use = [line.tool.language] if line.tool.language else map(language_of, changed)
+    found: set[str] = set()
+    for language in {one.name: one for one in in_use if one}.values():
+        sources = [
+            p for p in changed if not is_inert(language, p) and not is_among(language.tests, p)
+        ]
+        if line.folder[0] != "@":
+            sources = [path for path in sources if not is_under(path, line.folder)]
+        if sources:
+            found |= (language.dependents or partial(_named_dependents, language))(
+                tree, now, sources
+            )
+            found.update(_importing_folders(tree, now, line, language, sources))
+    return found
 
 
 def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list[Job]:
@@ -9306,7 +9694,7 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
         jobs += [job._replace(databases=databases, prerequisites=prerequisites) for job in found]
         if line.is_database:
             databases += (line,)
-        elif line.mode.generates and line.compare:
+        elif line.mode.generates and not line.slow:
             prerequisites += (line,)
     while jobs and jobs[-1].line.is_database:
         jobs.pop()
@@ -9400,10 +9788,19 @@ def _shell_script(line: Line, call: Call, folder: str) -> str:
 
 # --- Copies ---
 
-_DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn")
-_LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
-_MAX_IGNORED_FILES = 2000
+_DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn", "deps", "Pods")
 _MODULE_CACHES = {".vite", ".vite-temp", ".cache", ".tmp"}  # what tools keep in node_modules
+# Ignored files that checks and editors write, and that no check reads.
+_IGNORED_OUTPUTS = (
+    "*.log,*.py[co],*.tsbuildinfo,.coverage,.coverage.*,coverage,coverage.*,htmlcov,.nyc_output"
+    ",junit*.xml,test-results,playwright-report,.eslintcache,.hypothesis,.testmondata*,.tox,.nox"
+    ",.DS_Store,*.swp,.idea,.vscode,.claude,.doneguard.*"
+)
+# Ignored folders that a tool makes again when they are absent. A copy gets one only if it is small.
+_IGNORED_CACHES = ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj"
+_MAX_COPY = 1024 * MB  # all that one copy holds
+_MAX_IGNORED, _MAX_IGNORED_FILES = 256 * MB, 20_000  # of that, its ignored files
+_MAX_CLONED = 32 * MB  # of dependencies, beyond which their files are hard links
 
 
 class _Place(Record):
@@ -9414,60 +9811,12 @@ class _Place(Record):
     is_old: bool = False  # it holds an earlier state, of which no evidence is kept
 
 
-@contextmanager
-def _copy_of(
-    tree: Tree, snapshot: Snapshot, ignored_until: float, own_modules: bool = False
-) -> Iterator[str]:
-    """The root of a temporary copy of a snapshot, which shares the project's installed
-    dependencies.
-
-    Other ignored files come along only if they were last written before `ignored_until`: a later
-    one may have been built from the new code.
-    """
-    with scratch_folder() as scratch:
-        source = tree.top or tree.origin
-        top = join(scratch, basename(source))
-        root = join(top, tree.prefix).rstrip("/")
-        os.makedirs(root)
-        if snapshot.head:
-            export_commit(tree.top, snapshot.head, top)
-        if tree.top:
-            make_repository(tree.top, snapshot.head, top)
-        _write_versions(tree, snapshot.files, root)
-        for path in _ignored_paths(tree):
-            with suppress(OSError):
-                if own_modules and basename(path) == "node_modules":
-                    _clone_modules(join(source, path), join(top, path))
-                _bring_ignored(source, top, path, ignored_until)
-        yield root
-
-
-def _write_versions(tree: Tree, versions: Mapping[str, str], root: str) -> None:
-    """Lay some versions of files over a copy. One known only by its stamp is linked."""
-    for path in versions:
-        if os.path.realpath(dirname(join(root, path))) == dirname(join(root, path)):
-            remove_path(join(root, path))
-    stored = contents_of(tree, versions)
-    for path, version in sorted(pair for pair in versions.items() if pair[1]):
-        target, real = join(root, path), join(tree.root, path)
-        os.makedirs(dirname(target), exist_ok=True)
-        if version.startswith(STAMPED):
-            if version.endswith(stamp_of(lstat(real))):
-                os.symlink(real, target)
-            continue
-        data = stored[path] if path in stored else _large_content(tree, path, version)
-        if version.startswith(LINK):
-            os.symlink(data, os.fsencode(target))
-        else:
-            write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
-
-
-def _large_content(tree: Tree, path: str, version: str) -> bytes:
-    """A version that is too large for `contents_of`, if git has it."""
-    data = tree.top and git(tree.top, "cat-file", "blob", version.partition(":")[2], check=False)
-    if not data:
-        raise Unavailable(f"the earlier content of {path} is no longer stored")
-    return data
+def _may_install(line: Line) -> bool:
+    """Whether a line may write to the installed dependencies. Only a lone known tool does not."""
+    is_lone = not re.search(r"[;|]|&&|\$\(", re.sub(rf"{QUOTED}|^cd \S+ &&", "", line.command))
+    is_known = line.tool is not UNKNOWN_TOOL or any(line.command == m.lock_check for m in MANAGERS)
+    runs = line.mode.holds == COMMAND and line.command != "-"
+    return runs and (line.compare or (line.copy and line.slow) or not (is_lone and is_known))
 
 
 def _ignored_paths(tree: Tree) -> list[str]:
@@ -9476,113 +9825,227 @@ def _ignored_paths(tree: Tree) -> list[str]:
     A folder stands for all that is in it.
     """
     if not tree.top:
-        folders = {
-            above for path in walk_files(tree.origin) for above in path_and_parents(dirname(path))
-        }
+        folders = {up for path in walk_files(tree.origin) for up in path_and_parents(dirname(path))}
+        paths = (join(one, name) for one in folders for name in names_in(join(tree.origin, one)))
+        inner = ((path, join(tree.origin, path)) for path in paths)
         return [
-            join(one, name)
-            for one in folders
-            for name in BUILD_FOLDERS
-            if isdir(join(tree.origin, one, name))
+            p
+            for p, real in inner
+            if isdir(real) and (basename(p) in BUILD_FOLDERS or is_environment(real))
         ]
-    options = [
-        "-z",
-        "-o",
-        "-i",
-        "--exclude-standard",
-        "--directory",
-        "--exclude=node_modules",
-        "--exclude=.venv",
-    ]
-    return [path.rstrip("/") for path in split_at_nul(git(tree.top, "ls-files", *options))]
+    options = ["ls-files", "-z", "-o", "--exclude-standard", "--directory"]
+    ignored = git(tree.top, *options, "-i", "--exclude=node_modules", "--exclude=.venv")
+    untracked = split_at_nul(git(tree.top, *options))
+    venvs = [path for path in untracked if path[-1] == "/" and is_environment(join(tree.top, path))]
+    found = {path.rstrip("/") for path in (*split_at_nul(ignored), *venvs)}
+    return sorted(path for path in found if found.isdisjoint(path_and_parents(dirname(path))))
+
+
+def _is_dependency(real: str) -> bool:
+    return basename(real) in _DEPENDENCY_FOLDERS or is_environment(real)
+
+
+def _files_below(source: str, path: str, most: int) -> list[str]:
+    """What an ignored path stands for, up to one more than `most`. No other work tree is in it."""
+    real, left_out = join(source, path), CACHE_FOLDERS | {tool.build_folder for tool in TOOLS}
+    if basename(path) in left_out or is_among(_IGNORED_OUTPUTS, path):
+        return []
+    if not isdir(real) or os.path.islink(real):
+        return [path]
+    nested = tuple(one + "/" for one in linked_work_trees(source) if is_under(one, real))
+    files = (join(path, name) for name in walk_files(real, left_out))
+    own = (one for one in files if not join(source, one).startswith(nested))
+    return list(islice((one for one in own if not is_among(_IGNORED_OUTPUTS, one)), most + 1))
 
 
 def _ignored_files(tree: Tree) -> Iterator[str]:
-    """The ignored files that a check may read as its input, by their paths from the root.
-
-    Dependencies, hidden folders and folders of very many files are left out.
-    """
-    left_out = {*_DEPENDENCY_FOLDERS, *CACHE_FOLDERS, *(tool.build_folder for tool in TOOLS)}
-    for path in tree.local(dict.fromkeys(_ignored_paths(tree))):
-        real = join(tree.origin, path)
-        if basename(path) in left_out or re.search(r"(^|/)\.", path) or os.path.islink(real):
-            continue
-        if not isdir(real):
-            yield path
-        elif not exists(join(real, "pyvenv.cfg")):
-            names = list(islice(walk_files(real, CACHE_FOLDERS), _MAX_IGNORED_FILES + 1))
-            yield from (join(path, name) for name in names if len(names) <= _MAX_IGNORED_FILES)
+    """The ignored files that a check may read as its input, by their paths from the root."""
+    source = tree.top or tree.origin
+    for path in (path for path in _ignored_paths(tree) if is_under(path, tree.prefix)):
+        if not _is_dependency(join(source, path)) and not is_among(_IGNORED_CACHES, path):
+            files = _files_below(source, path, _MAX_IGNORED_FILES)
+            yield from (relative(name, tree.prefix) for name in files)
 
 
-def _bring_ignored(source: str, top: str, path: str, until: float) -> None:
-    """Bring one ignored path into a copy: dependencies by a link, and other files only if all are
-    old enough.
-    """
-    real, target = join(source, path), join(top, path)
-    if os.path.lexists(target) or not isdir(dirname(target)):
-        return
-    if basename(path) == "node_modules":
-        _link_modules(source, top, path)
-    elif basename(path) in _DEPENDENCY_FOLDERS or exists(join(real, "pyvenv.cfg")):
-        os.symlink(real, target)
-    elif basename(path) not in CACHE_FOLDERS | {one.build_folder for one in TOOLS}:
-        is_folder = isdir(real) and not os.path.islink(real)
-        names = (
-            islice(walk_files(real, CACHE_FOLDERS), _MAX_IGNORED_FILES + 1) if is_folder else [""]
-        )
-        files = [join(path, name).rstrip("/") for name in names]
+class _Copy:
+    """A temporary copy of a project, and what keeps it from being faithful."""
+
+    def __init__(self, tree: Tree, scratch: str) -> None:
+        self.tree, self.source = tree, tree.top or tree.origin
+        self.top = join(scratch, basename(self.source))
+        self.root = join(self.top, tree.prefix).rstrip("/")
+        self.late: list[str] = []  # ignored files that are newer than its state, and were left out
+        self.missing: list[str] = []  # files that are too large, or whose content we don't have
+        self.size, self.ignored_size, self.ignored_count, self.cloned = 0, 0, 0, 0
+
+    def grow(self, size: int) -> None:
+        self.size += size
+        if self.size > _MAX_COPY:
+            raise Unavailable(f"a copy of the project would be over {_MAX_COPY // MB} MB")
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        os.makedirs(self.root)
+        if snapshot.head:
+            self.grow(size_of_commit(self.tree.top, snapshot.head))
+            export_commit(self.tree.top, snapshot.head, self.top)
+        if self.tree.top:
+            make_repository(self.tree.top, snapshot.head, self.top)
+        self.write_versions(snapshot.files)
+
+    def write_versions(self, versions: Mapping[str, str]) -> None:
+        for path in versions:
+            if os.path.realpath(dirname(join(self.root, path))) == dirname(join(self.root, path)):
+                remove_path(join(self.root, path))
+        stored = contents_of(self.tree, versions)
+        for path, version in sorted(pair for pair in versions.items() if pair[1]):
+            target = join(self.root, path)
+            os.makedirs(dirname(target), exist_ok=True)
+            if version == f"{STAMPED}:{stamp_of(lstat(join(self.tree.origin, path)))}":
+                self.bring_file(join(self.tree.prefix, path))
+            elif (data := stored[path] if path in stored else self.unstored(path, version)) is None:
+                self.missing.append(path)
+            elif version.startswith(LINK):
+                os.symlink(data, os.fsencode(target))
+            else:
+                self.grow(len(data))
+                write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+
+    def unstored(self, path: str, version: str) -> bytes | None:
+        """A version that is too large or too secret for our store, if git or the project has it."""
+        top, blob = self.tree.top, version.partition(":")[2]
+        if version.startswith(STAMPED):
+            return None
+        data = git(top, "cat-file", "blob", blob, check=False) if top else b""
+        return data or content_on_disk(self.tree, path, version)
+
+    def bring_file(self, path: str) -> None:
+        """Copy a file that no snapshot holds, if there is room for it."""
+        import shutil
+
+        real, target = join(self.source, path), join(self.top, path)
+        info = os.lstat(real)
+        os.makedirs(dirname(target), exist_ok=True)
+        self.ignored_count += 1
+        is_full = self.ignored_count > _MAX_IGNORED_FILES
+        if stat.S_ISLNK(info.st_mode):
+            self.link(path)
+        elif is_full or self.ignored_size + info.st_size > _MAX_IGNORED:
+            self.missing.append(relative(path, self.tree.prefix))
+        elif stat.S_ISREG(info.st_mode) and os.access(real, os.R_OK):
+            self.ignored_size += info.st_size
+            shutil.copy2(real, target)
+
+    def bring_ignored(self, path: str, until: float) -> None:
+        """Bring the files of an ignored path that were last written before a time."""
+        is_optional = is_among(_IGNORED_CACHES, path) or not is_under(path, self.tree.prefix)
+        most = _MAX_IGNORED_FILES // (10 if is_optional else 1)
+        files = _files_below(self.source, path, most)
         # A link holds nothing of the new code once it has been pointed at the copy.
-        written = [
-            changed_at(join(source, name))
-            for name in files
-            if not os.path.islink(join(source, name))
-        ]
-        if len(files) <= _MAX_IGNORED_FILES and max(written, default=0) < until:
-            for name in files:
-                _copy_ignored(source, top, name)
+        places = ((name, join(self.source, name)) for name in files)
+        late = {name for name, at in places if changed_at(at) >= until and not os.path.islink(at)}
+        if is_optional and (late or len(files) > most):
+            return
+        if isdir(join(self.source, path)) and files != [path] and until > -NEVER:
+            os.mkdir(join(self.top, path))
+        if len(files) > most:
+            self.missing.append(relative(path, self.tree.prefix) + "/")
+            return
+        self.late += sorted(relative(name, self.tree.prefix) for name in late)
+        for name in (name for name in files if name not in late):
+            self.bring_file(name)
 
+    def link(self, path: str) -> None:
+        """Link a path to the project's, or to the copy's own if it leads to the project's code."""
+        real = os.path.realpath(join(self.source, path))
+        inner = relative(real, self.source)
+        is_code = is_under(real, self.source) and "node_modules" not in inner.split("/")
+        os.symlink(
+            join(self.top, inner) if is_code else join(self.source, path), join(self.top, path)
+        )
 
-def _copy_ignored(source: str, top: str, path: str) -> None:
-    os.makedirs(dirname(join(top, path)), exist_ok=True)
-    if os.path.islink(join(source, path)):
-        _link_into_copy(source, top, path)
-    elif (data := read_bytes(join(source, path))) is not None:
-        write_file(join(top, path), data, os.stat(join(source, path)).st_mode)
+    def link_modules(self, path: str) -> None:
+        """Link each package on its own, because some are links to the workspace's."""
+        os.mkdir(join(self.top, path))
+        for name in set(names_in(join(self.source, path))) - _MODULE_CACHES:
+            (self.link_modules if name.startswith("@") else self.link)(join(path, name))
 
+    def clone(self, path: str) -> None:
+        """Give the copy dependencies of its own, in which the project's paths are the copy's.
 
-def _link_into_copy(source: str, top: str, path: str) -> None:
-    """Link a path of the copy to the project's, unless that leads to the project's own code: then
-    to the copy's.
-    """
-    real = os.path.realpath(join(source, path))
-    own = is_under(real, source) and "node_modules" not in relative(real, source).split("/")
-    os.symlink(join(top, relative(real, source)) if own else join(source, path), join(top, path))
+        An installer replaces files, so most may be hard links. What tools generate is copied.
+        """
+        import shutil
 
+        real, target = os.path.realpath(join(self.source, path)), join(self.top, path)
+        moves = {real: target, self.source: self.top}
+        moved = re.compile(b"|".join(re.escape(os.fsencode(one)) for one in moves))
 
-def _link_modules(source: str, top: str, path: str) -> None:
-    """Link each package on its own, because some are links to the workspace's."""
-    os.mkdir(join(top, path))
-    for name in set(names_in(join(source, path))) - _MODULE_CACHES:
-        (_link_modules if name.startswith("@") else _link_into_copy)(source, top, join(path, name))
+        def bring(source: str, destination: str) -> None:
+            name, size = source[len(real) :], os.stat(source).st_size
+            is_own = re.search(
+                r"^(?:/bin|/lib/[^/]+/site-packages)?/[^/]+$|/\.(?!pnpm/|bun/)", name
+            )
+            self.cloned += size + 8000
+            if self.cloned > _MAX_CLONED and not is_own:
+                with suppress(OSError):
+                    return os.link(source, destination)
+            self.grow(size)
+            shutil.copy2(source, destination)
+            text = read_bytes(source, MB // 8) if is_own else None
+            if text and b"\0" not in text and moved.search(text):
+                write_file(
+                    destination, moved.sub(lambda m: os.fsencode(moves[os.fsdecode(m[0])]), text)
+                )
+            return None
 
-
-def _clone_modules(real: str, target: str) -> None:
-    """A node_modules of real folders, for tools that refuse links out of the project or write here.
-
-    Packages' files are hard links where the disk allows. What tools generate is copied.
-    """
-    import shutil
-
-    def bring(source: str, destination: str) -> None:
-        with suppress(OSError):
-            if dirname(source) != real and not re.search(r"/\.(?!pnpm/|bun/)", source[len(real) :]):
-                os.link(source, destination)
-                return
-        shutil.copy2(source, destination)
-
-    if isdir(dirname(target)) and not os.path.lexists(target):
-        caches = shutil.ignore_patterns(*_MODULE_CACHES)
+        caches = shutil.ignore_patterns(*_MODULE_CACHES, "__pycache__")
         shutil.copytree(real, target, symlinks=True, ignore=caches, copy_function=bring)
+        self.repoint_links(path)
+
+    def repoint_links(self, path: str) -> None:
+        """A package that was linked by its whole path still leads to the project."""
+        for name in names_in(join(self.top, path)):
+            place = join(path, name)
+            if name.startswith("@"):
+                self.repoint_links(place)
+            elif is_under(os.path.realpath(join(self.top, place)), self.source):
+                os.unlink(join(self.top, place))
+                self.link(place)
+
+
+@contextmanager
+def _copy_of(
+    tree: Tree, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line] = ()
+) -> Iterator[_Copy]:
+    """A temporary copy of a snapshot. It shares the dependencies, unless a line may write to them.
+
+    Other ignored files come along only if they were last written before `ignored_until`: a later
+    one may have been built from the new code.
+    """
+    with scratch_folder() as scratch:
+        copy, installs = _Copy(tree, scratch), any(map(_may_install, lines))
+        copy.write_snapshot(snapshot)
+        for path in _ignored_paths(tree):
+            real, target = join(copy.source, path), join(copy.top, path)
+            if os.path.lexists(target) or not isdir(dirname(target)):
+                continue
+            with suppress(OSError):
+                if not _is_dependency(real):
+                    copy.bring_ignored(path, ignored_until)
+                elif installs and isdir(real):
+                    copy.clone(path)
+                elif basename(path) == "node_modules":
+                    copy.link_modules(path)
+                else:
+                    os.symlink(real, target)
+        yield copy
+
+
+def _may_read(line: Line, path: str) -> bool:
+    """Whether a file that a copy lacks may matter to a line."""
+    if line.reads_single_files:
+        return False
+    return not line.tool.only_reads or bool(language_of(path)) or path.endswith((".json", "/"))
 
 
 def _copy_place(site: Site, env: Mapping[str, str | None]) -> _Place:
@@ -9603,27 +10066,26 @@ _PINNED = (
 )
 
 
-def _dependencies_replaced(tree: Tree, job: Job) -> bool:
-    """Whether the change replaced installed packages, which a copy of the old state would share."""
+def _replaced_input(tree: Tree, job: Job) -> str:
+    """What the change has replaced for good, so that a copy of the old state would share it."""
     since = job.scope.old.time
-    settings = [
+    settings = (
         path for path in env_files(tree.origin, job.folder) if changed_at(path) >= since > 0
-    ]
-    if job.line.is_test and tree.top and any(is_ignored(tree.top, path) for path in settings):
-        return True
+    )
+    for path in settings if job.line.is_test and tree.top else ():
+        if is_ignored(tree.top, path):
+            return f"{basename(path)} has changed"
     manifests = f"{_LOCK_FILES},package.json,pyproject.toml"
     paths = [path for path in job.scope.changed if is_among(manifests, path)]
     if not paths or max(_job_stamps(tree.origin, job).values(), default=0) < since:
-        return False
+        return ""
     for path, text in texts_at(tree, job.scope.old, paths).items():
-        before, after = (
-            {line.strip(" \t,") for line in one.splitlines()}
-            for one in (text, read_text(tree.root, path))
-        )
+        texts = (text, read_text(tree.root, path))
+        before, after = ({line.strip(" \t,") for line in one.splitlines()} for one in texts)
         pinned = r"^\w" if path.endswith(".txt") else _PINNED
         if any(re.search(pinned, line) for line in before - after):
-            return True
-    return False
+            return f"a dependency in {path} has been replaced"
+    return ""
 
 
 def _misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
@@ -9719,6 +10181,10 @@ class _Receipt(Record):
     reason: str = ""
     schema_version: int = FORMAT
     findings: int = 0
+    has_caveat: bool = False
+    unchecked: Sequence[str] = ()
+    variables: Mapping[str, str] | None = None  # a short hash of each variable's value
+    ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
 def slot_of(tree: Tree, job: Job) -> str:
@@ -9774,6 +10240,7 @@ def read_receipt(tree: Tree, slot: str) -> _Receipt | None:
         if is_signed and fields["schema_version"] == FORMAT and fields["slot"] == slot:
             # 0.1 did not count findings, but gave a scan a reason only if there were any.
             fields = {"findings": int(bool(fields["reason"])), **fields}
+            fields["ended"] = changed_at(join(folder, slot))
             found.append(_Receipt(**only_fields(_Receipt._fields, fields)))
     return max(found, key=lambda receipt: receipt.time, default=None)
 
@@ -9790,6 +10257,54 @@ def _is_undisturbed(run: Run, job: Job, since: float, began: float) -> bool:
         return False
     on_disk = read_versions(run.tree, written, None, run.now.head)[0]
     return all(version == versions.get(path, "") for path, version in on_disk.items())
+
+
+# Variables that tell of a terminal or an agent, and those that may change what a check looks at.
+_IDLE_VARIABLE = (
+    r"(?i)CLAUDE|CODEX|GEMINI|COPILOT|CURSOR|VSCODE|DONEGUARD|GIT|SSH|XDG|LS_|LC_|LESS|TERM|COLOR"
+    r"|PYTEST_CURRENT|(?:_|SHLVL|SHELL|(?:OLD)?PWD|PATH|HOME|CI|USER|LANG|COLUMNS|LINES|TMPDIR)$"
+)
+_NARROWING_VARIABLE = (
+    r"TEST|SPEC|SKIP|ONLY|FILTER|GREP|(?:OPTS|OPTIONS|FLAGS|ARGS|PATH|CONFIG|SETTINGS_MODULE)$"
+)
+
+
+@cache
+def _hashed_variables() -> dict[str, str]:
+    pairs = (pair for pair in os.environ.items() if not re.match(_IDLE_VARIABLE, pair[0]))
+    return {name: hashlib.sha256(os.fsencode(value)).hexdigest()[:6] for name, value in pairs}
+
+
+def _has_other_variables(run: Run, job: Job, receipt: _Receipt) -> bool:
+    """Whether a run had other values than we do, of variables that may have narrowed it."""
+    if receipt.variables is None:
+        return False
+    names = {name for name, _ in receipt.variables.items() ^ _hashed_variables().items()}
+    prefixes = tuple(name.split()[0].upper() for name in job.line.tool.names)
+    if any(re.search(_NARROWING_VARIABLE, name) or name.startswith(prefixes) for name in names):
+        return True
+    readers = all_versions(run.tree, run.now) if names and not job.line.tool.only_reads else ()
+    own = (path for path in readers if is_test_side(path) or is_settings(path))
+    texts = chain([job.line.command], (read_text(run.tree.root, one) for one in islice(own, 2000)))
+    return any(
+        names & set(re.findall(r"\w+", text)) for text in texts if any(n in text for n in names)
+    )
+
+
+def _has_newer_inputs(run: Run, job: Job, receipt: _Receipt) -> bool:
+    """Whether an ignored file that a line may read has been written since a run."""
+    if job.line.mode.holds != COMMAND or job.line.reads_single_files:
+        return False
+    inputs = [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
+    return any(when > receipt.ended for when in written_since(run.tree, inputs, 0).values())
+
+
+def _close_receipts(tree: Tree, outcomes: Sequence[Outcome]) -> None:
+    """Note a run's end on its receipts, so that what its own checks wrote does not age them."""
+    for outcome in outcomes if outcomes[1:] and tree.root == tree.origin else ():
+        with suppress(OSError):
+            if not outcome.cached and outcome.code is not None:
+                os.utime(join(tree.store, "receipts", slot_of(tree, outcome.job)))
 
 
 def _stamps_for(tree: Tree, job: Job) -> str:
@@ -9820,6 +10335,9 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         old=save_snapshot(tree, job.scope.old),
         reason=outcome.reason,
         findings=len(outcome.findings),
+        has_caveat=outcome.has_caveat,
+        unchecked=outcome.unchecked,
+        variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
     if not save_private(path, {**fields, "signature": _signature(state_home(), fields)}):
@@ -9834,6 +10352,10 @@ def _is_fresh(run: Run, job: Job, receipt: _Receipt) -> bool:
         if not covered or covered.head == run.now.head or changed_files(run.tree, covered, run.now):
             return False
     if receipt.undisturbed is False or receipt.installed != _stamps_for(run.tree, job):
+        return False
+    if _has_other_variables(run, job, receipt) and not job.line.mode.wants_receipt:
+        return False
+    if _has_newer_inputs(run, job, receipt):
         return False
     return receipt.undisturbed or _is_undisturbed(run, job, float(scanned), float(scanned))
 
@@ -9863,8 +10385,9 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
         and _is_fresh(run, job, receipt)
         and _has_same_old_state(run.tree, job, receipt)
     ):
-        return Outcome(
-            job, PASSED, receipt.reason, code=receipt.code, command=receipt.command, cached=True
+        outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
+        return outcome._replace(
+            cached=True, has_caveat=receipt.has_caveat, unchecked=receipt.unchecked
         )
     return None
 
@@ -9989,6 +10512,9 @@ class _Reading(Record):
     evidence: str = ""
     crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
     killed: bool = False  # a signal or our limit on its output ended it
+    listed: Collection[str] = ()  # the files that a type checker says it has seen
+    likenesses: Sequence[str] = ()  # of its problems and its crash, while their files are there
+    late: Sequence[str] = ()  # newer ignored files that its copy lacked
 
 
 def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
@@ -10003,10 +10529,11 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     unset = {"CI": None} if line.mode.keeps_evidence and not (site.is_copy or job.databases) else {}
     with ExitStack() as stack:
         if (calls[0].builds or line.copy) and not site.is_copy:
-            copy = _copy_of(tree, run.now, NEVER, own_modules=line.copy and line.slow)
-            site = site._replace(root=stack.enter_context(copy))
+            copy = stack.enter_context(_copy_of(tree, run.now, NEVER, [line]))
+            site = site._replace(root=copy.root)
             inner = _copy_place(site, place.env)
         env = _check_env(line, site)
+        calls = [one._replace(flags=(*one.flags, *_left_out_flags(site, tool))) for one in calls]
         if tool.lane:
             stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
         if line.mode.keeps_evidence:
@@ -10021,13 +10548,30 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
     copied, real = os.fsencode(site.root), os.fsencode(place.root)
     exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
-    return _read_exits(job, place, exits, command)._replace(evidence=env.get(EVIDENCE, ""))
+    listed: set[str] = set()
+    for index, one in enumerate(exits if tool.listing else ()):
+        listing = re.compile(tool.listing.encode(), re.M)
+        listed.update(map(os.fsdecode, listing.findall(one.out)))
+        exits[index] = one._replace(out=listing.sub(b"", one.out))
+    known = known_variables(tree.origin, job.folder)
+    done = _read_exits(job, place, exits, command, known)
+    return done._replace(evidence=env.get(EVIDENCE, ""), listed=listed)
+
+
+def _left_out_flags(site: Site, tool: Tool) -> list[str]:
+    """Keep a runner out of the work trees that lie inside this one."""
+    tops = linked_work_trees(site.tree.top) if tool.leaves_out and site.tree.top else []
+    inner = (top for top in tops if top != site.path and is_under(top, site.path))
+    return [tool.leaves_out.format(relative(top, site.path)) for top in inner]
 
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
     language = line.tool.language or launcher_language(line.command)
-    own = language.env(site.path) if language and language.env else {}
+    own = dict(language.env(site.path) if language and language.env else {})
+    in_use = [language] if language else map(language_of, site.files)
+    for one in {one.name: one for one in in_use if one}.values() if line.is_test else ():
+        own.update(one.own_source(site) if one.own_source and not site.is_copy else {})
     # What is built for a copy must end with it, since it remembers the copy's path.
     cache = join(site.path, ".doneguard.cache") if site.is_copy else site.cache
     return {**env, **own, "CI": "1", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
@@ -10066,11 +10610,12 @@ def _out_of_time(line: Line, own_limit: bool) -> str:
     return "timed out: it did not finish before the stop's deadline"
 
 
-def _read_exits(job: Job, place: _Place, exits: Sequence[Exit], command: str) -> _Reading:
+def _read_exits(
+    job: Job, place: _Place, exits: Sequence[Exit], command: str, known: list[tuple[str, str]]
+) -> _Reading:
     code = next((one.code for one in exits if one.code), 0)
     raw = as_text(b"".join(one.out for one in exits)[-MAX_OUTPUT:]).rstrip()
-    known = known_variables(place.root, job.folder) + assignments(command)
-    known += [(name, value) for name, value in place.env.items() if value]
+    known = [*known, *assignments(command), *((k, v) for k, v in place.env.items() if v)]
     command, output = redact(command, known), redact(printable(raw), known) if raw else ""
     if any_found([job.line.tool.fails_silently], output):
         code = code or 1
@@ -10123,7 +10668,9 @@ def _check_installed(job: Job, code: int, output: str) -> None:
 _LEAVES_THE_COPY = (
     r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
 )
-_BASELINE_FORMAT = 2  # raised when problems are read differently, since older ones won't compare
+_BASELINE_FORMAT = 3  # raised when problems are read differently, since older ones won't compare
+_MAX_LIKENED = 5000  # problems of one run that may be known by more than their message
+_MAX_SAMPLES = 4  # further runs of the old state, to see what differs from run to run
 
 
 def _baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
@@ -10139,8 +10686,14 @@ def _unread_lines(done: _Reading) -> list[str]:
     return sorted(digest(shape)[:8] for shape in shapes if shape)
 
 
+def _likenesses(root: str, problems: Iterable[Problem]) -> list[str]:
+    lines_in = cache(lambda path: read_text(root, path).split("\n"))
+    return [likeness_of(problem, root, lines_in) for problem in islice(problems, _MAX_LIKENED)]
+
+
 def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
-    problems = [[problem.path, problem.message] for problem in (*done.problems, *done.crash)]
+    found = zip((*done.problems, *done.crash), chain(done.likenesses, repeat("")))
+    problems = [[one.path, one.message, one.name, likeness] for one, likeness in found]
     return {
         "problems": problems,
         "partial": bool(done.code and (done.partial or not problems)),
@@ -10151,9 +10704,9 @@ def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
 
 def _is_baseline(record: Mapping[str, Any]) -> bool:
     """Whether a stored record is there, and whole."""
-    pairs = record.get("problems")
-    shapes = ([*map(type, as_list(pair))] for pair in as_list(pairs))
-    return isinstance(pairs, list) and all(shape == [str, str] for shape in shapes)
+    rows = record.get("problems")
+    shapes = ([*map(type, as_list(row))] for row in as_list(rows))
+    return isinstance(rows, list) and all(shape == [str] * 4 for shape in shapes)
 
 
 def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iterable[str]) -> None:
@@ -10161,46 +10714,144 @@ def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iter
     content.
     """
     if not written_since(run.tree, watched, run.now.time):
+        done = done._replace(likenesses=_likenesses(run.tree.root, (*done.problems, *done.crash)))
         save_private(
             _baseline_path(run.tree, job, call, run.now.key, run.now.time),
             _baseline_record(job, done),
         )
 
 
-def _old_problems(
-    run: Run, job: Job, call: Call, renamed: Mapping[str, str], copy: Callable[[Call], _Reading]
-) -> dict[str, Any]:
-    """What the job reports on the old state: from a baseline that saw that state, or else from a
-    run on a copy.
+def _names_test(problem: Problem, test: Unit) -> bool:
+    """Whether a failure is of this test.
+
+    A title with placeholders goes by its longest fixed part.
     """
-    tree, old = run.tree, job.scope.old
-    earlier = {new: path for path, new in renamed.items()}
-    versions = versions_at(tree, old, [earlier.get(path, path) for path in call.files])
-    asked = call._replace(files=tuple(path for path, version in versions.items() if version))
-    seen = read_json(_baseline_path(tree, job, asked, old.key, old.time))
-    path = _baseline_path(tree, job, asked, old.key, _job_stamps(tree.origin, job))
-    record = seen or (read_json(path) if run.reuse else {})
-    if _is_baseline(record):
+    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
+    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
+    named = re.search(whole_name if fixed == test.name else re.escape(fixed), problem.heading)
+    has_classes = source_of(test.path).syntax.test_owner
+    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
+    in_its_class = not owner or owner[1] in problem.heading
+    return problem.path in ("", test.path) and bool(named) and in_its_class
+
+
+class _OldState:
+    """What a job reports on one old state, and which of today's problems that explains.
+
+    `run_on` runs a call on a copy of a snapshot, with the ignored files from before a time.
+    """
+
+    def __init__(
+        self, run: Run, job: Job, call: Call, run_on: Callable[[Snapshot, Call, float], _Reading]
+    ) -> None:
+        self.run, self.job, self.old = run, job, job.scope.old
+        self.renamed = renamed_files(run.tree, self.old, job.scope.changed)
+        earlier = {new: path for path, new in self.renamed.items()}
+        versions = versions_at(run.tree, self.old, [earlier.get(one, one) for one in call.files])
+        self.call = call._replace(files=tuple(path for path in versions if versions[path]))
+        self.run_copy = partial(run_on, self.old, self.call)
+        stamps = _job_stamps(run.tree.origin, job)
+        self.path = _baseline_path(run.tree, job, self.call, self.old.key, stamps)
+        is_absent = (call.files and not self.call.files) or not (self.old.head or self.old.files)
+        self.record: dict[str, Any] = {"problems": []} if is_absent else self.read_record()
+
+    def read_record(self) -> dict[str, Any]:
+        """From a baseline that saw that state, or else from a run on a copy."""
+        tree = self.run.tree
+        seen = read_json(_baseline_path(tree, self.job, self.call, self.old.key, self.old.time))
+        record = seen or (read_json(self.path) if self.run.reuse else {})
+        if _is_baseline(record):
+            return record
+        try:
+            if cause := _replaced_input(tree, self.job):
+                raise Unavailable(cause)
+            record = self.faithful_record()
+        except (Unavailable, UserError, OSError) as error:
+            return {"problems": [], "unknown": redact(str(error))}
+        save_private(self.path, record)
         return record
-    if (
-        (call.files and not asked.files)
-        or not (old.head or old.files)
-        or _dependencies_replaced(tree, job)
-    ):
-        return {"problems": []}
-    try:
-        done = copy(asked)
-        proven = [
-            one
-            for one in (*done.problems, *done.crash)
-            if not _misses_ignored_file(tree.root, job.folder, one)
+
+    def faithful_record(self) -> dict[str, Any]:
+        """Newer ignored files may hold the new code, and without them a copy may fail for that.
+
+        So where there are some, only what fails both with and without them is old.
+        """
+        tree, job = self.run.tree, self.job
+        done = self.run_copy(time_of(tree, self.old))
+        record, found = _baseline_record(job, done), (*done.problems, *done.crash)
+        rows = zip(record["problems"], found)
+        record["problems"] = [
+            row for row, one in rows if not _misses_ignored_file(tree.root, job.folder, one)
         ]
-        record = _baseline_record(job, done._replace(problems=proven, crash=()))
-        record["unreadable"] &= not (done.problems or done.crash)
-    except (Unavailable, UserError, OSError) as error:
-        return {"problems": [], "unknown": str(error)}
-    save_private(path, record)
-    return record
+        if done.late and done.code:
+            other = _baseline_record(job, self.run_copy(NEVER))
+            failing = {(path, name or message) for path, message, name, _ in other["problems"]}
+            kept = [row for row in record["problems"] if (row[0], row[2] or row[1]) in failing]
+            if other["problems"] and [row[:2] for row in other["problems"]] != [
+                row[:2] for row in kept
+            ]:
+                record["unknown"] = f"{done.late[0]} is ignored, and has been written since"
+            record.update(problems=kept, unreadable=record["unreadable"] and other["unreadable"])
+        return record
+
+    def split(self, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
+        """The new problems and the old."""
+        new, old = split_by_age(problems, self.record["problems"], self.renamed)
+        taken = Counter(identity_of(one.path, one.message, {}) for one in old)
+        spare: dict[str, list[list[str]]] = {}  # the old ones that have not been found again
+        for row in self.record["problems"] if new else ():
+            taken[key := identity_of(row[0], row[1], self.renamed)] -= 1
+            spare.setdefault(row[3], []).extend([row] if taken[key] < 0 else [])
+        likenesses = chain(_likenesses(self.run.tree.root, new) if spare else (), repeat(""))
+        tests = {(row[0], row[2]): row for rows in spare.values() for row in rows if row[2]}
+        still_new: list[Problem] = []
+        for problem, likeness in zip(new, likenesses):
+            alike = spare.get(likeness, []) if likeness else []
+            twin = next((row for row in alike[:50] if self.is_same(problem, row)), None)
+            if twin:
+                alike.remove(twin)
+            namesake = tests.get((problem.path, problem.name))
+            is_old = twin or (namesake and self.differs_by_chance(problem, namesake))
+            (old if is_old else still_new).append(problem)
+        return still_new, old
+
+    def is_same(self, problem: Problem, row: Sequence[str]) -> bool:
+        """Whether an old problem that is much like a new one is that one.
+
+        A test is if it has only been renamed or moved: its code and its input are as they were.
+        """
+        if not problem.is_test:
+            return self.renamed.get(row[0], row[0]) == problem.path
+        tree, earlier = self.run.tree, Problem(row[0], 0, "", "", TEST, row[2])
+        files = [path for path in self.job.scope.changed if source_of(path).has_tests]
+        before = [t for pair in texts_at(tree, self.old, files).items() for t in tests_in(*pair)]
+        after = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
+        olds, news = ([test.text[test.body :].split() for test in one] for one in (before, after))
+        was = [body for test, body in zip(before, olds) if _names_test(earlier, test)]
+        now = [body for test, body in zip(after, news) if _names_test(problem, test)]
+        # [case0] and [case1] only count the cases. [2] and [3] are the input itself.
+        inputs = {re.sub(r"^[^\[]*|(?<=[a-z_])\d+\b", "", one) for one in (problem.name, row[2])}
+        return len(inputs) == 1 and any(
+            one in was and news.count(one) <= olds.count(one) for one in now
+        )
+
+    def differs_by_chance(self, problem: Problem, row: Sequence[str]) -> bool:
+        """Whether a test fails in other words only where two runs of the old state differ too."""
+        samples = self.record.setdefault("samples", [])
+        # An order that is left to chance may well come out the same twice.
+        is_reordered = sorted(problem.message) == sorted(row[1])
+        for number in range(_MAX_SAMPLES if is_reordered else 1):
+            if number >= len(samples):
+                try:
+                    done = self.run_copy(time_of(self.run.tree, self.old))
+                except (Unavailable, UserError, OSError):
+                    return False
+                samples.append({f"{one.path} {one.name}": one.message for one in done.problems})
+                save_private(self.path, self.record)
+            again = value_at(samples[number], f"{row[0]} {row[2]}") or row[1]
+            if differs_as_runs_do(problem.message, row[1], again):
+                return True
+        return False
 
 
 def _uncompared(failed: Outcome) -> Outcome:
@@ -10214,27 +10865,49 @@ def last_words(output: str) -> str:
     return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
 
 
+def _is_foreign(tree: Tree, folder: str, is_test: bool) -> bool:
+    """Whether a problem lies in another work tree inside this one, or in an installed package."""
+    folders = [join(tree.root, one) for one in path_and_parents(folder) if one and ".." not in one]
+    return any(map(is_linked_work_tree, folders)) or (
+        not is_test and any(map(is_environment, folders))
+    )
+
+
 def _judge(
-    run: Run, job: Job, call: Call, done: _Reading, on_old_state: Callable[[Call], _Reading]
+    run: Run,
+    job: Job,
+    call: Call,
+    done: _Reading,
+    run_on: Callable[[Snapshot, Call, float], _Reading],
 ) -> Outcome:
     """Sort a failure's problems into new and old. What can't be shown to be old is new."""
     line, found = job.line, done.problems or done.crash
     failed = Outcome(job, FAILED, output=done.output, code=done.code, command=done.command)
-    if not found:
-        failed = failed._replace(reason=f"exit code {done.code}")
-    if not line.knows_old or (not found and (line.reads_single_files or done.killed)):
+    failed = failed._replace(reason="" if found else f"exit code {done.code}")
+    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL
+    if not line.knows_old or (not found and (is_plain or done.killed)):
         return failed._replace(
             reason="" if done.problems else f"exit code {done.code}", new=done.problems
         )
-    renamed = renamed_files(run.tree, job.scope.old, job.scope.changed)
-    before = _old_problems(run, job, call, renamed, on_old_state)
+    is_foreign = cache(partial(_is_foreign, run.tree))
+    own = [problem for problem in found if not is_foreign(dirname(problem.path), problem.is_test)]
+    if found and not own and not done.partial:
+        return failed._replace(status=PASSED, reason="it reports only files of others", output="")
+    state = _OldState(run, job, call, run_on)
+    before = state.record
     if not found:
-        return _uncompared(failed) if before.get("unreadable") else failed
-    new, old = split_by_age(found, before["problems"], renamed)
+        caveats = _failure_caveats({"unknown": before.get("unknown")}, 0, False)
+        reason = "; ".join(filter(None, [failed.reason, caveats]))
+        return _uncompared(failed) if before.get("unreadable") else failed._replace(reason=reason)
+    new, old = state.split(own or found)
+    if new and job.scope.other_side:
+        other = job._replace(scope=job.scope._replace(old=job.scope.other_side))
+        new, more = _OldState(run, other, call, run_on).split(new)
+        old += more
     touched = set(job.scope.changed)
     near = [problem for problem in old if problem.is_test or problem.path in touched]
     if new:
-        if old or line.tool.is_noisy:
+        if len(new) < len(found) or line.tool.is_noisy:
             failed = failed._replace(output="\n".join(problem.text for problem in new))
         early = done.partial and has_stopped_early(done.output)
         reason = _failure_caveats(before, len(old), early)
@@ -10272,37 +10945,127 @@ def _failure_caveats(before: Mapping[str, Any], old: int, stopped_early: bool) -
     if before.get("partial"):
         caveats.append("the old state could not be checked in full, so some of these may be old")
     if cause := before.get("unknown"):
-        caveats.append(f"the old state could not be checked ({cause}), so these count as new")
+        caveats.append(f"could not compare with the old state ({cause}), so these count as new")
     return "; ".join(caveats)
+
+
+# --- Flaky tests ---
+
+_MAX_SUSPECTS = 10  # more failing tests than these are not put down to chance
+_MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
+
+
+def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
+    """Whether this change may have written one of some failing tests, or what serves them."""
+    for path in job.scope.changed:
+        source = source_of(path)
+        if not source.has_tests and not is_test_side(path):
+            continue
+        before = texts_at(run.tree, job.scope.old, [path]).get(path, "")
+        tests = tests_in(path, read_text(run.tree.root, path))
+        if not tests and is_test_side(path):
+            return True
+        for problem in failed:
+            named = [test for test in tests if _names_test(problem, test)]
+            if any(test.text not in before for test in named) or (
+                problem.path == path and not named
+            ):
+                return True
+    return False
+
+
+def _call_for_only(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
+    """A call that runs as little as it can beside some tests."""
+    paths = tuple(sorted({problem.path for problem in failed}))
+    if line.takes_test_files and all(paths):
+        call = Call(line.command, paths, subset=True)
+    return line.tool.picks(call, failed) if line.tool.picks else call
+
+
+def _after_reruns(
+    run: Run, job: Job, call: Call, place: _Place, done: _Reading, seconds: float
+) -> tuple[_Reading, list[Problem]]:
+    """Run failing tests again, alone. If one passes, the whole call runs again too.
+
+    Gives the reading that counts, and the tests that failed only by chance.
+    """
+    failed = [problem for problem in done.problems if problem.kind == TEST]
+    alone = _call_for_only(job.line, call, failed)
+    is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
+    if not 0 < len(failed) <= _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
+        return done, []
+
+    def cleared(again: _Reading) -> list[Problem]:
+        still = {(problem.path, problem.name) for problem in again.problems}
+        is_whole = (
+            again.problems and not again.partial
+            if again.code
+            else not ran_no_test(job.line.tool, 0, again.output)
+        )
+        return [one for one in failed if is_whole and (one.path, one.name) not in still]
+
+    with suppress(Unavailable):
+        again = _run_call(run, job, alone, place)
+        if alone == call or not cleared(again):
+            return (again, cleared(again)) if cleared(again) else (done, [])
+        for _ in range(2):  # a test may fail every other time
+            if flaky := cleared(again := _run_call(run, job, call, place)):
+                return again, flaky
+    return done, []
+
+
+def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
+    names = ", ".join(re.sub(r" - .*", "", problem.heading) for problem in flaky)
+    said = f"flaky: {names} failed, and then passed on the same content"
+    return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])), has_caveat=True)
 
 
 # --- Jobs ---
 
 
-def _run_prerequisites(copy: Run, job: Job) -> None:
-    """Generate in a copy what a job needs. Raises Unavailable if that fails."""
-    for line in job.prerequisites:
+def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line]) -> None:
+    """Generate in a copy what a job needs. Raises Unavailable if a line that it must have fails."""
+    for line in lines:
         for folder in sorted(folders_of(copy.tree, copy.now, line)):
             if is_under(job.folder, folder) or is_under(folder, job.folder):
                 first = Job(line, folder, (), job.scope)
-                if _run_call(copy, first, Call(line.command), _place_for(copy, first, {})).code:
+                done = _run_call(copy, first, Call(line.command), _place_for(copy, first, {}))
+                if done.code and line.compare:
                     raise Unavailable(f"{first.label} fails there")
 
 
-def _run_call_on_copy(
-    run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call
-) -> _Reading:
-    """Run a job on a copy of another state, with databases of its own."""
-    if re.search(_LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin)), call.command):
+@contextmanager
+def _prepared_copy(
+    run: Run, job: Job, above: Sequence[Job], snapshot: Snapshot, ignored_until: float
+) -> Iterator[tuple[_Place, list[str]]]:
+    """A copy of another state with what a job needs, and the newer ignored files that it lacks.
+
+    It has databases of its own. Raises Unavailable if it can't stand for that state.
+    """
+    leaves = re.compile(_LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin))).search
+    if leaves(job.line.command):
         raise Unavailable("its command reaches the real project, even from a copy")
-    until = time_of(run.tree, snapshot)
-    own_modules = bool(job.prerequisites) or job.line.compare or (job.line.copy and job.line.slow)
-    with _copy_of(run.tree, snapshot, until, own_modules) as root, ExitStack() as servers:
-        copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
-        _run_prerequisites(copy, job)
+    firsts = [line for line in job.prerequisites if not leaves(line.command)]
+    lines = [job.line, *firsts, *job.databases]
+    with _copy_of(run.tree, snapshot, ignored_until, lines) as made, ExitStack() as servers:
+        for path in (path for path in made.missing if _may_read(job.line, path)):
+            raise Unavailable(f"a copy can't have {path} as it was, within its size limit")
+        late = [path for path in made.late if _may_read(job.line, path)]
+        copy = Run(run.tree._replace(root=made.root), snapshot, run.deadline)
+        _run_prerequisites(copy, job, (line for line in firsts if line.compare or late))
         env, outcomes = _start_databases(copy, above, [*above, job], {}, servers)
         _check_ready(outcomes)
-        return _run_call(run, job, call, _place_for(copy, job, env)._replace(is_old=True))
+        lacking = [path for path in late if not exists(join(made.root, path))]
+        yield _place_for(copy, job, env)._replace(is_old=True), lacking
+
+
+def _run_call_on_copy(
+    run: Run, job: Job, above: Sequence[Job], snapshot: Snapshot, call: Call, ignored_until: float
+) -> _Reading:
+    with _prepared_copy(run, job, above, snapshot, ignored_until) as (place, late):
+        done = _run_call(run, job, call, place)
+        likenesses = _likenesses(place.root, (*done.problems, *done.crash))
+        return done._replace(likenesses=likenesses, late=late)
 
 
 def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Outcome:
@@ -10343,8 +11106,60 @@ def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
     return outcome._replace(mend=redact(f"{place}{command} {names}".strip()))
 
 
+def _unchecked_files(run: Run, job: Job, done: _Reading) -> list[str]:
+    """The changed files that a type checker has passed without including them."""
+    tool, site = job.line.tool, site_of(run, job)
+    language, includes = tool.language, tool.includes
+    if not language or not (done.listed or includes) or job.line.mode.appends_files:
+        return []
+    files = [p for p in job.files if p.endswith(language.endings) and isfile(join(site.root, p))]
+    if not includes:
+        places = ((path, join(site.root, path)) for path in files)
+        return [
+            path
+            for path, place in places
+            if {place, os.path.realpath(place)}.isdisjoint(done.listed)
+        ]
+    outside = [path for path in files if not includes(site, path)]
+    if not tool.reports_imported or not outside or len(outside) > 20:
+        return outside
+    importers = partial(
+        _dependent_files, run.tree, language, all_versions(run.tree, run.now), guesses=False
+    )
+    return [path for path in outside if not any(includes(site, one) for one in importers([path]))]
+
+
+def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """A type checker gets no ✓ for files that it does not include, unless another includes them."""
+    checkers = [
+        one for one in outcomes if TYPES in one.job.line.tool.kinds and one.code is not None
+    ]
+    seen = {path for one in checkers for path in set(one.job.files).difference(one.unchecked)}
+    for outcome in outcomes:
+        names = [path for path in outcome.unchecked if path not in seen]
+        if names:
+            more = f" and {len(names) - 5} more" if names[5:] else ""
+            said = f"not checked, because it does not include them: {', '.join(names[:5])}{more}"
+            is_idle = len(outcome.unchecked) == len(outcome.job.files) and not outcome.job.whole
+            reason, status = (
+                "; ".join(filter(None, [said, outcome.reason])),
+                EMPTY if is_idle else PASSED,
+            )
+            outcome = outcome._replace(status=status, reason=reason, has_caveat=True)
+        yield outcome
+
+
 def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> Outcome:
-    line, done = job.line, _run_call(run, job, call, place)
+    line, started = job.line, time.monotonic()
+    done, flaky = _run_call(run, job, call, place), list[Problem]()
+    # Failures that were all found old at an earlier stop are not worth another try.
+    steady = (
+        _baseline_path(run.tree, job, call, sorted(problem_keys(job, done.problems)))
+        if done.code
+        else ""
+    )
+    if done.code and line.is_test and not exists(steady):
+        done, flaky = _after_reruns(run, job, call, place, done, time.monotonic() - started)
     if line.is_test and not done.problems and ran_no_test(line.tool, done.code, done.output):
         return _outcome_without_tests(run, job, call, done)
     if line.takes_test_files and not (call.files or line.tool.language or done.code or done.output):
@@ -10357,9 +11172,13 @@ def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequenc
         _note_baseline(run, job, call, done, run.now.files)
     outcome = Outcome(job, PASSED, output=done.output, code=0, command=done.command)
     if done.code:
-        on_old_state = partial(_run_call_on_copy, run, job, job.scope.old, above)
-        outcome = _judge(run, job, call, done, on_old_state)
+        outcome = _judge(run, job, call, done, partial(_run_call_on_copy, run, job, above))
         outcome = _with_remedy(run.tree.origin, call, outcome)
+    if outcome.status == OLD and line.is_test and not flaky:
+        save_private(steady, b"")
+    if outcome.status == PASSED:
+        outcome = outcome._replace(unchecked=_unchecked_files(run, job, done))
+    outcome = _with_flakes(outcome, flaky) if flaky else outcome
     return _with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
@@ -10577,7 +11396,9 @@ def run_jobs(
                 below = (job for job in jobs if order[job.line] > order[line])
                 waiting = [job for job in waiting if order[job.line] <= order[line]]
                 waiting += [job for job in below if not job.line.is_database]
-    return sorted([*databases.outcomes, *outcomes], key=lambda outcome: order[outcome.job.line])
+    _close_receipts(run.tree, outcomes)
+    found = [*databases.outcomes, *_with_unchecked_named(outcomes)]
+    return sorted(found, key=lambda outcome: order[outcome.job.line])
 
 
 def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
@@ -10585,9 +11406,14 @@ def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
 
 
 @contextmanager
-def in_copy(run: Run, snapshot: Snapshot, ignored_until: float) -> Iterator[Run]:
-    with _copy_of(run.tree, snapshot, ignored_until) as root:
-        yield run._replace(tree=run.tree._replace(root=root), now=snapshot)
+def in_copy(
+    run: Run, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line]
+) -> Iterator[Run]:
+    with _copy_of(run.tree, snapshot, ignored_until, lines) as copy:
+        for path in copy.missing:
+            if snapshot.files.get(path, STAMPED)[:1].isdigit() and language_of(path):
+                raise Unavailable(f"the earlier content of {path} is no longer stored")
+        yield run._replace(tree=run.tree._replace(root=copy.root), now=snapshot)
 
 
 def take_baselines(run: Run, lines: Sequence[Line]) -> None:
@@ -10711,20 +11537,6 @@ def claims_remark(kinds: Sequence[str]) -> str:
 # --- Proof ---
 
 
-def _names_test(problem: Problem, test: Unit) -> bool:
-    """Whether a failure is of this test.
-
-    A title with placeholders goes by its longest fixed part.
-    """
-    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
-    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
-    named = re.search(whole_name if fixed == test.name else re.escape(fixed), problem.heading)
-    has_classes = source_of(test.path).syntax.test_owner
-    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
-    in_its_class = not owner or owner[1] in problem.heading
-    return problem.path in ("", test.path) and bool(named) and in_its_class
-
-
 def _passing_tests(wanted: Iterable[Unit], tests: Sequence[Unit], done: _Reading) -> list[Unit]:
     """Which of some tests loaded and did not fail. `tests` are all those of their files."""
     # A failure that names no test is a file that did not load, or a package that did not compile.
@@ -10751,7 +11563,7 @@ def _prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
         call = call._replace(files=tuple(sorted({test.path for test in new})), subset=True)
     old_source = with_versions(tree, old, versions_at(tree, run.now, test_side))
     try:
-        done = _run_call_on_copy(run, job, old_source, above, call)
+        done = _run_call_on_copy(run, job, above, old_source, call, time_of(tree, old))
     except Unavailable as error:
         return [f"Unknown: {job.label} could not run on the old source: {error}"]
     if ran_no_test(job.line.tool, done.code, done.output) or (done.code and not done.problems):
@@ -10912,7 +11724,7 @@ def _status_text(outcome: Outcome) -> str:
 
 
 def _is_clean(outcome: Outcome) -> bool:
-    return outcome.status == PASSED and not outcome.findings
+    return outcome.status == PASSED and not (outcome.findings or outcome.has_caveat)
 
 
 def _rerun_command(outcome: Outcome, head: str) -> str:
@@ -11014,7 +11826,9 @@ _MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
 
 
 def _terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
-    sign, code = _SIGNS[OLD if outcome.findings and outcome.status == PASSED else outcome.status]
+    sign, code = _SIGNS[
+        OLD if outcome.status == PASSED and not _is_clean(outcome) else outcome.status
+    ]
     sign = f"\x1b[{code}m{sign}\x1b[0m" if colour else sign
     label = one_line(outcome.job.label).ljust(width)
     return f"{sign} {label}  {outcome.seconds:5.1f} s  {_status_text(outcome)}".rstrip()
@@ -11132,7 +11946,7 @@ def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
             if _is_clean(one)
             else f"{_SIGNS[one.status][0]} {_status_text(one)}"
         )
-        result = result.replace("✓", "!") if one.findings else result
+        result = result.replace("✓", "!") if one.findings or one.has_caveat else result
         rows.append(
             f"| {_markdown_text(one.job.label)} | {_markdown_text(result.strip())} | "
             f"{one.seconds:.1f} s |"
@@ -11451,7 +12265,7 @@ def replay(
     state, old = (load_snapshot(tree, stops[number - 1][key]) for key in ("state", "old"))
     if not state or not old:
         raise UserError(f"the state of stop {number} is no longer kept")
-    with in_copy(Run(tree, state), state, NEVER) as run:
+    with in_copy(Run(tree, state), state, NEVER, lines) as run:
         scope = Scope(old, changed_files(run.tree, old, state))
         jobs = plan(run.tree, state, (line for line in lines if not line.mode.wants_receipt), scope)
         return (
@@ -11853,8 +12667,9 @@ def _stop_lines(
     except UserError as error:
         if config_text(state.source) == state.config:
             raise
-        job = Job(Line(("*",), "", MODES["command"], "", "config", 0), "", (CONFIG,), turn)
-        return before, [Outcome(job, FAILED, "it can no longer be read", redact(str(error)))]
+        return before, [
+            Outcome(config_job(turn), FAILED, "it can no longer be read", redact(str(error)))
+        ]
     return with_lost_lines(before, lines) if keeps_lost else lines, []
 
 
@@ -11873,6 +12688,7 @@ def _check_turn(
         )
 
     outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
+    outcomes += [] if about_config else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
 
@@ -14986,8 +15802,7 @@ def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> lis
     tool = UNKNOWN_TOOL if task.is_complex or task.kind else tool_for(task.text)
     project = top._replace(folder="" if tool.builds_apart else task.folder)
     inherited = [value for name, value in task.env.items() if not re.search(_MACHINERY, name)]
-    only_reads = tool.kinds and set(tool.kinds) <= {TYPES, LINT, FORMAT_CHECK}
-    if task.doubt or _secret_in([task.text, *(() if only_reads else inherited)]):
+    if task.doubt or _secret_in([task.text, *(() if tool.only_reads else inherited)]):
         raise Unavailable(task.doubt or USES_SECRET)
     if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
         raise Unavailable("its folder is made by CI")
@@ -16566,7 +17381,9 @@ def _run_asked(
     snapshot, scope, remarks = _asked_state(run, args)
     with ExitStack() as stack:
         if args.isolated or snapshot is not run.now:
-            run = stack.enter_context(in_copy(run, snapshot, -NEVER if args.isolated else NEVER))
+            needed = (line for line in lines if any(map(line.covers, scope.changed)))
+            until = -NEVER if args.isolated else NEVER
+            run = stack.enter_context(in_copy(run, snapshot, until, needed))
         jobs = plan(run.tree, run.now, lines, scope)
         jobs = [
             job._replace(whole=job.whole or args.all) for job in jobs if _is_chosen(job, args.only)
@@ -16583,7 +17400,7 @@ def _run_asked(
         remarks.append(
             unmatched if scope.changed else "Nothing has changed. --all checks every file."
         )
-    outcomes = with_guard(outcomes, guard, scope)
+    outcomes = with_guard(outcomes + without_checks(lines, scope), guard, scope)
     if is_allowed_by_label():
         outcomes = [as_requested(outcome, lambda finding: True) for outcome in outcomes]
         remarks.append(f"The label `{ALLOW_LABEL}` turns shortcuts into notes.")
