@@ -1617,6 +1617,7 @@ class _Commit(Record):
     written: str  # the author's time
     author: str
     subject: str
+    committer: str = ""
 
     @property
     def identity(self) -> str:
@@ -1633,9 +1634,9 @@ def _commits(
         return []
     feed = "".join(f"{name}\n" for name in (*wanted, *(f"^{one}" for one in known if one)))
     order = ["--reverse", "--topo-order", f"--max-count={most}", "--ignore-missing", "--stdin"]
-    shape = "--format=%H%x00%P%x00%ct%x00%at%x00%ae%x00%f"
+    shape = "--format=%H%x00%P%x00%ct%x00%at%x00%ae%x00%f%x00%ce"
     output = git(top, "rev-list", shape, *order, *options, feed=feed.encode(), check=False)
-    rows = (line.split("\0") for line in as_text(output).split("\n") if line.count("\0") == 5)
+    rows = (line.split("\0") for line in as_text(output).split("\n") if line.count("\0") == 6)
     return [_Commit(row[0], row[1].split(), int(row[2] or 0), *row[3:]) for row in rows]
 
 
@@ -2060,13 +2061,14 @@ def _own_commits(top: str, new: Sequence[_Commit], here: Collection[str]) -> set
     """Which of some new commits the session made. Those that were made in this tree surely are.
 
     A work tree and a branch take their reflogs with them when they go. So any other commit counts
-    that was not fetched, and whose author is the one of this machine.
+    that was not fetched, and that bears the name of this machine's user.
     """
     moves, author = _reflog(top, "--all"), git_line(top, "var", "GIT_AUTHOR_IDENT")
     made = {move.commit for move in moves if re.match(_MADE, move.action)}
     fetched, ours = _fetched_commits(top, new, moves) - made, re.findall("<(.*)>", author)
     local = [one for one in new if one.hash not in fetched]
-    return {one.hash for one in local if one.hash in here or not ours or one.author in ours}
+    sure = {*here, *(one.hash for one in local if one.hash in made and one.committer in ours)}
+    return {one.hash for one in local if one.hash in sure or not ours or one.author in ours}
 
 
 def _stashed_edits(tree: Tree, stash: _Commit) -> list[list[str]]:
@@ -2090,9 +2092,10 @@ def with_new_commits(
     tips = git_line(top, "rev-list", "--no-walk", "--all", "--reflog").split()
     fresh = set(tips) - set(known)
     new = _commits(top, fresh, known) if history.stamp else []
-    moves = _moves_since(tree, mark) if new or (since < NEVER and not history.stamp) else []
+    is_guess = since < NEVER and not history.stamp
+    moves = _moves_since(tree, mark) if is_guess else _reflog(top) if new else []
     here = {move.commit for move in moves if re.match(_MADE, move.action)}
-    if since < NEVER and not history.stamp:
+    if is_guess:
         recent = _commits(top, tips, [mark.head])
         new = [one for one in recent if one.hash in here or one.time > since]
     listed = git_line(top, "rev-list", "-g", f"-n{_MAX_STASHES}", "refs/stash") if fresh else ""
@@ -2307,6 +2310,20 @@ def _recent_branches(top: str) -> list[str]:
     return git_line(top, "for-each-ref", *options, "refs/heads", "refs/remotes").split()
 
 
+def _may_have_been_taken(tree: Tree, commit: _Commit, arrived: Sequence[_Commit]) -> bool:
+    """Whether another's commit may hold the lines of this one: it must have been made later.
+
+    Within one second, this one must at least have been pushed.
+    """
+    later = [one for one in arrived if one.time >= commit.time][-_MAX_LOOSE:]
+    paths = _delta_of(tree, commit).keys()
+    times = [one.time for one in later if not paths.isdisjoint(_delta_of(tree, one))]
+    if max(times, default=0) != commit.time:
+        return bool(times)
+    pushed = (move.commit for move in _reflog(tree.top, "--all") if "by push" in move.action)
+    return not _commits(tree.top, [commit.hash], pushed, most=1)
+
+
 def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _Commit) -> Snapshot:
     """Take out a commit of the agent's, if all its lines have come back in someone else's."""
     tree, delta = merger.tree, _delta_of(merger.tree, commit)
@@ -2406,8 +2423,9 @@ def _committed_by_others(
     for commit in (commit for commit in picked if commit.hash not in hashes):
         edits = [[path, *pair] for path, pair in _delta_of(tree, commit).items()]
         old = _with_edits(merger, old, edits)
-    if any(commit.hash in history.arrived for commit in line):
-        for commit in (one for one in own[::-1] if one not in line and not one.parents[1:]):
+    arrived = [commit for commit in line if commit.hash in history.arrived]
+    for commit in (one for one in own[::-1] if arrived and one not in line and not one.parents[1:]):
+        if _may_have_been_taken(tree, commit, arrived):
             old = _without_squashed(merger, old, mark, commit)
     return old
 
