@@ -120,6 +120,7 @@ STOP_ENTRIES = {
         "timeout": 600,
     },
 }
+HOOKS_SUBAGENTS = ("claude", "codex")  # the same entry, under SubagentStop
 
 
 def test_every_agent_has_a_case():
@@ -132,6 +133,9 @@ def test_init_writes_the_documented_entry_and_a_timeout_on_every_hook(linted, ag
     assert path in ok(linted, "init", agent)
     text = re.sub(r" 2>/dev/null \|\|.*'", "", linted.read(path))
     assert doneguard.value_at(json.loads(text), *keys)[-1] == STOP_ENTRIES[agent]
+    if agent in HOOKS_SUBAGENTS:
+        assert json.loads(text)["hooks"]["SubagentStop"] == [STOP_ENTRIES[agent]]
+    assert ("SubagentStop" in text) == (agent in HOOKS_SUBAGENTS)
     assert json.loads(text).get("version") == {"copilot": 1, "cursor": 1, "kiro": "v1"}.get(agent)
     assert "doneguard start" in text and text.count('"timeout') == text.count('"doneguard ')
 
@@ -237,7 +241,9 @@ def test_a_hook_that_only_looks_like_ours_is_someone_elses(linted, command):
 def test_a_hook_that_the_user_moved_or_changed_is_not_added_again(linted):
     text = json.dumps({"hooks": {"Stop": [nested("/opt/bin/doneguard verify", 90)]}})
     ok(linted.write({".claude/settings.json": text}), "init", "claude")
-    assert b"".join(filter(None, contents(linted).values())).count(b"doneguard verify") == 1
+    assert linted.read(".claude/settings.json") == text
+    added = json.loads(linted.read(CLAUDE))["hooks"]
+    assert [event for event in added if "verify" in str(added[event])] == ["SubagentStop"]
 
 
 def test_uninstall_finds_a_hook_that_calls_doneguard_by_a_quoted_path(linted):

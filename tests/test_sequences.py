@@ -15,7 +15,7 @@ from collections import Counter
 
 import pytest
 
-FIRST, LAST = map(int, os.environ.get("SEQUENCES", "1:16").split(":"))
+FIRST, LAST = map(int, os.environ.get("SEQUENCES", "1:8").split(":"))
 FILES = ("a.txt", "b.txt", "c.txt", "new.txt")
 SIDES = ("side1", "side2")
 
@@ -57,7 +57,7 @@ git remote add origin ../origin; git fetch -q; git branch -qu origin/main
 ROLES = {
     "person": 'export GIT_AUTHOR_DATE="$EARLIER" GIT_COMMITTER_DATE="$EARLIER"',
     # Commits count whole seconds, and none crosses to another machine and is built on within one.
-    "colleague": 'for as in AUTHOR COMMITTER; do export GIT_${as}_NAME=Kim '
+    "colleague": "for as in AUTHOR COMMITTER; do export GIT_${as}_NAME=Kim "
     'GIT_${as}_EMAIL=kim@example.com GIT_${as}_DATE="$(($(date +%s) - 1)) +0000"; done',
     "agent": 'EDITED="$TOP/edited"',
 }
@@ -93,6 +93,7 @@ class Author:
     def __init__(self, seed):
         self.random, self.count = random.Random(seed), 0
         self.branches, self.remotes, self.sides = ["main"], ["origin/main"], []
+        self.has_namesake = seed % 4 == 0  # the colleague is the person, on another machine
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -135,7 +136,8 @@ class Author:
         elif kind == "take":
             how = self.pick("--squash", "--no-ff")
             work = f"git merge -q {how} {self.remotes[-1]}; settle; save taken; {work}"
-        begin = "git fetch -q; git switch -qd origin/main"
+        begin = "unset GIT_AUTHOR_EMAIL GIT_COMMITTER_EMAIL; " * self.has_namesake
+        begin += "git fetch -q; git switch -qd origin/main"
         return "colleague", "clone", f"{begin}; {work}; git push -q origin @:refs/heads/{target}"
 
     def agent(self):

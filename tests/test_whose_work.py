@@ -1,6 +1,5 @@
 """The agent answers for its own lines, however they arrive, and for nobody else's."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -139,6 +138,23 @@ def test_a_stash_is_told_by_a_git_whose_status_does_not_count_stashes(linted):
 )
 def test_lines_that_git_brings_in_are_not_the_agents(team, before, script):
     assert "✓ lint" in turn(team, f"{script}; echo good > a.txt", before).allowed()
+
+
+def test_a_colleagues_commit_that_the_agent_squashed_stays_theirs_when_it_arrives_itself(linted):
+    linted.start()
+    linted.sh(f"{EARLIER}; {AS_KIM}; git clone -q . ../clone; cd ../clone; {THEIRS}")
+    linted.sh("git fetch -q ../clone main:theirs; git merge -q --squash theirs; git commit -qm all")
+    linted.sh("git reset -q --hard theirs")
+    assert linted.allowed() == ""
+
+
+def test_both_sides_of_a_conflict_stay_their_authors_when_the_agent_keeps_them(linted):
+    before = (
+        "git switch -qc theirs; echo 'BAD theirs' > b.txt; git commit -qam theirs; "
+        "git switch -q main; echo 'BAD theirs too' > b.txt; git commit -qam main"
+    )
+    script = "git merge theirs; grep BAD b.txt > both; mv both b.txt; git commit -qam merge"
+    assert only_mine(turn(linted, f"{script}; echo 'BAD mine' >> b.txt", before).blocked())
 
 
 def test_a_colleagues_commit_from_during_the_session_is_not_the_agents_under_the_same_name(linted):
@@ -310,12 +326,3 @@ def test_a_subagent_in_the_sessions_tree_leaves_the_turn_and_its_attempts_alone(
     turn(linted, "echo BAD > a.txt")
     assert blocks(linted, **SUBAGENT) <= 3
     assert blocks(linted) == 3
-
-
-@pytest.mark.parametrize(
-    ("agent", "path"), [("claude", ".claude/settings.local.json"), ("codex", ".codex/hooks.json")]
-)
-def test_init_hooks_the_end_of_a_subagent_as_it_hooks_a_stop(linted, agent, path):
-    linted.run("init", agent)
-    hooks = json.loads(linted.read(path))["hooks"]
-    assert hooks["SubagentStop"] == hooks["Stop"] and "doneguard verify" in str(hooks["Stop"])
