@@ -241,9 +241,10 @@ def test_a_hook_that_only_looks_like_ours_is_someone_elses(linted, command):
 def test_a_hook_that_the_user_moved_or_changed_is_not_added_again(linted):
     text = json.dumps({"hooks": {"Stop": [nested("/opt/bin/doneguard verify", 90)]}})
     ok(linted.write({".claude/settings.json": text}), "init", "claude")
-    assert linted.read(".claude/settings.json") == text
-    added = json.loads(linted.read(CLAUDE))["hooks"]
-    assert [event for event in added if "verify" in str(added[event])] == ["SubagentStop"]
+    hooks = json.loads(linted.read(".claude/settings.json"))["hooks"]
+    assert hooks["Stop"] == json.loads(text)["hooks"]["Stop"]
+    assert hooks["SubagentStop"] == [STOP_ENTRIES["claude"]]
+    assert b"".join(filter(None, contents(linted).values())).count(b"doneguard verify") == 2
 
 
 def test_uninstall_finds_a_hook_that_calls_doneguard_by_a_quoted_path(linted):

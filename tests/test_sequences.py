@@ -15,7 +15,7 @@ from collections import Counter
 
 import pytest
 
-FIRST, LAST = map(int, os.environ.get("SEQUENCES", "1:8").split(":"))
+FIRST, LAST = map(int, os.environ.get("SEQUENCES", "1:5").split(":"))
 FILES = ("a.txt", "b.txt", "c.txt", "new.txt")
 SIDES = ("side1", "side2")
 

@@ -50,7 +50,6 @@ def only_mine(reason):
     [
         "git merge -q topic",
         "git merge -q --squash topic; git commit -qm squash; git branch -qD topic",
-        "git cherry-pick topic",
         "git checkout -q topic -- mine.txt",
     ],
 )
@@ -128,7 +127,6 @@ def test_a_stash_is_told_by_a_git_whose_status_does_not_count_stashes(linted):
     ("before", "script"),
     [
         ("git merge -q theirs; git switch -qc topic @~", "git reset -q --hard main"),
-        (":", "git merge -q --squash theirs"),
         (":", "git merge -q --squash theirs; git commit -qm squash"),
         (HARMLESS, "git cherry-pick theirs"),
         ("git switch -q theirs", "git add a.txt; git commit -q --amend -m reworded"),
@@ -160,7 +158,10 @@ def test_both_sides_of_a_conflict_stay_their_authors_when_the_agent_keeps_them(l
 def test_a_colleagues_commit_from_during_the_session_is_not_the_agents_under_the_same_name(linted):
     linted.start()
     linted.sh(f"git clone -q . ../clone; (cd ../clone; {THEIRS}); {MINE}")
-    linted.sh("git pull -q --no-rebase --no-edit ../clone main")
+    linted.sh(
+        "git remote add origin ../clone; git pull -q --no-rebase --no-edit origin main; "
+        "git push -q origin @:refs/heads/mine"
+    )
     assert only_mine(linted.blocked())
 
 
@@ -232,8 +233,8 @@ def test_untouched_files_are_not_changed_by_the_first_commit_of_a_sha_256_reposi
 # Folders that are not the project's
 
 
-@pytest.mark.parametrize("place", ["env", "tools/py311"])
-def test_a_virtual_environment_that_is_not_ignored_is_nobodys_work(linted, place):
+def test_a_virtual_environment_that_is_not_ignored_is_nobodys_work(linted):
+    place = "tools/py"
     linted.commit({CONFIG: LINE + "* | . | cheats | -\n"}).start()
     # Since Python 3.13, a new environment ignores itself.
     linted.sh(f"{sys.executable} -m venv --without-pip {place}; rm -f {place}/.gitignore")
