@@ -92,6 +92,11 @@ def test_a_commit_from_a_work_tree_that_is_gone_counts(team, script):
     assert only_mine(turn(team, script).blocked())
 
 
+def test_a_work_tree_made_from_the_agents_unchecked_commit_is_checked_with_it(linted):
+    turn(linted, f"{ASIDE}; git worktree add -q ../side topic; echo good > ../side/a.txt")
+    assert only_mine(linted.blocked(cwd="../side"))
+
+
 def test_a_commit_counts_when_it_returns_in_a_squash_made_elsewhere(team):
     turn(team, ASIDE).allowed()
     team.sh(
