@@ -1597,7 +1597,9 @@ def make_repository(top: str, commit: str, target: str) -> None:
         if content := read_bytes(join(shared, name)):
             write_file(join(own, name), content)
     if commit:
-        write_file(join(own, "HEAD"), commit + "\n")
+        branch = git_line(top, "symbolic-ref", "--quiet", "HEAD")
+        write_file(join(own, branch or "HEAD"), commit + "\n")
+        write_file(join(own, "HEAD"), f"ref: {branch}\n" if branch else commit + "\n")
         git(target, "-c", "core.fsmonitor=false", "read-tree", commit, check=False)
 
 
@@ -2047,10 +2049,10 @@ def _fetched_commits(top: str, new: Sequence[_Commit], moves: Sequence[_Move]) -
 
     record = join(_git_folder(top), "FETCH_HEAD")
     unlogged = re.findall(r"(?m)^(\w+)\t(?!.* of \.$)", read_text(record))
-    events = [(move.time, move.ref == "HEAD", move.commit, is_fetch(move)) for move in moves[::-1]]
-    events += [(int(changed_at(record)), False, commit, True) for commit in unlogged]
+    events = [(move.time, move.commit, is_fetch(move)) for move in reversed(moves)]
+    events += [(int(changed_at(record)), commit, True) for commit in unlogged]
     unseen, fetched = {commit.hash: commit.parents for commit in new}, set()
-    for _, _, tip, is_foreign in sorted(events, key=itemgetter(0, 1)):
+    for _, tip, is_foreign in sorted(events, key=lambda event: (event[0], not event[2])):
         found = reachable([tip], lambda commit: unseen.get(commit, ()))
         first_seen = {commit for commit in found if unseen.pop(commit, None) is not None}
         fetched |= first_seen if is_foreign else set()
@@ -2132,6 +2134,13 @@ def head_at(tree: Tree, moment: float) -> Snapshot:
     if not move:
         return Snapshot(git_line(tree.top, "rev-parse", "--verify", "--quiet", "HEAD"), {}, moment)
     return Snapshot(move.commit, {}, move.time)
+
+
+def before_commits(tree: Tree, mark: Snapshot, names: Collection[str]) -> Snapshot:
+    """A bare commit's mark, taken back to before the first of some commits that it has."""
+    recent = _commits(tree.top, [mark.head], (), most=500) if names else []
+    first = next((one for one in recent if one.hash in names), None)
+    return mark._replace(head="".join(first.parents[:1])) if first else mark
 
 
 # --- Merging versions ---
@@ -3341,8 +3350,10 @@ def _python_copy_env(site: Site) -> dict[str, str]:
 
 def _python_own_source(site: Site) -> dict[str, str]:
     """Put a project's source ahead of an editable install that leads to another checkout."""
-    venv = virtual_env(site.path, site.command)
-    pointers = re.findall(r"""(?m)(?:^|['"])(/[^'"\n]+)""", _editable_installs(venv))
+    on_path = dirname(dirname(which(re.sub(r"^(?:\w+=\S* +)*| .*", "", site.command)) or "/"))
+    venv = virtual_env(site.path, site.command) or (on_path if is_environment(on_path) else "")
+    paths = _editable_installs(venv) + "\n" + os.environ.get("PYTHONPATH", "").replace(":", "\n")
+    pointers = re.findall(r"""(?m)(?:^|['"])(/[^'"\n]+)""", paths)
     others = [path for path in pointers if not is_under(os.path.realpath(path), site.tree.origin)]
     found = []
     for path in (path for path in site.changed if path.endswith(".py")):
@@ -3848,7 +3859,9 @@ def likeness_of(problem: Problem, root: str, lines_in: Callable[[str], Sequence[
     if not code:
         return ""
     said = re.sub(
-        rf"\S*{re.escape(basename(problem.path))}|\b\d+\b", "", problem.heading.replace(root, "")
+        rf"\S*{re.escape(basename(problem.path))}|\b\d+(?:-\d+)?\b",
+        "",
+        problem.heading.replace(root, ""),
     )
     quoted = r"""'[^']*'|"[^"]*"|`[^`]*`"""
     said = re.sub(quoted, lambda one: one[0] if one[0][1:-1] in code else "§", said)
@@ -5111,10 +5124,17 @@ def _is_among_targets(section: str, keys: str, site: Site, path: str) -> bool:
     arguments = site.command.rpartition(section)[2]
     given = [word for word in map(unquoted, shell_words(arguments)) if word[:1] != "-"]
     listed = [word for key in keys.split() for word in _setting_words(settings, key)]
+    name = relative(path, site.folder)
+    excluded = [*_setting_words(settings, "exclude"), *map(str, as_list(own.get("exclude")))]
+    for pattern in (*excluded, *map(unquoted, re.findall(r"--exclude[ =](\S+)", arguments))):
+        with suppress(re.error):  # for one tool it is a glob, and for the other a pattern
+            if is_among(pattern, name) or (
+                re.search(r"\w\w", pattern) and re.search(pattern, name)
+            ):
+                return False
     for words in (given, as_list(own.get("include")), listed):
         places = [one for word in map(str, words) for one in _places_of(site.path, word)]
         if places:
-            name = relative(path, site.folder)
             return any(place == "." or is_among(f"/{place},/{place}/**", name) for place in places)
     return True
 
@@ -5271,7 +5291,9 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
         titles = (rest[2:end].replace("::", ".") or printed for end in ends)
         body = next((sections[title].pop(0) for title in titles if sections.get(title)), "")
         place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
-        message = stable_message("\n".join([line, *re.findall(r"(?m)^E .*", body)]), root)
+        # The arguments of a test with several cases say which input it failed on.
+        inputs = re.findall(r"\A(?:\w+ = .*\n)+", body) if "[" in rest.partition(" - ")[0] else []
+        message = stable_message("\n".join([line, *inputs, *re.findall(r"(?m)^E .*", body)]), root)
         number = int(place[1]) if place else 0
         name = "".join(re.findall(r"^::[^\[ ]*(?:\[.*?\](?= - |$))?", rest))
         yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST, "", name)
@@ -5687,6 +5709,7 @@ _MAVEN = Tool(
     adopt=partial(_adopt_goals, "maven", "-B"),
     mention=r"mvnw?(?: -\S+)* (?:test|check|verify|lint)",
     lane="jvm",
+    build_folder="target",
     errors=(
         # [ERROR] /shop/Cart.java:[3,7] cannot find symbol
         r"^\[(?P<level>ERROR|WARNING)\] (?P<path>/.*?):\[(?P<line>\d+),\d+\] (?P<message>.*)"
@@ -6138,6 +6161,17 @@ def some_test_passed(tool: Tool, output: str) -> bool:
     if tool.count_passed:
         return tool.count_passed(output) > 0
     return bool(any_found((runner.some_ran for runner in _possible_runners(tool)), output))
+
+
+def skipped_count(output: str) -> int:
+    """How many tests a runner says that it skipped.
+
+    Each runner's ways of saying so are added up.
+    """
+    counts = re.findall(
+        r"(\d+) (?:skipped|pending|ignored)|(?i:skipped)[=: ]+(\d+)", output[-5000:]
+    )
+    return sum(int(before or after) for before, after in counts) + output.count("--- SKIP")
 
 
 # === Databases ===
@@ -9865,13 +9899,16 @@ def _is_dependency(real: str) -> bool:
 
 def _files_below(source: str, path: str, most: int) -> list[str]:
     """What an ignored path stands for, up to one more than `most`. No other work tree is in it."""
-    real, left_out = join(source, path), CACHE_FOLDERS | {tool.build_folder for tool in TOOLS}
-    if basename(path) in left_out or is_among(_IGNORED_OUTPUTS, path):
+    real = join(source, path)
+    builders = (tool.language for tool in TOOLS if tool.build_folder == basename(path))
+    manifests = ",".join(language.markers for language in builders if language)
+    is_built = manifests and any(is_among(manifests, name) for name in names_in(dirname(real)))
+    if is_built or basename(path) in CACHE_FOLDERS or is_among(_IGNORED_OUTPUTS, path):
         return []
     if not isdir(real) or os.path.islink(real):
         return [path]
     nested = tuple(one + "/" for one in linked_work_trees(source) if is_under(one, real))
-    files = (join(path, name) for name in walk_files(real, left_out))
+    files = (join(path, name) for name in walk_files(real, CACHE_FOLDERS))
     own = (one for one in files if not join(source, one).startswith(nested))
     return list(islice((one for one in own if not is_among(_IGNORED_OUTPUTS, one)), most + 1))
 
@@ -10310,19 +10347,31 @@ def _has_other_variables(run: Run, job: Job, receipt: _Receipt) -> bool:
 
 
 def _has_newer_inputs(run: Run, job: Job, receipt: _Receipt) -> bool:
-    """Whether an ignored file that a line may read has been written since a run."""
+    """Whether an ignored file that a line may read has been written or removed since a run."""
     if job.line.mode.holds != COMMAND or job.line.reads_single_files:
         return False
     inputs = [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
+    listed = read_json(join(run.tree.store, "baselines", f"inputs-{receipt.slot}"))
+    earlier = as_list(listed.get("paths")) if listed.get("state") == receipt.content else []
+    if any(_may_read(job.line, path) for path in set(map(str, earlier)).difference(inputs)):
+        return True
     return any(when > receipt.ended for when in written_since(run.tree, inputs, 0).values())
 
 
-def _close_receipts(tree: Tree, outcomes: Sequence[Outcome]) -> None:
-    """Note a run's end on its receipts, so that what its own checks wrote does not age them."""
-    for outcome in outcomes if outcomes[1:] and tree.root == tree.origin else ():
+def _close_receipts(run: Run, outcomes: Sequence[Outcome]) -> None:
+    """Note a run's end on its receipts, so that what its own checks wrote does not age them.
+
+    Where there is time, the ignored files are listed too, so that the loss of one shows.
+    """
+    tree = run.tree
+    ran = [one.job for one in outcomes if not one.cached and one.code is not None]
+    inputs = list(_ignored_files(tree)) if ran and run.deadline == NEVER else []
+    for slot in (slot_of(tree, job) for job in ran if tree.root == tree.origin):
         with suppress(OSError):
-            if not outcome.cached and outcome.code is not None:
-                os.utime(join(tree.store, "receipts", slot_of(tree, outcome.job)))
+            os.utime(join(tree.store, "receipts", slot))
+        if inputs:
+            listed = {"state": save_snapshot(tree, run.now), "paths": inputs}
+            save_private(join(tree.store, "baselines", f"inputs-{slot}"), listed)
 
 
 def _stamps_for(tree: Tree, job: Job) -> str:
@@ -10875,7 +10924,9 @@ class _OldState:
 def _uncompared(failed: Outcome) -> Outcome:
     """A check that fails before and after, with no way to see whether the failure is the same."""
     reason = "could not compare: it also fails without the changes"
-    problem = Problem("", 0, reason, failed.output, CRASH, last_words(failed.output))
+    error = re.search(r"(?im)^.*\berror: .*", failed.output[:100_000])
+    title = error[0].strip() if error else last_words(failed.output)
+    problem = Problem("", 0, reason, failed.output, CRASH, title)
     return failed._replace(status=SKIPPED, reason=reason, old=[problem], uncompared=True)
 
 
@@ -11020,6 +11071,7 @@ def _after_reruns(
             if again.code
             else not ran_no_test(job.line.tool, 0, again.output)
         )
+        is_whole = is_whole and skipped_count(again.output) <= skipped_count(done.output)
         return [one for one in failed if is_whole and (one.path, one.name) not in still]
 
     with suppress(Unavailable):
@@ -11414,7 +11466,7 @@ def run_jobs(
                 below = (job for job in jobs if order[job.line] > order[line])
                 waiting = [job for job in waiting if order[job.line] <= order[line]]
                 waiting += [job for job in below if not job.line.is_database]
-    _close_receipts(run.tree, outcomes)
+    _close_receipts(run, outcomes)
     found = [*databases.outcomes, *_with_unchecked_named(outcomes)]
     return sorted(found, key=lambda outcome: order[outcome.job.line])
 
@@ -12441,15 +12493,40 @@ def _begin_turn(event: Event, tree: Tree, state: _TreeState, now: Snapshot) -> _
     )
 
 
+def _history_now(tree: Tree, state: _TreeState, started: float, by_agent: bool) -> History:
+    """A tree's history with what has happened since the last hook.
+
+    Where no hook has looked before, what is newer than the session's start counts as the agent's.
+    """
+    history = load_history(tree, state.history)
+    mark = load_snapshot(tree, state.turn if history.stamp else state.mark) or at_commit("")
+    since = max(mark.time, started or time.time())
+    history = with_new_commits(tree, history, mark, by_agent or not history.stamp, since)
+    return with_commits_left_by_release(tree, history, state.unchecked)
+
+
+def _unchecked_commits(session: _Session, top: str) -> dict[str, float]:
+    """What the agent has committed in the session's other work trees of a repository."""
+    trees = ((open_tree(root), state) for root, state in session.states.items() if isdir(root))
+    related = (
+        one for one in trees if one[0].top and common_folder(one[0].top) == common_folder(top)
+    )
+    histories = (_history_now(tree, state, session.started, True) for tree, state in related)
+    return {name: 0 for one in histories for name, checked in one.own.items() if not checked}
+
+
 def _guessed_state(session: _Session, root: str, source: str) -> _TreeState:
     """For a tree that no start hook has marked: its HEAD when the session started, or else now."""
     tree = open_tree(root)
     mark = head_at(tree, session.started or time.time() + 1) if tree.top else Snapshot("", {}, 0)
+    own = _unchecked_commits(session, tree.top) if tree.top else {}
+    mark = before_commits(tree, mark, own)
     reference = save_snapshot(tree, mark)
     config = texts_at(tree, mark, [CONFIG]).get(CONFIG, "") if session.started else ""
     config = config or config_text(source)
-    return _TreeState(
-        source, reference, provisional=True, turn=reference, trusted=reference, config=config
+    state = _TreeState(source, reference, provisional=True, turn=reference, trusted=reference)
+    return state._replace(
+        config=config, history=save_history(tree, History(own=own)) if own else ""
     )
 
 
@@ -12477,18 +12554,6 @@ def _session_for(event: Event) -> Iterator[_Session]:
         yield session._replace(
             states={root: state for root, state in session.states.items() if isdir(root)}
         )
-
-
-def _history_now(tree: Tree, state: _TreeState, started: float, by_agent: bool) -> History:
-    """A tree's history with what has happened since the last hook.
-
-    Where no hook has looked before, what is newer than the session's start counts as the agent's.
-    """
-    history = load_history(tree, state.history)
-    mark = load_snapshot(tree, state.turn if history.stamp else state.mark) or at_commit("")
-    since = max(mark.time, started or time.time())
-    history = with_new_commits(tree, history, mark, by_agent or not history.stamp, since)
-    return with_commits_left_by_release(tree, history, state.unchecked)
 
 
 def _with_history(tree: Tree, state: _TreeState, history: History) -> _TreeState:
@@ -12608,7 +12673,10 @@ class _Decision(Record):
 def _unsent_part(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[str]]:
     """The part of an outcome that goes to the agent only once and has not yet, with its keys."""
     findings = [one for one in outcome.findings if one.severity == "block" and one.key not in sent]
-    old = problem_keys(outcome.job, outcome.old if outcome.status != FAILED else ()) - set(sent)
+    unsent = (one for one in outcome.old if problem_keys(outcome.job, [one]).isdisjoint(sent))
+    # An old test may fail in other words each time, so it is known by its name.
+    named = (one._replace(message=one.name or one.message) for one in unsent)
+    old = problem_keys(outcome.job, named if outcome.status != FAILED else ()) - set(sent)
     return outcome._replace(findings=findings), old | {finding.key for finding in findings}
 
 
