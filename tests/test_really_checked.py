@@ -1,0 +1,391 @@
+"""`empty`, a tick and a reused pass are claims, and each needs proof."""
+
+import json
+
+import pytest
+from conditions import BAD, CONFIG, LINE, said, wrapped
+from conftest import LINT, Project
+
+needs = pytest.mark.needs
+
+UNIT = "* | . | tests name=unit | python3 -B -m unittest {tests}\n"
+PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q -p no:xdist {tests}\n"
+VITEST = "* | . | files name=unit | node_modules/.bin/vitest related --run --globals\n"
+JEST = "* | . | files name=unit | node_modules/.bin/jest -i --findRelatedTests\n"
+NODE = "* | . | tests name=unit | node --test {tests}\n"
+TSC = "*.ts | . | filter name=tsc | node_modules/.bin/tsc --noEmit --pretty false -p .\n"
+
+
+def py_test(head, value):
+    """A test that this value is 1."""
+    return (
+        f"import unittest\n{head}\nclass Shop(unittest.TestCase):\n"
+        f"    def test_total(self):\n        self.assertEqual(int({value}), 1)\n"
+    )
+
+
+def assert_caught(repo, path):
+    """Turning the 1 in this file into 22 fails the test called total."""
+    reason = repo.write({path: repo.read(path).replace("1", "22")}).blocked()
+    assert "total" in reason and "22" in reason and "already failing" not in reason, reason
+
+
+# What can reach a file
+
+
+@pytest.mark.parametrize(
+    "path, reader",
+    [
+        ("prompts/greet.md", 'open(f"prompts/{name}.md").read()'),
+        ("docs/greet.md", 'next(pathlib.Path("docs").glob("*.md")).read_text()'),
+        ("greet.rst", 'open(name + ".rst").read()'),
+        ("texts/en/greet.md", 'pathlib.Path("texts", "en", name).with_suffix(".md").read_text()'),
+        ("assets/greet.svg", 'open("assets/%s.svg" % name).read()'),
+        ("plugins/greet.py", 'importlib.import_module(f"plugins.{name}").TOTAL'),
+        ("jobs/greet.py", 'runpy.run_path(f"jobs/{name}.py")["TOTAL"]'),
+    ],
+)
+def test_a_file_that_is_read_by_a_computed_name_is_tested(repo, path, reader):
+    files = {
+        CONFIG: UNIT,
+        "shop.py": f"import importlib, pathlib, runpy\ndef load(name):\n    return {reader}\n",
+        "test_shop.py": py_test("import shop", "shop.load('gr' + 'eet')"),
+        path: "TOTAL = 1\n" if path.endswith(".py") else "1\n",
+    }
+    repo.commit(files).start()
+    assert_caught(repo, path)
+
+
+@pytest.mark.parametrize(
+    "link, module",
+    [("shared/prices.py money.py", "money"), ("shared money", "money.prices")],
+    ids=["file", "folder"],
+)
+def test_a_module_that_is_imported_through_a_link_is_tested(repo, link, module):
+    test = py_test(f"from {module} import TOTAL", "TOTAL")
+    repo.write({CONFIG: UNIT, "shared/prices.py": "TOTAL = 1\n", "test_shop.py": test})
+    repo.sh(f"ln -s {link}")
+    repo.commit().start()
+    assert_caught(repo, "shared/prices.py")
+
+
+def js_test(head, value):
+    return f'{head}\ntest("total", () => {{ expect({value}).toBe(1); }});\n'
+
+
+JAVASCRIPT = {
+    "vitest mock": (
+        "src/__mocks__/bank.js",
+        {
+            CONFIG: VITEST,
+            "src/bank.js": "export const total = 0;\n",
+            "src/__mocks__/bank.js": "export const total = 1;\n",
+            "src/a.test.js": js_test(
+                'import { total } from "./bank.js";\nvi.mock("./bank.js");', "total"
+            ),
+        },
+    ),
+    "vitest setup": (
+        "src/prices.js",
+        {
+            CONFIG: VITEST,
+            "vitest.config.mjs": 'export default { test: { setupFiles: ["./boot.js"] } };\n',
+            "boot.js": 'import { total } from "./src/prices.js";\nglobalThis.total = total;\n',
+            "src/prices.js": "export const total = 1;\n",
+            "src/a.test.js": js_test("", "total"),
+        },
+    ),
+    "jest setup": (
+        "src/prices.js",
+        {
+            CONFIG: JEST,
+            "jest.config.json": '{"setupFiles": ["./boot.js"], "transform": {}}',
+            "boot.js": 'globalThis.total = require("./src/prices.js");\n',
+            "src/prices.js": "module.exports = 1;\n",
+            "src/a.test.js": js_test("", "total"),
+        },
+    ),
+    "jest computed name": (
+        "src/rates/euro.js",
+        {
+            CONFIG: JEST,
+            "jest.config.json": '{"transform": {}}',
+            "src/rates/euro.js": "module.exports = 1;\n",
+            "src/shop.js": "module.exports = (name) => require(`./rates/${name}.js`);\n",
+            "src/a.test.js": js_test("", 'require("./shop.js")("euro")'),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "path, files",
+    [
+        pytest.param(*case, id=name, marks=needs(f"npm:{name.split()[0]}"))
+        for name, case in JAVASCRIPT.items()
+    ],
+)
+def test_a_file_that_the_runner_relates_to_no_test_is_tested(repo, path, files):
+    repo.with_node_modules().commit({"package.json": "{}", **files}).start()
+    assert_caught(repo, path)
+
+
+@needs("node")
+def test_a_module_behind_an_alias_is_tested(repo):
+    test = 'require("node:test")("total", () => require("assert").equal(require("#money"), 1));\n'
+    files = {
+        CONFIG: NODE,
+        "package.json": json.dumps({"imports": {"#money": "./lib/prices.js"}}),
+        "lib/prices.js": "module.exports = 1;\n",
+        "a.test.js": test,
+    }
+    repo.commit(files).start()
+    assert_caught(repo, "lib/prices.js")
+
+
+@pytest.mark.parametrize("dependency", ['"shop-core>=0"', ""], ids=["declared", "only imported"])
+def test_a_python_package_that_depends_on_a_changed_one_is_tested(repo, monkeypatch, dependency):
+    monkeypatch.setenv("PYTHONPATH", str(repo.root / "core"))
+    files = {
+        CONFIG: UNIT.replace("* | .", "*.py | @pyproject.toml"),
+        "core/pyproject.toml": '[project]\nname = "shop-core"\n',
+        "core/shop_core/__init__.py": "TOTAL = 1\n",
+        "core/test_core.py": py_test("import shop_core", "shop_core.TOTAL > 0"),
+        "api/pyproject.toml": f'[project]\nname = "api"\ndependencies = [{dependency}]\n',
+        "api/test_api.py": py_test("import shop_core", "shop_core.TOTAL"),
+    }
+    repo.commit(files).start()
+    assert_caught(repo, "core/shop_core/__init__.py")
+
+
+@needs("go")
+def test_a_go_module_that_depends_on_a_changed_one_is_tested(repo, monkeypatch):
+    monkeypatch.setenv("GOPROXY", "off")
+    files = {
+        CONFIG: "*.go | @go.mod | tests name=unit | go test -vet=off {test_dirs}\n",
+        "core/go.mod": "module example.com/core\n\ngo 1.21\n",
+        "core/core.go": "package core\n\nconst Total = 1\n",
+        "api/go.mod": "module example.com/api\n\ngo 1.21\n\nrequire example.com/core v0.0.0\n\n"
+        "replace example.com/core => ../core\n",
+        "api/api_test.go": 'package api\nimport ("testing"; "example.com/core")\n'
+        'func TestIt(t *testing.T) { if core.Total != 1 { t.Fatal("total", core.Total) } }\n',
+    }
+    repo.commit(files).start()
+    assert_caught(repo, "core/core.go")
+
+
+@needs("cargo")
+def test_a_crate_that_depends_on_a_changed_one_is_checked(repo):
+    package = '[package]\nname = "{}"\nversion = "0.1.0"\nedition = "2021"\n'
+    files = {
+        CONFIG: "*.rs | @Cargo.toml | filter | cargo check --offline --message-format short\n",
+        ".gitignore": "target\nCargo.lock\n",
+        "money/Cargo.toml": package.format("money"),
+        "money/src/lib.rs": "pub fn total() {}\n",
+        "api/Cargo.toml": package.format("api") + '[dependencies]\nmoney = { path = "../money" }\n',
+        "api/src/lib.rs": "pub use money::total;\n",
+    }
+    repo.commit(files).write({"money/src/lib.rs": "pub fn sum() {}\n"})
+    result = repo.check()
+    assert result["verdict"] == "fail" and "money::total" in json.dumps(result), result
+
+
+def test_a_file_that_nothing_can_reach_is_still_empty(repo):
+    files = {"shop.py": "TOTAL = 1\n", "test_shop.py": py_test("import shop", "shop.TOTAL")}
+    repo.commit({CONFIG: UNIT, **files, "README.md": "", "lonely.py": ""})
+    check = repo.write({"README.md": "A shop.\n", "lonely.py": "TAX = 1\n"}).check()["unit"]
+    assert check["status"] == "empty", check
+
+
+# What a tick covers
+
+
+@needs("npm:typescript")
+@pytest.mark.parametrize(
+    "scope", [{"include": ["src"]}, {"exclude": ["scripts"]}], ids=["include", "exclude"]
+)
+def test_a_file_that_tsc_does_not_include_is_named(repo, scope):
+    tsconfig = json.dumps({"compilerOptions": {"lib": ["es5"], "types": []}, **scope})
+    files = {CONFIG: TSC, "tsconfig.json": tsconfig, "src/a.ts": "export const a = 1;\n"}
+    repo.with_node_modules().commit(files).start()
+    change = {"scripts/seed.ts": 'export const n: number = "one";\n'}
+    if "exclude" in scope:
+        change["src/a.ts"] = "export const a = 2;\n"
+    note = repo.write(change).allowed()
+    assert "scripts/seed.ts" in note and "src/a.ts" not in note, note
+    assert "exclude" in scope or "✓" not in note, note
+
+
+@needs("npm:typescript")
+def test_a_file_that_tsc_reaches_only_by_an_import_is_ticked(repo):
+    files = {
+        CONFIG: TSC,
+        "tsconfig.json": '{"compilerOptions": {"lib": ["es5"], "types": []}, "include": ["src"]}',
+        "src/a.ts": 'export { n } from "../shared/n";\n',
+        "shared/n.ts": "export const n = 1;\n",
+    }
+    repo.with_node_modules().commit(files).write({"shared/n.ts": "export const n = 2;\n"})
+    check = repo.check()["tsc"]
+    assert (check["status"], check["reason"]) == ("passed", ""), check
+
+
+@pytest.mark.parametrize(
+    "arguments, settings", [("src", ""), ("", "files = src"), (".", "exclude = ^scripts/")]
+)
+def test_a_file_that_mypy_does_not_include_is_named(repo, arguments, settings):
+    line = f"*.py | . | filter name=mypy | mypy {arguments}\n"
+    repo.commit({CONFIG: line, "mypy.ini": f"[mypy]\n{settings}\n", "src/a.py": ""})
+    check = repo.write({"scripts/seed.py": "n: int = 'one'\n"}).check()["mypy"]
+    assert check["status"] != "passed" and "scripts/seed.py" in str(check), check
+
+
+@pytest.mark.parametrize("way", ["linked", "activated", "PYTHONPATH"])
+def test_tests_that_import_the_source_of_another_checkout_are_no_pass(repo, monkeypatch, way):
+    python = ".venv/bin/python" if way == "linked" else "python3"
+    files = {
+        CONFIG: UNIT.replace("python3", python),
+        ".gitignore": ".venv\n",
+        "src/shop/__init__.py": "TOTAL = 1\n",
+        "test_shop.py": py_test("import shop", "shop.TOTAL"),
+    }
+    repo.commit(files).sh("python3 -m venv --without-pip .venv && git worktree add -q ../second")
+    second = Project(repo.root.parent / "second")
+    if way == "PYTHONPATH":
+        monkeypatch.setenv("PYTHONPATH", str(repo.root / "src"))
+    else:
+        repo.sh('echo "$PWD/src" > "$(echo .venv/lib/*/site-packages)/shop.pth"')
+    if way == "linked":
+        second.sh("ln -s ../project/.venv .venv")
+    if way == "activated":
+        monkeypatch.setenv("PATH", str(repo.root / ".venv/bin"), prepend=":")
+    check = second.write({"src/shop/__init__.py": "TOTAL = 22\n"}).check()["unit"]
+    assert check["status"] == "failed" or (
+        check["status"] == "skipped" and str(repo.root) in check["reason"]
+    ), check
+
+
+@needs("node")
+def test_a_workspace_link_into_another_checkout_is_no_pass(repo):
+    test = 'require("node:test")("total", () => require("assert").equal(require("money"), 1));\n'
+    files = {
+        CONFIG: NODE,
+        ".gitignore": "node_modules\n",
+        "package.json": '{"workspaces": ["money"]}',
+        "money/package.json": '{"name": "money"}',
+        "money/index.js": "module.exports = 1;\n",
+        "a.test.js": test,
+    }
+    repo.commit(files).sh(
+        "mkdir node_modules && ln -s ../money node_modules && git worktree add -q ../second && "
+        "ln -s ../project/node_modules ../second"
+    )
+    second = Project(repo.root.parent / "second")
+    check = second.write({"money/index.js": "module.exports = 22;\n"}).check()["unit"]
+    assert check["status"] == "failed" or (
+        check["status"] == "skipped" and str(repo.root) in check["reason"]
+    ), check
+
+
+@pytest.mark.parametrize("made", ["a.txt", "new.txt"])
+@pytest.mark.parametrize("caller", ["stop", "check"])
+def test_a_file_that_a_line_generates_is_checked_by_the_lines_below(linted, made, caller):
+    line = f"*.in | . | command name=codegen | cp schema.in {made}\n"
+    linted.commit({CONFIG: line + LINE, "schema.in": "fine\n"}).start()
+    linted.write({"schema.in": "BAD\n"})
+    output = linted.blocked() if caller == "stop" else linted.run("check").stdout
+    assert f"{made}:1: BAD" in output
+
+
+@pytest.mark.parametrize("config", ["", "# Nothing yet.\n"], ids=["empty", "only a comment"])
+def test_a_config_without_checks_is_inconclusive(repo, config):
+    repo.commit({CONFIG: config}).write(BAD)
+    assert repo.check()["verdict"] == "inconclusive"
+    done = repo.run("check", "--strict")
+    assert done.returncode == 1 and "no checks" in (done.stdout + done.stderr).lower()
+
+
+# Reused passes
+
+
+@pytest.fixture
+def passed(repo):
+    """`check` has passed, with tests that read ignored files."""
+    files = {
+        CONFIG: UNIT,
+        ".gitignore": "gen/\nbuild/\n.env\n",
+        ".env": "TAX=0",
+        "gen/client.py": "TOTAL = 1\n",
+        "build/deep/rate.txt": "1",
+        "shop.py": "from gen.client import TOTAL\nTOTAL += int(open('.env').read()[4:])\n"
+        "TOTAL *= int(open('build/deep/rate.txt').read())\n",
+        "test_shop.py": py_test("import shop", "shop.TOTAL"),
+    }
+    repo.commit(files).start()
+    assert repo.write({"shop.py": files["shop.py"] + "# Done.\n"}).check()["verdict"] == "pass"
+    return repo
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"gen/client.py": "TOTAL = 2\n"},
+        {"gen/client.py": None},
+        {".env": "TAX=1"},
+        {"build/deep/rate.txt": "2"},
+    ],
+    ids=["rewritten", "deleted", "env file", "build folder"],
+)
+def test_a_pass_is_not_reused_after_an_ignored_input_changed(passed, change):
+    assert "test_shop" in passed.write(change).blocked()
+
+
+def test_a_pass_is_reused_while_its_ignored_inputs_stay_the_same(passed):
+    assert "cached" in passed.allowed()
+
+
+@pytest.mark.parametrize("options", ["-k fine", "--deselect test_shop.py::Shop::test_total"])
+def test_a_pass_of_a_run_that_the_environment_narrowed_is_not_reused(repo, options):
+    test = py_test("import shop", "shop.TOTAL") + "def test_fine():\n    pass\n"
+    repo.commit({CONFIG: PYTEST, "shop.py": "TOTAL = 1\n", "test_shop.py": test}).start()
+    repo.write({"shop.py": "TOTAL = 22\n"}).check(env={"PYTEST_ADDOPTS": options})
+    assert repo.run("gate").returncode == 1
+    assert "test_total" in repo.blocked()
+
+
+@needs("node")
+def test_a_pass_of_a_run_that_node_options_narrowed_is_not_reused(repo):
+    test = """
+        const test = require("node:test");
+        test("fine", () => {});
+        test("total", () => require("assert").equal(require("./shop.js"), 1));
+    """
+    repo.commit({CONFIG: NODE, "shop.js": "module.exports = 1;\n", "a.test.js": test}).start()
+    repo.write({"shop.js": "module.exports = 22;\n"})
+    repo.check(env={"NODE_OPTIONS": "--test-name-pattern=fine"})
+    assert "total" in repo.blocked()
+
+
+# What could not be seen
+
+
+@pytest.mark.parametrize("prompted", [False, True])
+def test_a_start_on_a_full_disk_is_said_at_the_stop(linted, prompted):
+    env = wrapped(linted, "ulimit -f 0; exec")
+    linted.start(env=env)
+    if prompted:
+        linted.prompt(env=env)
+    message = said(linted.commit(BAD).stop())
+    assert "a.txt:1: BAD" in message or ("start" in message and "✓" not in message), message
+
+
+@pytest.mark.parametrize("origin", ["there", "gone"])
+def test_a_deleted_test_is_no_pass_in_a_clone_without_old_content(repo, origin):
+    files = {"shop.py": "TOTAL = 1\n", "test_shop.py": py_test("import shop", "shop.TOTAL")}
+    repo.commit({CONFIG: "* | . | cheats | -\n" + LINE, "lint.py": LINT, **files})
+    repo.sh("git config uploadpack.allowFilter true && git checkout -qb work")
+    repo.commit({"test_shop.py": None}).sh('git clone -q --filter=blob:none "file://$PWD" ../clone')
+    clone = Project(repo.root.parent / "clone")
+    if origin == "gone":
+        clone.sh("mv ../project ../moved")
+    done = clone.run("check", "--strict", "--base", "origin/main")
+    assert done.returncode != 0 and "test_shop.py" in done.stdout + done.stderr, done
