@@ -42,7 +42,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, repeat, takewhile
 from operator import itemgetter
 from os.path import basename, dirname, exists, isdir, isfile, join
 
@@ -264,6 +264,12 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def is_environment(folder: str) -> bool:
+    """Whether a folder is a virtual environment, whatever its name."""
+    has_sign = exists(join(folder, "pyvenv.cfg")) or isdir(join(folder, "conda-meta"))
+    return has_sign and isdir(join(folder, "bin"))
+
+
 def walk_files(root: str, left_out: Collection[str] = BUILD_FOLDERS) -> Iterator[str]:
     """The files, links and unreadable folders below a folder, as relative paths.
 
@@ -271,6 +277,9 @@ def walk_files(root: str, left_out: Collection[str] = BUILD_FOLDERS) -> Iterator
     """
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in left_out]
+        if folder != root and "pyvenv.cfg" in files and is_environment(folder):
+            folders.clear()
+            continue
         closed = [
             name
             for name in folders
@@ -1091,8 +1100,15 @@ _ASSIGNMENT = (
     r"""(?:'([^'\n$]{6,200})'|"([^"\n$]{6,200})"|['"]?([^\s'"$-][^\s'"]+))"""
 )
 REDACTED = "[redacted]"
+_SHORTEST_SECRET, _SECRET_RUN = 6, 8
+_FEW_SECRETS = 400  # up to here, a search for each is faster than a look at every place
 # A colour or a cursor's move, a link or a title, and the short ones such as ESC ( B
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x0e\x0f]"
+
+
+def is_env_file(path: str) -> bool:
+    is_named = ".env" in path and re.fullmatch(r"\.env(?:\..*|rc)?|.*\.env", basename(path))
+    return bool(is_named) and not path.endswith(("example", "sample", "template", "dist"))
 
 
 def env_files(root: str, folder: str) -> list[str]:
@@ -1102,10 +1118,9 @@ def env_files(root: str, folder: str) -> list[str]:
         join(home, name)
         for home in (*folders, join(root, folder, "prisma"))
         for name in names_in(home)
-        if name == ".env" or name.startswith(".env.")
+        if (name == ".env" or name.startswith(".env.")) and is_env_file(name)
     )
-    samples = ("example", "sample", "template", "dist")
-    return [path for path in paths if isfile(path) and not path.endswith(samples)]
+    return list(filter(isfile, paths))
 
 
 def parse_env(text: str) -> dict[str, str]:
@@ -1149,29 +1164,63 @@ def _secret_values(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
             yield url[2]
 
 
-def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
-    """Remove secret-looking variables' values, well-known token shapes, private keys and passwords
-    in URLs.
-    """
-
-    # Only a value that the text may hold is worth the look at its name.
-    pairs = (
-        pair
-        for pair in (*known, *os.environ.items(), *assignments(text))
-        if _may_hold(text, pair[1])
-    )
-    for value in sorted(set(_secret_values(pairs)), key=len, reverse=True):
-        text = text.replace(value, REDACTED)
-    text = re.sub(_URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
-    return (
-        re.sub("|".join(TOKEN_SHAPES), REDACTED, text)
-        if re.search(r"[\w-]{16}|-----", text)
-        else text
-    )
-
-
 def _may_hold(text: str, value: str) -> bool:
-    return len(value) >= 6 and (len(text) > 1000 or value in text or "\n" in value or "@" in value)
+    """Only a value of which a text may hold a part is worth the look at its name."""
+    pieces = (value[at : at + 4] for at in range(0, len(value) - 3, 4))
+    return len(text) > 1000 or any(piece in text for piece in pieces)
+
+
+def _runs_of(secret: str) -> Iterator[str]:
+    """The parts of a secret that give some of it away. A path or a URL is mostly not secret."""
+    is_place = re.match(r"\w+://|[.~]*/[\w.-]+/[\w./ -]*$", secret)
+    for line in () if is_place else secret.splitlines():
+        body = re.sub(r"-----[A-Z ]+-----", "", line)
+        yield from (body[at : at + _SECRET_RUN] for at in range(len(body) - _SECRET_RUN + 1))
+
+
+def _without_texts(text: str, unwanted: Collection[str]) -> str:
+    """A text with one mark in place of each stretch that some texts cover."""
+    if len(unwanted) < _FEW_SECRETS:
+        hits = (
+            (hit.start(), one)
+            for one in unwanted
+            if one in text
+            for hit in re.finditer(f"(?={re.escape(one)})", text)
+        )
+    else:
+        # One pass over the text, however many there are.
+        sizes: dict[str, set[int]] = {}
+        for one in unwanted:
+            sizes.setdefault(one[:_SHORTEST_SECRET], set()).add(len(one))
+        places = (at for at in range(len(text)) if text[at : at + _SHORTEST_SECRET] in sizes)
+        tried = (
+            (at, text[at : at + n])
+            for at in places
+            for n in sizes[text[at : at + _SHORTEST_SECRET]]
+        )
+        hits = (hit for hit in tried if hit[1] in unwanted)
+    pieces, end = [], 0
+    for start, one in sorted(hits):
+        pieces += [text[end:start], REDACTED] if start >= end else []
+        end = max(end, start + len(one))
+    return "".join([*pieces, text[end:]])
+
+
+def redact(text: str, known: Iterable[tuple[str, str]] = ()) -> str:
+    """Remove the values of secret-looking variables, token shapes, keys and passwords in URLs.
+
+    Of a variable that the project or the shell sets, every run of eight characters goes, because a
+    tool may have cut the value short.
+    """
+    if len(text) < _SHORTEST_SECRET:
+        return text
+    pairs = [pair for pair in (*known, *os.environ.items()) if len(pair[1]) >= _SHORTEST_SECRET]
+    secrets = set(_secret_values(pair for pair in pairs if _may_hold(text, pair[1])))
+    runs = {run for value in secrets for run in _runs_of(value)}
+    text = _without_texts(text, {*secrets, *runs, *_secret_values(set(assignments(text)))})
+    text = re.sub(_URL_PASSWORD, rf"\1{REDACTED}@", text) if "://" in text else text
+    has_long_word = re.search(r"[\w-]{16}|-----", text)
+    return re.sub("|".join(TOKEN_SHAPES), REDACTED, text) if has_long_word else text
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -1233,12 +1282,12 @@ class _Status(Record):
 
 
 class _Move(Record):
-    """One entry of HEAD's reflog."""
+    """One entry of a reflog."""
 
     commit: str
     time: int
     action: str
-    identity: str
+    ref: str
 
 
 def _run_git(
@@ -1292,6 +1341,17 @@ def common_folder(top: str) -> str:
     )
 
 
+def linked_work_trees(top: str) -> list[str]:
+    """The tops of the work trees that `git worktree add` has made."""
+    home = join(common_folder(top), "worktrees")
+    pointers = ((name, read_text(home, name, "gitdir").strip()) for name in names_in(home))
+    return [dirname(os.path.realpath(join(home, name, path))) for name, path in pointers if path]
+
+
+def is_linked_work_tree(top: str) -> bool:
+    return exists(join(_git_folder(top), "commondir"))
+
+
 def is_ignored(top: str, path: str) -> bool:
     argv = ["git", "check-ignore", "-q", "--no-index", "--", path]
     return run_process(argv, top, {}, deadline_in(30), stdin=subprocess.DEVNULL).code == 0
@@ -1338,9 +1398,9 @@ def _git_status(top: str, folder: str = "") -> _Status:
         if (info := lstat(join(top, path))) and stat.S_ISDIR(info.st_mode)
     ]
     versions = {**dict.fromkeys(_untracked_files(top, untracked), ""), **versions}
-    return _Status(
-        headers["branch.oid"].replace("(initial)", ""), versions, int(headers.get("stash", 0))
-    )
+    # Before 2.35 git does not count the stashes here.
+    stashes = headers.get("stash") or read_text(common_folder(top), "logs/refs/stash").count("\n")
+    return _Status(headers["branch.oid"].replace("(initial)", ""), versions, int(stashes))
 
 
 def _tracked_entry(top: str, record: str) -> dict[str, str]:
@@ -1352,7 +1412,9 @@ def _tracked_entry(top: str, record: str) -> dict[str, str]:
     if not exists(join(top, path, ".git")):
         return {}
     status = _git_status(join(top, path))
-    moved = commit_diff(join(top, path), blob.strip("0") and blob, status.head)
+    moved = {}
+    with suppress(UserError):  # a pull may have brought a commit that the submodule lacks
+        moved = commit_diff(join(top, path), blob.strip("0") and blob, status.head)
     return _with_prefix(
         path, {**status.versions, **{name: pair[0] for name, pair in moved.items()}}
     )
@@ -1361,10 +1423,17 @@ def _tracked_entry(top: str, record: str) -> dict[str, str]:
 def _untracked_files(top: str, names: Iterable[str]) -> Iterator[str]:
     """Open up the folders that git names as a whole.
 
-    A nested repository is part of the project; a work tree is not.
+    A nested repository is part of the project. A work tree or a virtual environment is not.
     """
+
+    @cache
+    def is_installed(folder: str) -> bool:
+        return bool(folder) and (is_environment(join(top, folder)) or is_installed(dirname(folder)))
+
     folders = []
     for name in (name for name in names if CACHE_FOLDERS.isdisjoint(name.split("/"))):
+        if is_installed(dirname(name)):
+            continue
         if not name.endswith("/"):
             yield name
         elif not exists(join(_git_folder(join(top, name)), "HEAD")):
@@ -1430,6 +1499,11 @@ def commit_diff(top: str, old: str, new: str) -> dict[str, tuple[str, str]]:
     return _with_submodule_files(top, _raw_diff(top, old or empty, new or empty))
 
 
+@cache
+def _changes_of(top: str, old: str, new: str) -> Mapping[str, tuple[str, str]]:
+    return commit_diff(top, old, new)
+
+
 def _empty_tree(top: str) -> str:
     return git_line(top, "hash-object", "-t", "tree", os.devnull)
 
@@ -1464,9 +1538,8 @@ def _parse_raw_diff(output: bytes) -> dict[str, list[str]]:
 
 def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
     """The content of those objects that exist and are within the size limit."""
-    sizes = git(
-        top, "cat-file", "--batch-check", feed="".join(blob + "\n" for blob in blobs).encode()
-    )
+    feed = "".join(blob + "\n" for blob in blobs).encode()
+    sizes = _run_git(top, ["cat-file", "--batch-check"], {}, feed, check=False).out
     wanted = [
         (blob, int(size))
         for blob, size in re.findall(rb"(\w+) blob (\d+)", sizes)
@@ -1478,6 +1551,11 @@ def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
         found[blob.decode()] = output[at + 1 : at + 1 + size]
         at += size + 2
     return found
+
+
+def size_of_commit(top: str, commit: str) -> int:
+    listing = git(top, "ls-tree", "-r", "-l", "-z", commit, check=False)
+    return sum(map(int, re.findall(rb" (\d+)\t", listing)))
 
 
 def export_commit(top: str, commit: str, target: str) -> None:
@@ -1494,7 +1572,11 @@ def export_commit(top: str, commit: str, target: str) -> None:
             commit,
             env=env,
         )
-        git(top, "checkout-index", "-a", "-f", f"--prefix={target}/", env=env, check=False)
+        options = ["checkout-index", "-a", "-f", f"--prefix={target}/"]
+        if re.search(
+            rb"unable to read|could not fetch", _run_git(top, options, env, check=False).err
+        ):
+            raise Unavailable("this partial clone lacks some of its files")
         links = re.findall(
             rb"(?:^|\0)160000 (\w+) 0\t([^\0]+)", git(top, "ls-files", "-s", "-z", env=env)
         )
@@ -1520,20 +1602,41 @@ def make_repository(top: str, commit: str, target: str) -> None:
 
 
 # A rebase changes a commit's hash, but not its author, its time of writing or its subject.
-_COMMIT_IDENTITY = "%at %ae %f"
+def _reflog(top: str, refs: str = "HEAD") -> list[_Move]:
+    """The moves of HEAD or of other refs, newest first."""
+    options = ["-g", "-n", "5000", "--no-show-signature", "--date=unix"]
+    output = git_line(top, "log", *options, "--format=%H%x00%gD%x00%gs", refs, "--")
+    rows = (re.fullmatch(r"(\w+)\0(.*)@\{(\d+)\}\0(.*)", line) for line in output.split("\n"))
+    return [_Move(row[1], int(row[3]), row[4], row[2]) for row in rows if row]
 
 
-def _reflog(top: str) -> list[_Move]:
-    """HEAD's moves, newest first."""
-    shape = f"--format=%H%x00%gd%x00%gs%x00{_COMMIT_IDENTITY}"
-    output = git_line(
-        top, "log", "-g", "-n", "5000", "--no-show-signature", "--date=unix", shape, "HEAD", "--"
-    )
-    rows = (line.split("\0") for line in output.split("\n") if line)
-    return [
-        _Move(commit, int(re.sub(r"\D", "", when)), action, identity)
-        for commit, when, action, identity in rows
-    ]
+class _Commit(Record):
+    hash: str
+    parents: list[str]
+    time: int
+    written: str  # the author's time
+    author: str
+    subject: str
+
+    @property
+    def identity(self) -> str:
+        """What a rebase leaves as it was."""
+        return f"{self.written} {self.author} {self.subject}"
+
+
+def _commits(
+    top: str, tips: Iterable[str], known: Iterable[str], *options: str, most: int = 5000
+) -> list[_Commit]:
+    """The commits that some tips reach and some known ones don't, oldest first."""
+    wanted = list(filter(None, tips))
+    if not wanted:
+        return []
+    feed = "".join(f"{name}\n" for name in (*wanted, *(f"^{one}" for one in known if one)))
+    order = ["--reverse", "--topo-order", f"--max-count={most}", "--ignore-missing", "--stdin"]
+    shape = "--format=%H%x00%P%x00%ct%x00%at%x00%ae%x00%f"
+    output = git(top, "rev-list", shape, *order, *options, feed=feed.encode(), check=False)
+    rows = (line.split("\0") for line in as_text(output).split("\n") if line.count("\0") == 5)
+    return [_Commit(row[0], row[1].split(), int(row[2] or 0), *row[3:]) for row in rows]
 
 
 def merge_base(top: str, ref: str) -> str:
@@ -1570,6 +1673,8 @@ def staged_versions(top: str, head: str) -> dict[str, str]:
 
 CONFIG = ".doneguard.conf"
 STAMPED = "stamp"
+_MAX_BLOBS = 64 * MB  # of stored content for one work tree
+_ROOM_FOR_BLOBS = {False: 32 * MB, True: 8 * MB}  # in one snapshot: for text, and for binary files
 
 
 class Tree(Record):
@@ -1648,23 +1753,36 @@ def read_versions(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Each file's version, and the stamps that will spare us reading it again.
 
-    A young stamp proves nothing.
+    A young stamp proves nothing. Small files are read first, so that they are the ones kept.
     """
-    versions, stamps = {}, {}
-    settled = time.time() - 2
-    for path in paths:
-        info = lstat(join(tree.root, path))
+    versions, stamps, room = {}, {}, dict(_ROOM_FOR_BLOBS)
+    settled, infos = time.time() - 2, {path: lstat(join(tree.root, path)) for path in paths}
+    for path, info in sorted(infos.items(), key=lambda pair: pair[1].st_size if pair[1] else 0):
         seen, _, version = str(value_at(known, path)).partition(" ")
-        versions[path] = (
-            version if info and seen == stamp_of(info) else _store_file(tree, path, info, head)
-        )
+        is_known = info and seen == stamp_of(info)
+        versions[path] = version if is_known else _store_file(tree, path, info, head, room)
         if info and info.st_ctime < settled:
             stamps[path] = f"{stamp_of(info)} {versions[path]}"
+    if sum(_ROOM_FOR_BLOBS.values()) - sum(room.values()) > MB // 4:
+        _trim_blobs(tree.store)
     return versions, stamps
 
 
-def _store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -> str:
-    """Keep a file's content and return its version.
+def _trim_blobs(store: str) -> None:
+    """Keep a tree's stored content within its limit. The oldest large files go first."""
+    paths = (join(store, "blobs", name) for name in names_in(join(store, "blobs")))
+    infos = [(info, path) for path in paths if (info := lstat(path))]
+    excess = sum(info.st_size for info, _ in infos) - _MAX_BLOBS
+    for info, path in sorted(infos, key=lambda one: (one[0].st_size < MB // 8, one[0].st_mtime)):
+        if excess > 0:
+            remove_path(path)
+        excess -= info.st_size
+
+
+def _store_file(
+    tree: Tree, path: str, info: os.stat_result | None, head: str, room: dict[bool, int]
+) -> str:
+    """A file's version. Its content is kept if there is `room` for it, and never that of a .env.
 
     One that is huge, special or unreadable has only a stamp.
     """
@@ -1675,16 +1793,45 @@ def _store_file(tree: Tree, path: str, info: os.stat_result | None, head: str) -
     data = read_bytes(join(tree.root, path))
     if data is None:
         return f"{STAMPED}:{stamp_of(info)}"
-    return _store_blob(tree, EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, data, head)
+    mode, is_binary = EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, b"\0" in data[:8000]
+    if len(data) > room[is_binary] or is_env_file(path):
+        return _version_of(mode, _blob_name(tree, data, head))
+    room[is_binary] -= len(data)
+    return _store_blob(tree, mode, data, head)
+
+
+@cache
+def _hashes_long(top: str) -> bool:
+    """For a repository with no commit, whose HEAD can't tell."""
+    return bool(top) and git_line(top, "rev-parse", "--show-object-format") == "sha256"
+
+
+def _blob_name(tree: Tree, data: bytes, head: str) -> str:
+    name = "sha256" if len(head) == 64 or (not head and _hashes_long(tree.top)) else "sha1"
+    return hashlib.new(name, b"blob %d\0" % len(data) + data).hexdigest()
 
 
 def _store_blob(tree: Tree, mode: str, data: bytes, head: str) -> str:
-    blob = hashlib.new(
-        "sha256" if len(head) == 64 else "sha1", b"blob %d\0" % len(data) + data
-    ).hexdigest()
+    blob = _blob_name(tree, data, head)
     if not exists(join(tree.store, "blobs", blob)):
         save_private(join(tree.store, "blobs", blob), data)
     return _version_of(mode, blob)
+
+
+def content_on_disk(tree: Tree, path: str, version: str) -> bytes | None:
+    """The content of a version that was never stored, if the project's file still has it."""
+    data, blob = read_bytes(join(tree.origin, path)), version.partition(":")[2]
+    return data if data is not None and _blob_name(tree, data, blob) == blob else None
+
+
+def lacks_objects(tree: Tree, versions: Iterable[str]) -> bool:
+    """Whether a partial clone has left out the content of some of these versions."""
+    feed = "".join(version.partition(":")[2] + "\n" for version in versions).encode()
+    if not (feed and tree.top and "promisor" in read_text(common_folder(tree.top), "config")):
+        return False
+    return git(tree.top, "cat-file", "--batch-check", feed=feed, check=False).count(
+        b" blob "
+    ) < feed.count(b"\n")
 
 
 def _committed_versions(tree: Tree, commit: str, paths: Iterable[str]) -> dict[str, str]:
@@ -1734,14 +1881,20 @@ def texts_at(tree: Tree, snapshot: Snapshot, paths: Collection[str]) -> dict[str
     }
 
 
-def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
-    """The files whose content differs between an earlier snapshot and the present one."""
-    moved = tree.local(commit_diff(tree.top, old.head, now.head)) if tree.top else {}
+def differing_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
+    """The files whose versions differ between two snapshots."""
+    moved = tree.local(_changes_of(tree.top, old.head, now.head)) if tree.top else {}
     changed = []
     for path in {*old.files, *now.files, *moved}:
         before, after = moved.get(path, (None, None))
         if old.files.get(path, before) != now.files.get(path, after):
             changed.append(path)
+    return changed
+
+
+def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
+    """The files whose content differs between an earlier snapshot and the present one."""
+    changed = differing_files(tree, old, now)
     # A file that git no longer lists may be ignored now, or committed with other line endings, so
     # the disk decides.
     since = [path for path in changed if path in old.files and path not in now.files]
@@ -1835,141 +1988,138 @@ def find_root(folder: str) -> str | None:
     )
 
 
-# --- Incoming commits ---
+# --- Whose commits ---
 
-# What HEAD's reflog calls a commit that is made here, and a move that may bring other people's.
-_OWN_COMMIT = r"commit|cherry-pick|revert|am\b|.*\((continue|squash|fixup|reword)\)"
-_ARRIVAL = r"checkout|pull|merge|commit \(merge\)|rebase|reset: moving to .*(/|@\{u|FETCH_HEAD)"
+# What a reflog calls the making of a commit, and the bringing of commits from elsewhere.
+_MADE = (
+    r"(?!.*: [fF]ast-forward$)"
+    r"(?:commit|cherry-pick|revert|am\b|.*\((?:pick|continue|squash|fixup|reword|merge)\)"
+    r"|.*: Merge made)"
+)
+_FETCHED = r"fetch|pull|clone|push\b"
+_MAX_STASHES = 10
+_MAX_ASIDE = 500
+
+
+class History(Record):
+    """What a session has seen of a repository's commits.
+
+    It is stored by its fields' names, so a field is never renamed, and each has a default.
+    """
+
+    stamp: str = ""  # of the refs, at the last look
+    tips: Sequence[str] = ()  # every commit that a ref or a reflog named then
+    own: Mapping[str, float] = {}  # the agent's commits, and when each was checked, or 0
+    unnamed: Sequence[str] = ()  # those of them that the person has not heard of
+    edits: Sequence[str] = ()  # what the person committed here between turns
+    arrived: Sequence[str] = ()  # other people's commits that are new in this session
+    aside: Sequence[Sequence[str]] = ()  # others' edits in a stash: a path and two versions
+    stashes: int = 0  # how many the agent has made that the person has not heard of
+
+
+def _ref_places(top: str) -> list[str]:
+    """Files and folders of which one is written whenever a ref or a work tree's HEAD moves."""
+    common = common_folder(top)
+    trees = [join(common, "worktrees", name) for name in names_in(join(common, "worktrees"))]
+    own = ("HEAD", "logs/HEAD", "reftable", "FETCH_HEAD")
+    places = [join(home, name) for home in (common, *trees) for name in own]
+    places += [join(common, name) for name in ("refs", "packed-refs", "worktrees")]
+    kinds = (join(common, "refs", kind) for kind in ("heads", "remotes"))
+    return places + [folder for kind in kinds for folder, _, _ in os.walk(kind)]
 
 
 def _moves_since(tree: Tree, mark: Snapshot) -> list[_Move]:
     moves = _reflog(tree.top)
-    last = next(
-        (n for n, move in enumerate(moves) if move.commit == mark.head and move.time <= mark.time),
-        None,
+    at_mark = (
+        n for n, one in enumerate(moves) if one.commit == mark.head and one.time <= mark.time
     )
-    return (
-        moves[:last]
-        if last is not None
-        else [move for move in moves if move.time >= int(mark.time)]
-    )
+    last = next(at_mark, None)
+    return [move for move in moves if move.time >= int(mark.time)] if last is None else moves[:last]
 
 
-def _own_commits(moves: Iterable[_Move]) -> set[str]:
-    return {move.identity for move in moves if re.match(_OWN_COMMIT, move.action)}
+def _fetched_commits(top: str, new: Sequence[_Commit], moves: Sequence[_Move]) -> set[str]:
+    """Which of some new commits came from another repository: the first ref to reach one tells."""
+
+    def is_fetch(move: _Move) -> bool:
+        is_remote = move.ref.startswith("refs/remotes/") and "update by push" not in move.action
+        return is_remote or bool(re.match(_FETCHED, move.action))
+
+    record = join(_git_folder(top), "FETCH_HEAD")
+    unlogged = re.findall(r"(?m)^(\w+)\t(?!.* of \.$)", read_text(record))
+    events = [(move.time, move.ref == "HEAD", move.commit, is_fetch(move)) for move in moves[::-1]]
+    events += [(int(changed_at(record)), False, commit, True) for commit in unlogged]
+    unseen, fetched = {commit.hash: commit.parents for commit in new}, set()
+    for _, _, tip, is_foreign in sorted(events, key=itemgetter(0, 1)):
+        found = reachable([tip], lambda commit: unseen.get(commit, ()))
+        first_seen = {commit for commit in found if unseen.pop(commit, None) is not None}
+        fetched |= first_seen if is_foreign else set()
+    return fetched
 
 
-def _commits_between(tree: Tree, old: str, new: str) -> list[list[str]]:
-    """The hash, parents and identity of each commit that only `new` has, oldest first."""
-    options = [
-        "--reverse",
-        "--topo-order",
-        "--no-show-signature",
-        f"--format=%H%x00%P%x00{_COMMIT_IDENTITY}",
-    ]
-    output = git_line(tree.top, "log", *options, new, *(["^" + old] if old else []), "--")
-    return [line.split("\0") for line in output.split("\n") if line]
+def _own_commits(top: str, new: Sequence[_Commit], here: Collection[str]) -> set[str]:
+    """Which of some new commits the session made. Those that were made in this tree surely are.
 
-
-def _before_own_work(
-    tree: Tree, mark: Snapshot, now: Snapshot, moves: list[_Move], own: set[str]
-) -> dict[str, str]:
-    """For each file that the session's commits touched, its version without them."""
-    made_here = {move.commit for move in moves if "Merge made" in move.action}
-    ours: set[str] = set()
-    before: dict[str, str] = {}
-    for commit, parents, identity in _commits_between(tree, mark.head, now.head):
-        if identity not in own and commit not in made_here:
-            continue
-        theirs = max(
-            (n for n, parent in enumerate(parents.split()) if parent not in ours), default=0
-        )
-        ours.add(commit)
-        for path, versions in _raw_diff(tree.top, commit).items():
-            if len(versions) == 2:
-                before.setdefault(path, versions[0])
-            elif identity in own or path in before:
-                before[path] = versions[theirs]
-    return tree.local(before)
-
-
-def _being_merged(tree: Tree, now: Snapshot) -> dict[str, str]:
-    """The versions that an unfinished merge is bringing in."""
-    theirs = read_text(_git_folder(tree.top), "MERGE_HEAD").split()[:1]
-    base = theirs and git_line(tree.top, "merge-base", now.head, *theirs)
-    return (
-        tree.local({path: pair[1] for path, pair in commit_diff(tree.top, base, *theirs).items()})
-        if base
-        else {}
-    )
-
-
-def mark_on_incoming(
-    tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str] = ()
-) -> Snapshot:
-    """The mark moved onto what a pull, merge, rebase or switch brought, so that only the session's
-    work differs.
-
-    `unchecked` holds the identities of earlier commits of the session that were left behind on
-    another branch.
+    A work tree and a branch take their reflogs with them when they go. So any other commit counts
+    that was not fetched, and whose author is the one of this machine.
     """
-    merging = _being_merged(tree, now) if tree.top else {}
-    moves = _moves_since(tree, mark) if tree.top and mark.head != now.head else []
-    origins = [*(move.commit for move in moves[1:]), mark.head]
-    if not merging and not any(
-        re.match(_ARRIVAL, m.action) and m.commit != was for m, was in zip(moves, origins)
-    ):
-        return mark
-    committed = _before_own_work(tree, mark, now, moves, _own_commits(moves) | set(unchecked))
-    # Edits from before the mark that are gone were removed by the session, unless a stash or a
-    # branch may hold them.
-    set_aside = now.stashes > mark.stashes or any(
-        move.action.startswith("checkout") for move in moves
-    )
-    paths = {*committed, *now.files, *(() if set_aside else mark.files)}
-    incoming = {**versions_at(tree, now._replace(files={}), paths), **committed, **merging}
-    base = _committed_versions(tree, mark.head, paths & set(mark.files))
-    old = {path: incoming[path] for path in paths}
-    for path in paths & set(mark.files):
-        old[path] = _merged_version(
-            tree, path, [mark.files[path], base.get(path, ""), incoming[path]], now.head
-        )
-    return with_versions(tree, now, old)._replace(time=mark.time, stashes=mark.stashes)
+    moves, author = _reflog(top, "--all"), git_line(top, "var", "GIT_AUTHOR_IDENT")
+    made = {move.commit for move in moves if re.match(_MADE, move.action)}
+    fetched, ours = _fetched_commits(top, new, moves) - made, re.findall("<(.*)>", author)
+    local = [one for one in new if one.hash not in fetched]
+    return {one.hash for one in local if one.hash in here or not ours or one.author in ours}
 
 
-def _merged_version(tree: Tree, path: str, versions: Sequence[str], head: str) -> str:
-    """Edits from before the mark, laid on the incoming file.
+def _stashed_edits(tree: Tree, stash: _Commit) -> list[list[str]]:
+    """What a stash holds. Its third parent has the untracked files."""
+    pairs = [(stash.parents[0], stash.hash), *(("", one) for one in stash.parents[2:])]
+    diffs = (tree.local(commit_diff(tree.top, *pair)) for pair in pairs)
+    return [[path, *versions] for diff in diffs for path, versions in diff.items()]
 
-    The versions are ours, the base and theirs.
+
+def with_new_commits(
+    tree: Tree, history: History, mark: Snapshot, by_agent: bool, since: float = NEVER
+) -> History:
+    """Look at the refs again. What is new was done during the agent's turn, or else between turns.
+
+    At a first look, only what was committed after the time `since` is new.
     """
-    ours, base, theirs = versions
-    if base == theirs:
-        return ours
-    with scratch_folder() as scratch:
-        for number, version in enumerate(versions):
-            write_file(
-                join(scratch, str(number)), contents_of(tree, {path: version}).get(path, b"")
-            )
-        merged = git(scratch, "merge-file", "-p", "0", "1", "2", check=False)
-    return _store_blob(tree, theirs[:6], merged, head) if merged and theirs else theirs
-
-
-def commits_left_behind(
-    tree: Tree, mark: Snapshot, now: Snapshot, unchecked: Collection[str]
-) -> list[str]:
-    """The identities of the session's commits that are not in the work tree, and so have not been
-    checked.
-    """
-    if not tree.top or (
-        mark.head == now.head and changed_at(join(_git_folder(tree.top), "HEAD")) < mark.time - 1
-    ):
-        return list(unchecked)
-    own = _own_commits(_moves_since(tree, mark)) | set(unchecked)
-    return sorted(
-        own - {identity for _, _, identity in _commits_between(tree, mark.head, now.head)}
-        if own
-        else ()
+    stamp = digest([stamp_of(lstat(one)) for one in _ref_places(tree.top)]) if tree.top else "-"
+    if stamp == history.stamp or not tree.top:
+        return history._replace(stamp=stamp)
+    top, known = tree.top, history.tips
+    tips = git_line(top, "rev-list", "--no-walk", "--all", "--reflog").split()
+    fresh = set(tips) - set(known)
+    new = _commits(top, fresh, known) if history.stamp else []
+    moves = _moves_since(tree, mark) if new or (since < NEVER and not history.stamp) else []
+    here = {move.commit for move in moves if re.match(_MADE, move.action)}
+    if since < NEVER and not history.stamp:
+        recent = _commits(top, tips, [mark.head])
+        new = [one for one in recent if one.hash in here or one.time > since]
+    listed = git_line(top, "rev-list", "-g", f"-n{_MAX_STASHES}", "refs/stash") if fresh else ""
+    stashes = _commits(top, fresh.intersection(listed.split()), (), "--no-walk", most=-1)
+    stashed = {name for one in stashes for name in (one.hash, *one.parents[1:])}
+    ours = [one for one in stashes if by_agent and one in new]
+    new = [one for one in new if one.hash not in stashed]
+    own = _own_commits(top, new, here) if new and by_agent else set()
+    edits = [] if by_agent else [one.hash for one in new if one.hash in here]
+    aside = [edit for one in stashes if one not in ours for edit in _stashed_edits(tree, one)]
+    return History(
+        stamp,
+        tips,
+        {**dict.fromkeys(sorted(own), 0), **history.own},
+        [*history.unnamed, *sorted(own)],
+        [*history.edits, *edits],
+        [*history.arrived, *(one.hash for one in new if one.hash not in own)][-_MAX_ASIDE:],
+        [*history.aside, *aside][-_MAX_ASIDE:],
+        history.stashes + len(ours),
     )
+
+
+def with_commits_left_by_release(tree: Tree, history: History, left: Collection[str]) -> History:
+    """0.1 knew the commits that were left on other branches by their identities."""
+    found = _commits(tree.top, history.tips, ()) if left and tree.top else []
+    own = {commit.hash: 0 for commit in found if commit.identity in left}
+    return history._replace(own={**own, **history.own})
 
 
 def head_at(tree: Tree, moment: float) -> Snapshot:
@@ -1981,12 +2131,414 @@ def head_at(tree: Tree, moment: float) -> Snapshot:
     return Snapshot(move.commit, {}, move.time)
 
 
+# --- Merging versions ---
+
+# Whose lines a conflict keeps.
+_OURS, _THEIRS, _BOTH = "ours", "theirs", "both"
+
+
+def _hunks(base: Sequence[bytes], lines: Sequence[bytes]) -> list[tuple[int, int, list[bytes]]]:
+    """Each range of a text's lines that another text replaces, and what with."""
+    from difflib import SequenceMatcher
+
+    steps = SequenceMatcher(None, base, lines).get_opcodes()
+    return [(a, b, list(lines[c:d])) for kind, a, b, c, d in steps if kind != "equal"]
+
+
+def _merged_by_line(texts: Sequence[bytes], side: str) -> tuple[bytes, bool]:
+    """Merge ours, the base and theirs, and say whether both put other lines in the same place.
+
+    Unlike git, this lets two changes touch.
+    """
+    ours, base, theirs = (text.splitlines(True) for text in texts)
+    kept, other = _hunks(base, theirs), _hunks(base, ours)
+    kept, other = (other, kept) if side == _OURS else (kept, other)
+    added: dict[int, list[bytes]] = {}
+    has_conflict = False
+    for start, end, lines in other:
+        rivals = [c for a, b, c in kept if c and (a == start or (a < end and start < b))]
+        has_conflict = has_conflict or bool(lines and rivals and lines not in rivals)
+        taken = {line for rival in rivals for line in rival}
+        if not rivals or side == _BOTH:
+            added[start] = [line for line in lines if line not in taken]
+    for start, _, lines in kept:
+        added.setdefault(start, []).extend(lines)
+    gone = {at for start, end, _ in (*kept, *other) for at in range(start, end)}
+    pieces = (
+        [*added.get(at, ()), b"" if at in gone else line] for at, line in enumerate([*base, b""])
+    )
+    return b"".join(chain.from_iterable(pieces)), has_conflict
+
+
+class _Merger:
+    """Merges and compares the versions of a project's files. One side wins all its conflicts."""
+
+    def __init__(self, tree: Tree, head: str, side: str = _THEIRS) -> None:
+        self.tree, self.head, self.side = tree, head, side
+        self.met_conflict = False
+        self.contents: dict[str, bytes | None] = {"": b""}
+
+    def content(self, path: str, version: str) -> bytes | None:
+        if version not in self.contents:
+            self.contents[version] = contents_of(self.tree, {path: version}).get(path)
+        return self.contents[version]
+
+    def lines(self, path: str, version: str) -> Counter[bytes]:
+        """A version's lines. One that we can't read, or that has none, counts as one line."""
+        data = self.content(path, version)
+        return Counter(data.splitlines() if data else [version.encode()] if version else [])
+
+    def distance(self, path: str, first: str, second: str) -> int:
+        one, other = self.lines(path, first), self.lines(path, second)
+        return sum(((one - other) + (other - one)).values())
+
+    def shares(self, path: str, version: str, before: str, after: str) -> list[bool]:
+        """For each line that a change adds or removes, whether a version has it that way too."""
+        own, old, new = (self.lines(path, one) for one in (version, before, after))
+        found = [own[line] > old[line] for line in new - old]
+        return found + [own[line] < old[line] for line in old - new] or [version == after]
+
+    def merge(self, path: str, ours: str, base: str, theirs: str, side: str = "") -> str:
+        """The version that has the changes of both. With a `side` it is only a trial."""
+        if base == theirs or ours in (base, theirs):
+            return ours if base == theirs else theirs
+        read = (self.content(path, version) for version in (ours, base, theirs))
+        texts = [text for text in read if text is not None and b"\0" not in text]
+        if len(texts) < 3 or not theirs:
+            self.met_conflict |= not side
+            return ours if (side or self.side) == _OURS else theirs
+        with scratch_folder() as scratch:
+            for number, text in enumerate(texts):
+                write_file(join(scratch, str(number)), text)
+            merged = git(scratch, "merge-file", "-p", "0", "1", "2", check=False)
+        if not merged:
+            merged, has_conflict = _merged_by_line(texts, side or self.side)
+            self.met_conflict |= has_conflict and not side
+        version = _store_blob(self.tree, theirs[:6], merged, self.head)
+        self.contents[version] = merged
+        return version
+
+
+# --- Whose lines ---
+
+_CLOCK_SLACK = 0.05  # seconds by which a file's times may lag behind the clock
+_MAX_LOOSE = 40  # commits outside HEAD's history in which we look for a file's lines
+# A path, its versions before and after a change, and whether git has surely had it in hand.
+_Delta = tuple[str, str, str, bool]
+
+
+def _delta_of(tree: Tree, commit: _Commit) -> dict[str, tuple[str, str]]:
+    return tree.local(_changes_of(tree.top, "".join(commit.parents[:1]), commit.hash))
+
+
+def _being_applied(top: str) -> tuple[list[str], list[_Commit]]:
+    """The commits that an unfinished merge brings, and the one of an unfinished pick or rebase."""
+    home = _git_folder(top)
+    merged = read_text(home, "MERGE_HEAD").split()
+    merged += re.findall(r"(?m)^commit (\w+)$", read_text(home, "SQUASH_MSG"))[:1]
+    is_rebasing = any(isdir(join(home, name)) for name in ("rebase-merge", "rebase-apply"))
+    name = "REBASE_HEAD" if is_rebasing else "CHERRY_PICK_HEAD"
+    may_pick = is_rebasing or exists(join(home, "MERGE_MSG"))
+    return merged, _commits(top, [name], (), most=1) if may_pick else []
+
+
+class _Replay:
+    """Goes through commits, and keeps for each the files that differ without the agent's lines."""
+
+    def __init__(self, merger: _Merger, mark: Snapshot, own: Collection[str]) -> None:
+        self.merger, self.tree, self.mark, self.own = merger, merger.tree, mark, own
+        self.cleaned: dict[str, dict[str, str]] = {}
+
+    def versions(self, commit: str, paths: Collection[str]) -> dict[str, str]:
+        return versions_at(self.tree, Snapshot(commit, self.cleaned.get(commit, {}), 0), paths)
+
+    def after_merge(self, commit: _Commit, is_own: bool) -> dict[str, str]:
+        """What git would have made of the parents. All else in the agent's merge is its work."""
+        (first, *others), top = commit.parents, self.tree.top
+        found = dict(self.cleaned.get(first, {}))
+        for other in others:
+            base = git_line(top, "merge-base", first, other)
+            brought = self.tree.local(commit_diff(top, base, other)) if is_own else {}
+            paths = {*found, *self.cleaned.get(other, {}), *brought}
+            ours, old, theirs = (self.versions(one, paths) for one in (first, base, other))
+            for path in paths:
+                mine = found.get(path, ours[path])
+                found[path] = self.merger.merge(path, mine, old[path], theirs[path])
+        rest = _delta_of(self.tree, commit) if is_own and commit.hash else {}
+        return {**{path: before for path, (before, _) in rest.items()}, **found}
+
+    def after_commit(self, commit: _Commit, original: _Commit | None) -> dict[str, str]:
+        """A commit that the agent only amended or rebased keeps what its `original` had."""
+        parent, is_own = "".join(commit.parents[:1]), commit.hash in self.own
+        found = dict(self.cleaned.get(parent, {}))
+        delta = self.tree.local(_changes_of(self.tree.top, parent or self.mark.head, commit.hash))
+        others = (_delta_of(self.tree, original) if original else {}) if is_own else delta
+        for path, (before, _) in delta.items():
+            if is_own or path in found:
+                kept = others.get(path, ("", ""))
+                found[path] = self.merger.merge(path, found.get(path, before), *kept)
+        return found
+
+    def take(self, commit: _Commit, original: _Commit | None) -> None:
+        is_own = commit.hash in self.own
+        if is_own or any(map(self.cleaned.get, commit.parents)):
+            self.cleaned[commit.hash] = (
+                self.after_merge(commit, is_own)
+                if commit.parents[1:]
+                else self.after_commit(commit, original)
+            )
+
+
+def _original_of(
+    commit: _Commit, near: Sequence[_Commit], far: Sequence[_Commit]
+) -> _Commit | None:
+    """The commit that one was made from. An amended one may have another subject."""
+
+    def origin(one: _Commit) -> object:
+        return one.written, one.author, one.parents
+
+    twins = [one for one in (*near, *far) if one.identity == commit.identity]
+    twins += [one for one in near if origin(one) == origin(commit)]
+    return next((one for one in twins if one.time <= commit.time), None)
+
+
+def _recent_branches(top: str) -> list[str]:
+    options = ["--sort=-committerdate", "--count=30", "--format=%(objectname)"]
+    return git_line(top, "for-each-ref", *options, "refs/heads", "refs/remotes").split()
+
+
+def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _Commit) -> Snapshot:
+    """Take out a commit of the agent's, if all its lines have come back in someone else's."""
+    tree, delta = merger.tree, _delta_of(merger.tree, commit)
+    versions, marked = versions_at(tree, old, delta), versions_at(tree, mark, delta)
+
+    def holds(state: Mapping[str, str], path: str) -> bool:
+        return all(merger.shares(path, state[path], *delta[path]))
+
+    if not all(holds(versions, path) for path in delta):
+        return old
+    undone = {
+        path: merger.merge(path, versions[path], after, before, _BOTH)
+        for path, (before, after) in delta.items()
+        if not holds(marked, path)
+    }
+    return old._replace(files={**old.files, **undone})
+
+
+def _loose_deltas(
+    tree: Tree, mark: Snapshot, head: str, paths: Collection[str], own: Collection[str]
+) -> Iterator[_Delta]:
+    """Other people's changes to some files, in commits that HEAD does not have.
+
+    A reset, a squash or a checkout of one file can bring their lines without their commits.
+    """
+    top, home = tree.top, _git_folder(tree.top)
+    named = [join(tree.prefix, path) for path in paths] if len(paths) < 200 else []
+    options = ["--no-merges", "--", *named]
+    visited = [mark.head, *(move.commit for move in _moves_since(tree, mark))]
+    near = _commits(top, visited, [head], *options, most=_MAX_LOOSE)
+    far = _commits(top, _recent_branches(top), [head, *visited], *options, most=_MAX_LOOSE)
+    # The agent may write again what stands on a branch of this machine, so there we need a sign.
+    signs = (changed_at(join(home, name)) for name in ("ORIG_HEAD", "AUTO_MERGE", "MERGE_RR"))
+    if far and max(signs) < mark.time - _CLOCK_SLACK:
+        author = git_line(top, "var", "GIT_AUTHOR_IDENT")
+        far = [commit for commit in far if f"<{commit.author}>" not in author]
+    origins: dict[tuple[str, str], str] = {}  # the version from which a branch's changes began
+    for commit in (commit for commit in (*near, *far) if commit.hash not in own):
+        for path, (before, after) in _delta_of(tree, commit).items():
+            origins[path, after] = origins.get((path, before), before)
+            for start in dict.fromkeys([origins[path, after], before]) if path in paths else ():
+                yield path, start, after, commit in near
+
+
+def _with_deltas(
+    merger: _Merger, old: Snapshot, now: Snapshot, deltas: Sequence[_Delta]
+) -> Snapshot:
+    """Add to an old state each change whose lines are in the project now."""
+    paths = {delta[0] for delta in deltas}
+    versions, present = (versions_at(merger.tree, state, paths) for state in (old, now))
+    for path, before, after, is_near in deltas:
+        ours, distance = versions[path], partial(merger.distance, path, present[path])
+        if ours == present[path]:
+            continue
+        has, had = (merger.shares(path, one, before, after) for one in (present[path], ours))
+        if any(a > b for a, b in zip(has, had)) and (is_near or all(has)):
+            trials = (merger.merge(path, ours, before, after, side) for side in (_THEIRS, _BOTH))
+            versions[path] = min([*trials, ours], key=distance)
+    return old._replace(files={**old.files, **versions})
+
+
+def _marked_edits(tree: Tree, mark: Snapshot) -> list[list[str]]:
+    """What was uncommitted at a mark: a path and two versions."""
+    committed = _committed_versions(tree, mark.head, mark.files)
+    return [[path, committed.get(path, ""), version] for path, version in mark.files.items()]
+
+
+def with_edits_aside(tree: Tree, history: History, mark: Snapshot) -> History:
+    edits = [edit for edit in _marked_edits(tree, mark) if edit not in history.aside]
+    return history._replace(aside=[*history.aside, *edits][-_MAX_ASIDE:])
+
+
+def _with_edits(merger: _Merger, old: Snapshot, edits: Sequence[Sequence[str]]) -> Snapshot:
+    versions = versions_at(merger.tree, old, {edit[0] for edit in edits})
+    merged = {path: merger.merge(path, versions[path], *pair) for path, *pair in edits}
+    return old._replace(files={**old.files, **merged})
+
+
+def _committed_by_others(
+    merger: _Merger, mark: Snapshot, own: Sequence[_Commit], history: History
+) -> Snapshot:
+    """HEAD, and what an unfinished command is adding to it, without the agent's commits."""
+    tree, top, head = merger.tree, merger.tree.top, merger.head
+    hashes, (merged, picked) = {commit.hash for commit in own}, _being_applied(top)
+    replay = _Replay(merger, mark, hashes)
+    line = _commits(top, [head, *merged], [mark.head]) if own else []
+    if not hashes.isdisjoint(commit.hash for commit in line):
+        visited = [mark.head, *(move.commit for move in _moves_since(tree, mark))]
+        near, far = (
+            [one for one in _commits(top, tips, [head], most=300) if one.hash not in hashes]
+            for tips in (visited, _recent_branches(top))
+        )
+        for commit in line:
+            replay.take(commit, _original_of(commit, near, far) if commit.hash in hashes else None)
+    unfinished = _Commit("", [head, *merged], 0, "", "", "")
+    old = Snapshot(head, replay.after_merge(unfinished, is_own=True), mark.time, mark.stashes)
+    for commit in (commit for commit in picked if commit.hash not in hashes):
+        edits = [[path, *pair] for path, pair in _delta_of(tree, commit).items()]
+        old = _with_edits(merger, old, edits)
+    if any(commit.hash in history.arrived for commit in line):
+        for commit in (one for one in own[::-1] if one not in line and not one.parents[1:]):
+            old = _without_squashed(merger, old, mark, commit)
+    return old
+
+
+def _rebuilt_mark(merger: _Merger, mark: Snapshot, now: Snapshot, history: History) -> Snapshot:
+    """The project as it would be now if the agent had run its git commands, and written nothing."""
+    tree, top = merger.tree, merger.tree.top
+    pending = {name for name, checked in history.own.items() if not 0 < checked <= mark.time}
+    pending.update(history.edits)
+    own = [one for one in _commits(top, pending, [mark.head]) if one.hash in pending]
+    old, edits = _committed_by_others(merger, mark, own, history), _marked_edits(tree, mark)
+    # Edits from before the mark that are gone were removed by the agent, unless git holds them.
+    left = _commits(top, pending, [mark.head, now.head], most=_MAX_LOOSE) if edits else []
+    held = {path for commit in left for path in _delta_of(tree, commit)}
+    lasting = [one for one in edits if one[0] not in held and now.stashes <= mark.stashes]
+    old = with_versions(tree, old, _with_edits(merger, old, lasting).files)
+    if paths := set(changed_files(tree, old, now)):
+        known = [one for one in (*history.aside, *edits) if one[0] in paths]
+        deltas = [(path, before, after, True) for path, before, after in known]
+        deltas[:0] = _loose_deltas(tree, mark, now.head, paths, {one.hash for one in own})
+        old = with_versions(tree, old, _with_deltas(merger, old, now, deltas).files)
+    if not differing_files(tree, mark, old):
+        return mark
+    # Where it is cheap, it rests on a commit that `check --base` can be given.
+    first = next((one for one in own if one.parents), None)
+    since = tree.local(commit_diff(top, first.parents[0], now.head)) if first else {}
+    if first and len(since) < 200 and not _commits(top, [first.hash], [now.head], most=1):
+        files = {**{path: after for path, (_, after) in since.items()}, **old.files}
+        return with_versions(tree, old._replace(head=first.parents[0], files={}), files)
+    return old
+
+
+def _submodule_versions(
+    tree: Tree, folder: str, mark: Snapshot, now: Snapshot, paths: Collection[str]
+) -> dict[str, str]:
+    """The old versions of some files of a nested repository, which has a history of its own."""
+    top = join(tree.origin, folder)
+    inner, moves = Tree(top, top, tree.store, top), _reflog(top)
+    paths = {*paths, *(path for path in (*mark.files, *now.files) if is_under(path, folder))}
+
+    def at(head: str, state: Snapshot) -> Snapshot:
+        versions = versions_at(tree, state, paths)
+        own = {relative(path, folder): version for path, version in versions.items()}
+        return with_versions(inner, Snapshot(head, {}, mark.time), own)
+
+    # A reflog counts whole seconds, so of that second's commits the best fit is taken.
+    earlier = [move.commit for move in moves if move.time < int(mark.time)][:1]
+    heads = earlier + [move.commit for move in moves if move.time == int(mark.time)]
+    then = min((at(head, mark) for head in heads or [""]), key=lambda one: len(one.files))
+    if moves and moves[-1].action.startswith("clone") and not any(at("", mark).files.values()):
+        then = Snapshot(moves[-1].commit, {}, mark.time)
+    history = with_new_commits(inner, History(), then, by_agent=True, since=mark.time)
+    present = at(git_line(top, "rev-parse", "--verify", "--quiet", "HEAD"), now)
+    old = old_states(inner, then, present, history)[0]
+    return _with_prefix(folder, versions_at(inner, old, {relative(p, folder) for p in paths}))
+
+
+def _with_submodules(tree: Tree, old: Snapshot, mark: Snapshot, now: Snapshot) -> Snapshot:
+    paths = {path for one in (old, mark)[old is mark :] for path in differing_files(tree, one, now)}
+    home = cache(lambda folder: nearest_with(tree.origin, folder, ".git"))
+    folders = {home(dirname(path)) for path in paths if "/" in path}
+    for folder in sorted(filter(None, folders)):
+        own = [path for path in paths if is_under(path, folder)]
+        old = with_versions(tree, old, _submodule_versions(tree, folder, mark, now, own))
+    return old
+
+
+def old_states(tree: Tree, mark: Snapshot, now: Snapshot, history: History) -> list[Snapshot]:
+    """The mark with all that git has brought or taken since, so that only the agent's work differs.
+
+    Where that had conflicts there are two states, one for each side.
+    """
+    if not tree.top or not now.head:
+        return [mark]
+    states, places = [mark], [join(_git_folder(tree.top), "index"), *_ref_places(tree.top)]
+    if mark.head != now.head or max(map(changed_at, places)) >= mark.time - _CLOCK_SLACK:
+        first, second = (_Merger(tree, now.head, side) for side in (_THEIRS, _OURS))
+        states = [_rebuilt_mark(first, mark, now, history)]
+        states += [_rebuilt_mark(second, mark, now, history)] if first.met_conflict else []
+    return [_with_submodules(tree, state, mark, now) for state in states]
+
+
+def before_next_commit(tree: Tree, head: str) -> list[Snapshot]:
+    """HEAD with what an unfinished merge or pick is bringing in: one state for each side."""
+    states = []
+    for side in (_THEIRS, _OURS) if tree.top and head and any(_being_applied(tree.top)) else ():
+        old = _committed_by_others(_Merger(tree, head, side), at_commit(head), [], History())
+        states.append(with_versions(tree, old, old.files))
+    return states[: 1 + (states[1:] != states[:1])] or [at_commit(head)]
+
+
+def _outside_commits(tree: Tree, now: Snapshot, names: Collection[str]) -> list[str]:
+    """Those of some commits whose work is not in the project now, by history or by content."""
+    merger, found = _Merger(tree, now.head), []
+    outside = [one for one in _commits(tree.top, names, [now.head]) if one.hash in names]
+    for commit in outside:
+        delta = _delta_of(tree, commit) if len(outside) <= _MAX_LOOSE else {}
+        present = versions_at(tree, now, delta)
+        shares = (merger.shares(path, present[path], *pair) for path, pair in delta.items())
+        if not delta or not all(map(all, shares)):
+            found.append(commit.hash)
+    return found
+
+
+def with_commits_checked(tree: Tree, history: History, now: Snapshot) -> History:
+    """The mark has moved, so the session's commits that are in the project have been checked."""
+    waiting = {name for name, checked in history.own.items() if not checked} if tree.top else set()
+    checked = [*waiting.difference(_outside_commits(tree, now, waiting)), *history.edits]
+    return history._replace(own={**history.own, **dict.fromkeys(checked, now.time)}, edits=())
+
+
+def branches_left(tree: Tree, history: History, now: Snapshot, tops: Iterable[str]) -> list[str]:
+    """Where new commits of the agent's lie that are neither here nor in some other work trees."""
+    names = _outside_commits(tree, now, history.unnamed) if tree.top else []
+    heads = (git_line(top, "rev-parse", "--verify", "--quiet", "HEAD") for top in tops if names)
+    names = [one.hash for one in _commits(tree.top, names, heads) if one.hash in names][-50:]
+    if not names:
+        return []
+    branches = git_line(tree.top, "name-rev", "--name-only", "--refs=refs/heads/*", *names).split()
+    trees = linked_work_trees(tree.top)
+    detached = (top for top in trees if read_text(_git_folder(top), "HEAD").strip() in names)
+    return sorted({*(re.split("[~^]", name)[0] for name in branches), *detached} - {"undefined"})
+
+
 # --- State folder ---
 
 FORMAT = 1
 DAY = 24 * 3600
 _KEEP_DAYS = 30
 _MAX_LOG = 4 * MB
+_MAX_STATE = 2048 * MB
 
 
 def state_homes() -> tuple[str, str]:
@@ -2053,6 +2605,21 @@ def load_snapshot(tree: Tree, reference: str) -> Snapshot | None:
     return None
 
 
+def save_history(tree: Tree, history: History) -> str:
+    """It lies among the snapshots, so it and the content that it names are kept as long as they."""
+    key = digest(history)
+    if not exists(join(tree.store, "snapshots", key)):
+        save_private(join(tree.store, "snapshots", key), history._asdict())
+    return f"{key}@"
+
+
+def load_history(tree: Tree, reference: str) -> History:
+    """The history, or an empty one if it is gone or damaged."""
+    key = basename(reference.rstrip("@"))
+    history = History(**only_fields(History._fields, read_json(join(tree.store, "snapshots", key))))
+    return history if digest(history) == key else History()
+
+
 def append_record(path: str, record: Mapping[str, object]) -> None:
     with suppress(OSError):
         os.makedirs(dirname(path), exist_ok=True)
@@ -2101,6 +2668,22 @@ def prune_when_due() -> None:
         start_detached("_prune")
 
 
+def _trim_state() -> None:
+    """Keep the state folder within its limit. Tools' caches go first, and the oldest of them."""
+
+    def size_of(path: str) -> int:
+        files = [path, *(join(path, name) for name in walk_files(path, ()))]
+        return sum(info.st_size for info in map(lstat, files) if info)
+
+    stores = [state_path("trees", name) for name in names_in(state_path("trees"))]
+    caches = [path for store in stores for path in _older_than(join(store, "caches"), 0)]
+    excess = size_of(state_path()) - _MAX_STATE
+    for path in (*sorted(caches, key=changed_at), *sorted(stores, key=changed_at)):
+        if excess > 0:
+            excess -= size_of(path)
+            remove_path(path)
+
+
 def prune_state() -> None:
     """Drop what no recent session can need."""
     for path in _older_than(state_path("sessions"), _KEEP_DAYS):
@@ -2110,6 +2693,7 @@ def prune_state() -> None:
     in_use = {key for text in sessions for key in re.findall(r"(\w{32})@", text)}
     for name in names_in(state_path("trees")):
         _prune_store(state_path("trees", name), in_use)
+    _trim_state()
     log = read_bytes(log_path(), 64 * _MAX_LOG) or b""
     if len(log) > _MAX_LOG:
         save_private(log_path(), log[-_MAX_LOG // 2 :].partition(b"\n")[2])
@@ -2566,6 +3150,7 @@ class Site(Record):
     files: Sequence[str]  # the changed files that this check is about
     changed: Sequence[str]  # all changed files
     cache: str = ""  # a folder outside the project that the tool may keep
+    runs_code: bool = True  # the tool may run the project's code, and does not only read it
 
     @property
     def path(self) -> str:
@@ -2609,6 +3194,11 @@ class Language(Record):
     manifest_fault: Callable[[Site], str] | None = None
     env: Callable[[str], Mapping[str, str]] | None = None  # for its tools, by their folder
     copy_env: Callable[[Site], Mapping[str, str]] | None = None  # for any command in a copy
+    # The variables with which tests import this checkout. Raises Unavailable if there are none.
+    own_source: Callable[[Site], Mapping[str, str]] | None = None
+    loaded_unseen: str = (
+        ""  # globs for the files that a runner loads, although nothing imports them
+    )
     prepare: Callable[[Site], AbstractContextManager[dict[str, str]]] | None = None  # see Tool
 
 
@@ -2616,6 +3206,7 @@ _DATA_FOLDERS = (
     "test,tests,__tests__,testdata,fixtures,__fixtures__,__snapshots__,templates,resources"
 )
 ANYTHING = "*"
+GUESSED = "?"  # starts a name that may stand for a file, such as the last part of an alias
 _C_COMMENT = r"//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)"
 DOUBLE = r'"[^"\\\n]*(?:\\[\s\S][^"\\\n]*)*"'
 SINGLE = r"'[^'\\\n]*(?:\\[\s\S][^'\\\n]*)*'"
@@ -2631,6 +3222,11 @@ _REGEX_LITERAL = (
 HELPER = r"_?(?:assert|check|verify|expect|must|ensure|should|compare)[\w$]*"
 
 
+def _files_named_in(text: str, endings: str) -> Iterator[str]:
+    """A source file that is named in a string may be read or started, without any import."""
+    return (GUESSED + name for name in re.findall(rf"""([\w.-]+\.(?:{endings}))['"`]""", text))
+
+
 def _python_imports(path: str, text: str) -> Iterator[str]:
     """The names of the modules that a file may load. A name that starts with "." is a path."""
     statement = r"""(?mx)
@@ -2639,6 +3235,7 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
         import\s* ( \((?:[^)\#]|\#.*\n)*\) | (?:\\\r?\n|[^\n\#;])+ )  # import (cart, tax)
     """
     strings = re.findall(r"""['"]([A-Za-z_][\w.]*)(?::[\w.]+)?['"]""", text)  # "shop.cart:total"
+    yield from _files_named_in(text, "py")
     loads_by_name = re.search(r"import_module|importorskip|__import__|pytest_plugins|runpy", text)
     modules = [string for string in strings if "." in string or loads_by_name]
     for dots, module, members in re.findall(statement, text):
@@ -2662,7 +3259,7 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
 def _python_names(root: str, path: str) -> Iterator[str]:
     """The module's path, and its name from every folder that could be on sys.path."""
     parts = re.sub(r"(/?__init__)?\.pyi?$", "", path).split("/")
-    yield ".".join(["", *filter(None, parts)])
+    yield from (".".join(["", *filter(None, parts)]), GUESSED + basename(path))
     for start in range(len(parts)):
         if start == 0 or not exists(join(root, *parts[:start], "__init__.py")):
             yield ".".join(parts[start:])
@@ -2692,21 +3289,63 @@ def _fresh_bytecode(site: Site) -> Iterator[dict[str, str]]:
         drop()
 
 
+def _import_roots(root: str, path: str) -> list[str]:
+    """The folders from which a module in a package, or below `src`, may be imported."""
+    above = path_and_parents(dirname(path))
+    outside = [one for one in above if not exists(join(root, one, "__init__.py"))]
+    package_home = outside[:1] if dirname(path) not in outside else []
+    return [folder for folder in outside if basename(folder) == "src"] or package_home
+
+
 def _python_copy_env(site: Site) -> dict[str, str]:
-    """A copy's source comes first on Python's path, ahead of an editable install of the project."""
+    """A copy imports its own source, and installs only into an environment of its own."""
     origin, inherited = re.escape(site.tree.origin), os.environ.get("PYTHONPATH", "")
     venv = virtual_env(join(site.tree.origin, site.folder).rstrip("/"), site.command)
     pointers = _editable_installs(venv) + "\n" + inherited.replace(os.pathsep, "\n")
     folders = [path[1:] for path in re.findall(rf"(?m)^{origin}(/.*|)$", pointers)]
-    folders += [dirname(path) for path in re.findall(rf"'{origin}/([^'\n]*)'", pointers)]
-    for path in (path for path in site.changed if path.endswith(".py")):
-        above = path_and_parents(dirname(path))
-        outside = [one for one in above if not exists(join(site.tree.root, one, "__init__.py"))]
-        package_home = outside[:1] if dirname(path) not in outside else []
-        folders += [folder for folder in outside if basename(folder) == "src"] or package_home
+    folders += [dirname(path) for path in re.findall(rf"""['"]{origin}/([^'"\n]*)""", pointers)]
+    # An install that we can't see may lead to the project. A type checker follows no such hook.
+    for path in (path for path in site.changed if path.endswith(".py") and site.runs_code):
+        folders += _import_roots(site.tree.root, path)
     search = [*(join(site.root, folder) for folder in dict.fromkeys(folders)), inherited]
     env = {"PYTHONPATH": os.pathsep.join(filter(None, search)), "PYTHONDONTWRITEBYTECODE": "1"}
-    return {**env, "VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else env
+    own = venv.replace(site.tree.origin, site.root, 1)
+    if own != venv and isdir(own) and not os.path.islink(own) and venv not in site.command:
+        path = os.environ.get("PATH", os.defpath).replace(venv + "/", own + "/")
+        return {**env, "VIRTUAL_ENV": own, "UV_PROJECT_ENVIRONMENT": own, "PATH": path}
+    if venv and re.search(
+        r"\b(?:uv (?:sync|pip)|(?:poetry|pdm|flit) install|develop)\b", site.command
+    ):
+        raise Unavailable("from a copy, its command would install into the real environment")
+    shared = {"VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv} if venv else {}
+    return {**env, **shared, "PIP_DRY_RUN": "1"}
+
+
+def _python_own_source(site: Site) -> dict[str, str]:
+    """Put a project's source ahead of an editable install that leads to another checkout."""
+    venv = virtual_env(site.path, site.command)
+    pointers = re.findall(r"""(?m)(?:^|['"])(/[^'"\n]+)""", _editable_installs(venv))
+    others = [path for path in pointers if not is_under(os.path.realpath(path), site.tree.origin)]
+    found = []
+    for path in (path for path in site.changed if path.endswith(".py")):
+        for root in _import_roots(site.root, path) or [dirname(path)]:
+            top, homes = relative(path, root).split("/")[0], {*others, *map(dirname, others)}
+            found += [root] if any(exists(join(home, top)) for home in homes) else []
+            installed = (join(one, relative(path, root)) for one in _site_packages(venv))
+            is_hidden = basename(root) == "src" and any(map(isfile, installed))
+            if is_hidden and not re.search("(?i)pythonpath", _python_path_settings(site)):
+                raise Unavailable(
+                    f"its tests would import an installed copy of {top}, not this one"
+                )
+    search = [join(site.root, root) for root in dict.fromkeys(found)]
+    inherited = os.environ.get("PYTHONPATH", "")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*search, inherited]))} if found else {}
+
+
+def _python_path_settings(site: Site) -> str:
+    names = ("pyproject.toml", "pytest.ini", "tox.ini", "setup.cfg")
+    texts = (read_text(site.path, name) for name in names)
+    return " ".join([site.command, *texts, *filter(os.environ.get, ["PYTHONPATH"])])
 
 
 PYTHON = Language(
@@ -2732,6 +3371,7 @@ PYTHON = Language(
     imports=_python_imports,
     names=_python_names,
     copy_env=_python_copy_env,
+    own_source=_python_own_source,
     prepare=_fresh_bytecode,
 )
 
@@ -2749,20 +3389,22 @@ def _js_imports(path: str, text: str) -> Iterator[str]:
             yield "/" + _js_stem(os.path.normpath(join(dirname(path), name))).rstrip(".")
         else:
             yield "/".join(name.split("/")[: 2 if name[0] == "@" else 1])
-        if name[0] == "#":
-            yield "#"
+            yield GUESSED + ("#" if name[0] == "#" else basename(_js_stem(name)).lstrip("@$~"))
+    yield from _files_named_in(re.sub(loading, "", text), "[cm]?[jt]sx?")
+    computed = r"""\b(?:import|require)\(\s*(?:[^'"\s)]|['"][^'"\n]*['"]\s*\+)"""
     if re.search(
-        r"""\b(?:import|require)\(\s*[^'"\s)]|child_process|\bexeca\b|\btinyexec\b""", text
+        computed + r"|child_process|\bexeca\b|\btinyexec\b|meta\.glob|require\.context", text
     ):
         yield ANYTHING
 
 
 def _js_names(root: str, path: str) -> Iterator[str]:
-    """A file answers to its path, and may be behind its package's name or any `#` import."""
+    """A file answers to its path, and may be behind its package's name or an alias."""
     yield "/" + _js_stem(path)
     if not is_among(JS.tests, path):
         package = nearest_with(root, dirname(path), "package.json") or ""
-        yield from ("#", str(package_json(root, package).get("name")))
+        yield str(package_json(root, package).get("name"))
+        yield from (GUESSED + one for one in ("#", basename(path), basename(_js_stem(path))))
 
 
 def _js_manifest_fault(site: Site) -> str:
@@ -2774,6 +3416,18 @@ def _js_manifest_fault(site: Site) -> str:
             except ValueError as error:
                 return f"{path} is not valid JSON: {error}"
     return ""
+
+
+def _js_own_source(site: Site) -> dict[str, str]:
+    """A work tree may find the main checkout's node_modules, and so its workspace's packages."""
+    homes = {nearest_with(site.root, dirname(path), "package.json") for path in site.changed}
+    for home in filter(None, homes):
+        name = str(package_json(site.root, home).get("name"))
+        links = (join(above, "node_modules", name) for above in path_and_parents(site.path))
+        found = os.path.realpath(next(filter(exists, links), site.root))
+        if found.endswith("/" + home) and not is_under(found, site.root) and home != site.folder:
+            raise Unavailable(f"its tests would import {name} from {found}. Install here first")
+    return {}
 
 
 _JS_FUNCTION = (
@@ -2812,6 +3466,8 @@ JS = Language(
     dependents=_dependent_packages,
     manifest_fault=_js_manifest_fault,
     env=_js_script_env,
+    own_source=_js_own_source,
+    loaded_unseen="__mocks__",
 )
 
 
@@ -3061,6 +3717,7 @@ class Problem(Record):
     text: str  # as the tool printed it
     kind: str = ERROR
     title: str = ""  # the words that name a test, where they are more than the first line
+    name: str = ""  # what tells a test from the others of its file, whatever it failed with
 
     @property
     def is_test(self) -> bool:
@@ -3107,16 +3764,24 @@ def with_short_lines(output: str, root: str) -> str:
     return "\n".join(short(line) if len(line) > 2100 else line for line in output.split("\n"))
 
 
+def _is_about_now(digits: str) -> bool:
+    return abs(int(digits[:10]) - time.time()) < DAY
+
+
 def stable_message(text: str, root: str) -> str:
     """A message without what differs between two runs of the same fault, such as line numbers."""
     rest = digest(text[4000:].replace(root, "")) if text[4000:] else ""
     text = text[:4000].replace(root, "") + rest
     for pattern in _UNSTABLE:
         text = re.sub(pattern, "#", text, flags=re.M)
+    # The present time, as a number or with today's date.
+    text = re.sub(r"\b\d{10,19}(?:\.\d+)?\b", lambda n: "#" if _is_about_now(n[0]) else n[0], text)
+    text = re.sub(time.strftime("%Y-%m-%d") + r"[T ]\d\d:\d\d(?::\d\d)?", "#", text)
     text = " ".join(text.split())
     if " | " in text:
         text = re.sub(_UNION, lambda union: " | ".join(sorted(union[0].split(" | "))), text)
-    return text
+    # {'a', 'b'}: a set has no order
+    return re.sub(r"(?<=\{)[^{}:]+(?=\})", lambda one: ", ".join(sorted(one[0].split(", "))), text)
 
 
 def _path_locator(root: str, folder: str) -> Callable[[str], str | None]:
@@ -3133,27 +3798,60 @@ def _path_locator(root: str, folder: str) -> Callable[[str], str | None]:
     return locate
 
 
+def identity_of(path: str, message: str, renamed: Mapping[str, str]) -> tuple[str, str]:
+    return renamed.get(path, path), message.replace(basename(path), "") if path else message
+
+
 def split_by_age(
     problems: Iterable[Problem], before: Iterable[Sequence[str]], renamed: Mapping[str, str]
 ) -> tuple[list[Problem], list[Problem]]:
     """The new problems and the old. They are counted, so a second identical one is new."""
-    known: Counter[tuple[str, str]] = Counter()
-    for path, message in before:
-        known[
-            renamed.get(path, path), message.replace(basename(path), "") if path else message
-        ] += 1
+    known = Counter(identity_of(path, message, renamed) for path, message, *_ in before)
     new: list[Problem] = []
     old: list[Problem] = []
     for problem in problems:
-        key = (
-            problem.path,
-            problem.message.replace(basename(problem.path), "")
-            if problem.path
-            else problem.message,
-        )
+        key = identity_of(problem.path, problem.message, {})
         known[key] -= 1
         (old if known[key] >= 0 else new).append(problem)
     return new, old
+
+
+def likeness_of(problem: Problem, root: str, lines_in: Callable[[str], Sequence[str]]) -> str:
+    """What a problem keeps when its message changes for another reason than the fault.
+
+    For a test, that is all but its name. For a diagnostic, it is the rule and the line of code,
+    without the counts and the types that the message quotes.
+    """
+    if problem.is_test:
+        said = problem.message.replace(problem.name, "").replace(problem.path, "")
+        own = {word for word in re.findall(r"\w+", problem.name) if "test" in word.lower()}
+        return digest([word for word in re.findall(r"\w+|\S", said) if word not in own])
+    code = "".join(lines_in(problem.path)[problem.line - 1 : problem.line]).strip()
+    if not code:
+        return ""
+    said = re.sub(
+        rf"\S*{re.escape(basename(problem.path))}|\b\d+\b", "", problem.heading.replace(root, "")
+    )
+    quoted = r"""'[^']*'|"[^"]*"|`[^`]*`"""
+    said = re.sub(quoted, lambda one: one[0] if one[0][1:-1] in code else "§", said)
+    return digest(code, re.sub("§: .*", "§", said).split())
+
+
+def differs_as_runs_do(message: str, first: str, second: str) -> bool:
+    """Whether a message differs from two runs of one fault only where those differ themselves."""
+    from difflib import SequenceMatcher
+
+    own, one, other = (re.findall(r"[\w.:-]+|\S", text) for text in (message, first, second))
+    if sorted(one) == sorted(other):
+        return one != other and sorted(own) == sorted(one)
+
+    def varying(words: Sequence[str]) -> set[int]:
+        steps = SequenceMatcher(None, one, words, autojunk=False).get_opcodes()
+        return {
+            at for kind, a, b, _, _ in steps if kind != "equal" for at in range(a, max(b, a + 1))
+        }
+
+    return varying(own) <= varying(other)
 
 
 # --- What a row says of a tool ---
@@ -3281,6 +3979,13 @@ class Tool(Record):
     selects: tuple[str, str] | None = None  # the words that make it pick related tests, or run all
     subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
     everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
+    picks: Callable[[Call, Sequence[Problem]], Call] | None = None  # a call for only these tests
+    leaves_out: str = ""  # the option that keeps it out of the folder {}
+
+    # Which files a type checker has seen.
+    listing: str = ""  # a pattern for the lines of its output that name them
+    includes: Callable[[Site, str], bool] | None = None  # by its settings, where it lists none
+    reports_imported: bool = False  # it also checks what the included files import
 
     # How its output is read. These are patterns, matched line by line.
     errors: tuple[str, ...] = ()  # a diagnostic, with `message` and maybe `path`, `line`, `level`
@@ -3297,6 +4002,10 @@ class Tool(Record):
     no_tests_code: int | None = None  # an exit code that says so by itself
     exits_with_count: bool = False  # its exit code is the number of failures
     is_noisy: bool = False  # only its failures are worth showing, and not its whole output
+
+    @property
+    def only_reads(self) -> bool:
+        return bool(self.kinds) and set(self.kinds) <= {TYPES, LINT, FORMAT_CHECK}
 
     @property
     def takes_files(self) -> bool:
@@ -3442,12 +4151,13 @@ def _tsc_calls(call: Call, site: Site) -> list[Call]:
     solution = jsonc_object(read_text(project))
     has_files = solution.get("include") or solution.get("files", "include" not in solution)
     if projects and (has_files or any(map(_tsconfig_references, projects))):
-        flags = ("-b", os.path.relpath(project, site.path), "--force")
+        flags = ("-b", os.path.relpath(project, site.path), "--force", "--listFiles")
         return [Call(re.sub(r" --noEmit( true)?", "", command), flags=flags, builds=True)]
     calls, home = [], "" if site.is_copy or "ncremental" in command else _tsc_cache(site)
     for config in (os.path.relpath(path, site.path) for path in projects or [project]):
         cached = ("--incremental", "--tsBuildInfoFile", join(home, digest(config))) if home else ()
-        calls.append(Call(command, flags=("-p", config, *cached) if projects or named else cached))
+        chosen = ("-p", config) if projects or named else ()
+        calls.append(Call(command, flags=(*chosen, *cached, "--listFiles")))
     return calls
 
 
@@ -3498,6 +4208,7 @@ _TSC = Tool(
     r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
     adopt=_adopt_tsc,
     calls=_tsc_calls,
+    listing=r"^(/.*\.(?:[cm]?[jt]sx?|json|vue))(?:\r?\n|\Z)",
     errors=(
         # src/a.ts(1,14): error TS2322: Type 'string' is not assignable
         rf"^(?P<path>\S.{{0,500}}?)\((?P<line>\d+),\d+\): (?P<message>error TS\d+: .*){_MORE}",
@@ -3767,7 +4478,12 @@ def _js_setup_files(site: Site) -> str:
     names, text = _js_runner_settings(site)
     # setupFiles: ["./setup.js"]
     setting = r"(?:setupFiles\w*|global(?:Setup|Teardown)|testEnvironment)\W+?(\[[^]]*|.*)"
-    return " ".join([*re.findall(setting, text), *(f"/{name}" for name in names)])
+    # An alias or a plugin may be a single file.
+    paths = value_at(
+        jsonc_object(read_text(site.path, "tsconfig.json")), "compilerOptions", "paths"
+    )
+    files = re.findall(r"""[/'"][\w.-]+\.[cm]?[jt]sx?['"]""", text + json.dumps(paths))
+    return " ".join([*re.findall(setting, text), *files, *(f"/{name}" for name in names)])
 
 
 def _has_own_test_names(site: Site, sources: Collection[str]) -> bool:
@@ -3818,6 +4534,7 @@ _VITEST = Tool(
     loads=_js_setup_files,
     defies_selection=_has_own_test_names,
     selects=(" related", " run"),
+    leaves_out="--exclude={}/**",
     subset_flags=("--coverage.enabled=false",),
     everything=(),
     failures=(
@@ -4019,7 +4736,9 @@ def _read_bun_test(output: str, root: str, folder: str) -> Iterator[Problem]:
             text = f"(fail) {mark['name']}\n{body}"
             place = re.search(rf"{re.escape(basename(path))}:(\d+):", body)
             message = stable_message(re.sub(_TEST_NOISE, "", text), root)
-            yield Problem(path, int(place[1]) if place else 0, message, text, TEST)
+            yield Problem(
+                path, int(place[1]) if place else 0, message, text, TEST, "", mark["name"]
+            )
     for crash in re.finditer(r"(?ms)^# Unhandled error between tests\n-+\n(.*?)^-{20,}", tests):
         message = stable_message(re.sub(_TEST_NOISE, "", crash[1]), root)
         yield Problem("", 0, message, crash[0], CRASH)
@@ -4365,6 +5084,31 @@ def _fresh_mypy_cache(site: Site) -> Iterator[dict[str, str]]:
     save_private(site.cache + ".json", {"began": began, "ended": time.time()})
 
 
+def _is_among_targets(section: str, keys: str, site: Site, path: str) -> bool:
+    """Whether a Python file is among those that a type checker is given, or told of in settings."""
+    names = ("mypy.ini", ".mypy.ini", "pyproject.toml", "setup.cfg")
+    texts = "\n".join(read_text(site.path, name) for name in names)
+    settings = "".join(re.findall(rf"(?ms)^\[(?:tool\.)?{section}\].*?(?=^\[\w|\Z)", texts))
+    own = jsonc_object(read_text(site.path, f"{section}config.json"))
+    arguments = site.command.rpartition(section)[2]
+    given = [word for word in map(unquoted, shell_words(arguments)) if word[:1] != "-"]
+    listed = [word for key in keys.split() for word in _setting_words(settings, key)]
+    for words in (given, as_list(own.get("include")), listed):
+        places = [one for word in map(str, words) for one in _places_of(site.path, word)]
+        if places:
+            name = relative(path, site.folder)
+            return any(place == "." or is_among(f"/{place},/{place}/**", name) for place in places)
+    return True
+
+
+def _places_of(folder: str, word: str) -> list[str]:
+    """The sources that a path, a glob or a module's name stands for."""
+    module = word.replace(".", "/")
+    paths = (word, module, f"{module}.py", f"src/{module}", f"src/{module}.py")
+    found = (one for one in paths if isdir(join(folder, one)) or one.endswith(PYTHON.endings))
+    return [os.path.normpath(one) for one in found if "*" in one or exists(join(folder, one))]
+
+
 _MYPY_CONFIG_ERROR = r"\[mypy|Invalid|Expected|File contains|No \[mypy"
 _MYPY = Tool(
     ("mypy",),
@@ -4377,6 +5121,8 @@ _MYPY = Tool(
     drops=r"--(?:pretty|install-types|non-interactive)|--(?:cache-dir|junit-xml|\w+-report)[ =]\S+",
     flags=("--no-pretty",),
     lane="mypy",
+    includes=partial(_is_among_targets, "mypy", "files packages modules"),
+    reports_imported=True,
     prepare=_fresh_mypy_cache,
     errors=(rf"^{_PLACE}: (?P<message>(?:error|{_MYPY_CONFIG_ERROR}).*)",),  # those with no line
     stopped_early="errors prevented further checking",
@@ -4422,6 +5168,7 @@ _PYRIGHT = Tool(
     reads=_PYTHON_SOURCES,
     drops="--outputjson",
     adopt=_adopt_pyright,
+    includes=partial(_is_among_targets, "pyright", "include"),
     # `  /shop/a.py:1:10 - error: Type "str" is not assignable`
     errors=(rf"^  {_PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){_MORE}",),
     missing=_python_lacks("pyright"),
@@ -4508,7 +5255,13 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
         place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
         message = stable_message("\n".join([line, *re.findall(r"(?m)^E .*", body)]), root)
         number = int(place[1]) if place else 0
-        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST)
+        name = "".join(re.findall(r"^::[^\[ ]*(?:\[.*?\](?= - |$))?", rest))
+        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST, "", name)
+
+
+def _pick_pytest_tests(call: Call, failed: Sequence[Problem]) -> Call:
+    names = tuple(problem.path + problem.name for problem in failed)
+    return call._replace(files=names) if call.files and all(one.path for one in failed) else call
 
 
 def _python_browser_tests(project: Folder) -> list[str]:
@@ -4591,6 +5344,8 @@ _PYTEST = Tool(
     loads=_pytest_plugins,
     defies_selection=_pytest_defies_selection,
     reads_prose=_pytest_reads_prose,
+    picks=_pick_pytest_tests,
+    leaves_out="--ignore={}",
     everything=(),
     read_failures=_read_pytest,
     stopped_early=r"^!+ (?:stopping after|Interrupted|xdist)",
@@ -4707,6 +5462,11 @@ _GO_BUILD = Tool(
 )
 
 
+def _pick_go_tests(call: Call, failed: Sequence[Problem]) -> Call:
+    names = {name for problem in failed for name in re.findall(r"FAIL: (\w+)", problem.title)}
+    return call._replace(flags=("-count=1", f"-run=^({'|'.join(sorted(names))})$"))
+
+
 def _adopt_go_test(usage: Usage) -> Iterator[Draft]:
     narrowed = ("{test_dirs}" if word == "./..." else word for word in usage.args)
     yield Draft("*", "tests", usage.command(usage.args if usage.whole else narrowed))
@@ -4721,6 +5481,7 @@ _GO_TEST = Tool(
     drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
     adopt=_adopt_go_test,
     collects=_go_test_files,
+    picks=_pick_go_tests,
     everything=("./...",),
     failures=(
         _Failure(r" *--- FAIL: .*", end=r" *--- |FAIL|ok |goroutine |=== "),
@@ -5296,7 +6057,8 @@ def _failures_like(
         message = stable_message(re.sub(_TEST_NOISE, "", said), root)
         path, line = locate(place.get("path", "")) or "", int(place.get("line") or 0)
         title = " ".join(match[0].split())
-        yield match.start(), Problem(path, line, message, text, shape.kind, title)
+        name = stable_message(title, root)
+        yield match.start(), Problem(path, line, message, text, shape.kind, title, name)
 
 
 def read_failures(tool: Tool, output: str, root: str, folder: str) -> list[Problem]:
@@ -6525,6 +7287,12 @@ class Scope(Record):
 
     old: Snapshot
     changed: Sequence[str]
+    other_side: Snapshot | None = None  # after a conflict: what fails here is old too
+
+
+def scope_between(tree: Tree, states: Sequence[Snapshot], now: Snapshot) -> Scope:
+    changed = {path for state in states for path in changed_files(tree, state, now)}
+    return Scope(states[0], sorted(changed), states[1] if states[1:] else None)
 
 
 class Job(Record):
@@ -6539,7 +7307,7 @@ class Job(Record):
     scope: Scope
     whole: bool = False
     databases: tuple[Line, ...] = ()  # the database lines above it
-    prerequisites: tuple[Line, ...] = ()  # the lines above it that generate what it needs
+    prerequisites: tuple[Line, ...] = ()  # the lines above it that may generate what it needs
 
     @property
     def label(self) -> str:
@@ -6586,6 +7354,8 @@ class Outcome(Record):
     none_passed: bool = False  # its tests ran, and not one passed
     uncompared: bool = False  # it fails on the old state too, in a way that we can't read
     mend: str = ""  # the command that mends what it found
+    has_caveat: bool = False  # it passed, but the person must read its reason
+    unchecked: Sequence[str] = ()  # changed files that its type checker does not include
 
 
 class Run(Record):
@@ -6605,6 +7375,16 @@ def with_status(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [outcome for outcome in outcomes if outcome.status == status]
 
 
+def config_job(scope: Scope) -> Job:
+    """Stands for the config itself, where something must be said about it."""
+    return Job(Line(("*",), "", MODES["command"], "", "config", 0), "", (CONFIG,), scope)
+
+
+def without_checks(lines: Sequence[Line], scope: Scope) -> list[Outcome]:
+    reason = f"{CONFIG} has no checks, so the changes were not checked"
+    return [Outcome(config_job(scope), SKIPPED, reason)] if scope.changed and not lines else []
+
+
 def verdict_of(outcomes: Sequence[Outcome]) -> str:
     return (
         "fail"
@@ -6622,9 +7402,10 @@ def problem_keys(job: Job, problems: Iterable[Problem]) -> set[str]:
 def site_of(run: Run, job: Job, root: str = "") -> Site:
     """A job as its tool's row sees it, in the run's own tree unless another root is given."""
     place = root or run.tree.root
-    return Site(
+    site = Site(
         run.tree, run.now, place, job.folder, job.line.command, job.files, job.scope.changed
     )
+    return site._replace(runs_code=not job.line.tool.only_reads)
 
 
 # === Shortcuts ===
@@ -6653,7 +7434,7 @@ _SETTINGS_FILES = ",".join(
 )
 
 
-def _is_settings(path: str) -> bool:
+def is_settings(path: str) -> bool:
     return is_among(_SETTINGS_FILES, path)
 
 
@@ -7163,7 +7944,7 @@ def _read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[_Edit |
 
 def _is_scanned(path: str) -> bool:
     source = source_of(path)
-    return bool(source.language or _is_settings(source.path)) and not is_among(_GENERATED, path)
+    return bool(source.language or is_settings(source.path)) and not is_among(_GENERATED, path)
 
 
 def _severity_of(blocks: object) -> str:
@@ -7394,7 +8175,7 @@ _LINE_RULES = (
 
 def _rule_applies(rule: _Rule, source: Source) -> bool:
     if rule.files == "settings":
-        return _is_settings(source.path)
+        return is_settings(source.path)
     if source.language not in rule.languages.split():
         return False
     if rule.files == "tests":
@@ -8282,7 +9063,7 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
     facts = [
         (edit, _settings_facts(edit.old), _settings_facts(edit.new))
         for edit in change.edits
-        if _is_settings(edit.new.path)
+        if is_settings(edit.new.path)
     ]
     gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
     for edit, old, new in (entry for entry in facts if entry[0].old.text):
@@ -8370,7 +9151,7 @@ def _misdirected_runners(change: _Change) -> Iterator[Finding]:
     """A runner that is newly told to look for tests only where there are none."""
     # test: { include: ["gone/*"] }, or testMatch: ["gone/*"]
     listing = r"(?:\btest: *\{[^{}]*?\binclude|\btestMatch)['\"]?: *\[([^]()]*)\]"
-    for edit in (edit for edit in change.edits if _is_settings(edit.new.path)):
+    for edit in (edit for edit in change.edits if is_settings(edit.new.path)):
         hits = list(re.finditer(listing, edit.new.text))
         if all(hit[1] in edit.old.text for hit in hits):
             continue
@@ -8483,10 +9264,11 @@ def _find_shortcuts(
 
 def _both_versions(run: Run, old: Snapshot, paths: Collection[str]) -> _Versions:
     versions = versions_at(run.tree, old, paths)
-    before, places = (
-        contents_of(run.tree, versions),
-        {path: join(run.tree.root, path) for path in paths},
-    )
+    before = contents_of(run.tree, versions)
+    unseen = (one for path, one in versions.items() if one[:1].isdigit() and path not in before)
+    if lacks_objects(run.tree, unseen):
+        raise Unavailable("it can't see the old files, which this partial clone has left out")
+    places = {path: join(run.tree.root, path) for path in paths}
     return {
         path: (
             before.get(path) if versions[path] else b"",
@@ -8590,6 +9372,9 @@ def as_requested(outcome: Outcome, is_allowed: Callable[[Finding], bool]) -> Out
 # --- Related tests ---
 
 
+_IMPORTS_FORMAT = 2  # raised when imports are read differently
+
+
 def _importers_by_name(
     tree: Tree, language: Language, versions: Mapping[str, str]
 ) -> dict[str, list[str]]:
@@ -8598,7 +9383,7 @@ def _importers_by_name(
     What a file imports is kept by its content.
     """
     assert language.imports
-    memo_path = join(tree.store, "caches", f"imports{language.endings[0]}-{__version__}.json")
+    memo_path = join(tree.store, "caches", f"imports{language.endings[0]}-{_IMPORTS_FORMAT}.json")
     memo, fresh = read_json(memo_path), {}
     users: dict[str, list[str]] = {}
     for path, version in versions.items():
@@ -8615,14 +9400,20 @@ def _importers_by_name(
 
 
 def _dependent_files(
-    tree: Tree, language: Language, versions: Mapping[str, str], changed: Iterable[str]
+    tree: Tree,
+    language: Language,
+    versions: Mapping[str, str],
+    changed: Iterable[str],
+    guesses: bool = True,
 ) -> set[str]:
     """The changed files and all that may import them, however indirectly."""
-    users, names = _importers_by_name(tree, language, versions), language.names
+    code = {path: version for path, version in versions.items() if path.endswith(language.endings)}
+    users, names = _importers_by_name(tree, language, code), language.names
     assert names
-    start = {*changed, *users.pop(ANYTHING, ())}
+    if not guesses:
+        users = {name: one for name, one in users.items() if name[:1] not in (GUESSED, ANYTHING)}
     return reachable(
-        start,
+        {*changed, *users.pop(ANYTHING, ())},
         lambda path: [user for name in names(tree.root, path) for user in users.pop(name, ())],
     )
 
@@ -8630,23 +9421,47 @@ def _dependent_files(
 def _may_be_data(
     tree: Tree, language: Language, sources: Collection[str], others: Collection[str]
 ) -> bool:
-    """Whether tests may read any of these files, none of which is source in their language."""
+    """Whether tests may read any of these files, none of which is source in their language.
+
+    A name may be computed, so it is enough that some source names a file's folder or its ending.
+    """
     if not all(is_inert(language, path) for path in others):
         return True
-    names = {basename(path) + quote for path in others for quote in "'\"`"}
-    names |= {
-        f"*{os.path.splitext(path)[1]}{quote}"
-        for path in others
-        for quote in "'\""
-        if "." in path[1:]
-    }
+    names = {basename(path) for path in others}
+    endings = {ending for path in others if (ending := os.path.splitext(path)[1])}
+    folders = {basename(dirname(path)) for path in others} - {""}
+    if not names or len(names) > 1000:
+        return bool(names)
+    either = [("|".join(map(re.escape, one)) or "(?!)") for one in (names, endings, folders)]
+    # "greet.md"; f"{name}.md" or "*.md"; "prompts/" or "../prompts"
+    reads = r"""(?:{0})['"`]|(?:[*}}'"`]|%s)(?:{1})['"`]"""
+    reads += r"""|['"`][\w./{{}}$-]*(?<![\w-])(?:{2})[/'"`]"""
+    is_read = re.compile(reads.format(*either)).search
     readers = (
-        path
-        for path in sources
-        if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", path)
+        one for one in sources if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", one)
     )
-    texts = (read_text(tree.root, path) for path in readers) if names else ()
-    return len(names) > 1000 or any(name in text for text in texts for name in names)
+    texts = (read_text(tree.root, path) for path in readers)
+    return any(
+        is_read(text) for text in texts if any(one in text for one in (*names, *endings, *folders))
+    )
+
+
+def _is_linked_to(tree: Tree, versions: Mapping[str, str], paths: Collection[str]) -> bool:
+    """Whether a link gives one of these files another name, under which it may be imported."""
+    links = (path for path, version in versions.items() if version.startswith(LINK))
+    targets = (relative(os.path.realpath(join(tree.root, link)), tree.root) for link in links)
+    return any(is_under(path, target) for target in targets for path in paths)
+
+
+def _is_named_in_data(tree: Tree, own: Iterable[str], paths: Collection[str]) -> bool:
+    """Whether settings or data name one of some source files, as they do a plugin."""
+    stems = "|".join(re.escape(stem) for stem in set(map(stem_of, paths)) - {"__init__", "index"})
+    settings = (
+        one for one in own if is_among("*.{json,yml,yaml,toml,ini,cfg},!*lock*,!.*/**", one)
+    )
+    texts = (as_text(read_bytes(join(tree.root, path), MB)) for path in islice(settings, 500))
+    named = re.compile(rf"(?<![\w-])(?:{stems})(?![\w-]|['\"]? *[=:] )")
+    return bool(stems) and any(map(named.search, texts))
 
 
 class _Selection(Record):
@@ -8676,9 +9491,13 @@ def _select_tests(site: Site, job: Job) -> _Selection:
     traceable = all(path in versions and "testdata/" not in path for path in changed)
     if whole or not traceable or not (tests or job.line.selects_tests):
         return _Selection(tests, True)
-    code = {path: version for path, version in versions.items() if path.endswith(language.endings)}
-    reached = _dependent_files(site.tree, language, code, changed)
+    reached = _dependent_files(site.tree, language, versions, changed)
     related = [path for path in tests if path in reached]
+    is_mocked = any(is_among(language.loaded_unseen, path) for path in reached)
+    if is_mocked or _is_linked_to(site.tree, versions, reached):
+        return _Selection(tests, True)
+    if not related and _is_named_in_data(site.tree, own, reached):
+        return _Selection(tests, True)
     # Runners read `[` in a name as a pattern or a parameter.
     if any("[" in path for path in related) or _runner_loads(site, tool, reached - set(tests)):
         return _Selection(tests, True)
@@ -8731,6 +9550,9 @@ def _select_by_name(site: Site, job: Job, paths: Iterable[str]) -> _Selection:
 # --- Planning ---
 
 
+_LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
+
+
 def _affects_all(line: Line, path: str) -> bool:
     """Whether this is a config or manifest of the line's tool, which counts without a glob."""
     language, manifests = line.tool.language, ""
@@ -8773,7 +9595,7 @@ def _jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
 
 def _wholly_affected(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> Iterator[str]:
     """The line's folders in which any result may have changed, through a config or a package."""
-    if not line.mode.follows_tool or line.tool is UNKNOWN_TOOL:
+    if not line.mode.follows_tool:
         return
     configs = {dirname(path) for path in scope.changed if _affects_all(line, path)}
     users = _users_of_changes(tree, now, line, scope)
@@ -8786,14 +9608,65 @@ def _wholly_affected(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> Ite
             yield folder
 
 
+def _named_dependents(
+    language: Language, tree: Tree, now: Snapshot, changed: Iterable[str]
+) -> set[str]:
+    """The packages whose manifests name one with a changed file, by its folder or by its name."""
+    texts: dict[str, str] = {}
+    for path in (path for path in all_versions(tree, now) if is_among(language.manifests, path)):
+        if not is_among(_LOCK_FILES, path) or path.endswith(".txt"):
+            texts[dirname(path)] = texts.get(dirname(path), "") + read_text(tree.root, path)
+
+    def users_of(home: str) -> list[str]:
+        own = re.sub(r"(?s)<parent>.*?</parent>", "", texts[home])
+        declared = re.findall(r"""(?:\bname *= *['"]?|<artifactId>)([\w.-]+)""", own)[:1]
+        name = re.compile(
+            rf"(?<![\w-])(?:{'|'.join(map(re.escape, [basename(home), *declared]))})(?![\w-])"
+        )
+        return [
+            other for other, text in texts.items() if home and other != home and name.search(text)
+        ]
+
+    homes = (next((one for one in path_and_parents(p) if one in texts), None) for p in changed)
+    owners = {home for home in homes if home is not None}
+    return reachable([user for owner in owners for user in users_of(owner)], users_of)
+
+
+def _importing_folders(
+    tree: Tree, now: Snapshot, line: Line, language: Language, changed: Sequence[str]
+) -> Iterator[str]:
+    """The line's folders with a file that imports a changed one from outside."""
+    code = [path for path in changed if path.endswith(language.endings)]
+    folders = [
+        one for one in folders_of(tree, now, line) if not all(is_under(p, one) for p in code)
+    ]
+    if folders and language.imports:
+        reached = _dependent_files(tree, language, all_versions(tree, now), code, guesses=False)
+        importers = reached - set(code)
+        for folder in folders:
+            if any(is_under(path, folder) for path in importers):
+                yield folder
+
+
 def _users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set[str]:
-    """The packages that depend on one with changed source."""
-    language = line.tool.language
-    if not language or not language.dependents or not line.folder or line.reads_single_files:
+    """The line's folders that depend on changed source in another folder."""
+    if not line.folder or line.reads_single_files or FORMAT_CHECK in line.tool.kinds:
         return set()
-    changed = (path for path in scope.changed if matches(line.globs, path))
-    sources = (path for path in changed if not is_inert(language, path))
-    return language.dependents(tree, now, (p for p in sources if not is_among(language.tests, p)))
+    changed = [path for path in scope.changed if matches(line.globs, path)]
+    in_use = [line.tool.language] if line.tool.language else map(language_of, changed)
+    found: set[str] = set()
+    for language in {one.name: one for one in in_use if one}.values():
+        sources = [
+            p for p in changed if not is_inert(language, p) and not is_among(language.tests, p)
+        ]
+        if line.folder[0] != "@":
+            sources = [path for path in sources if not is_under(path, line.folder)]
+        if sources:
+            found |= (language.dependents or partial(_named_dependents, language))(
+                tree, now, sources
+            )
+            found.update(_importing_folders(tree, now, line, language, sources))
+    return found
 
 
 def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list[Job]:
@@ -8821,7 +9694,7 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
         jobs += [job._replace(databases=databases, prerequisites=prerequisites) for job in found]
         if line.is_database:
             databases += (line,)
-        elif line.mode.generates and line.compare:
+        elif line.mode.generates and not line.slow:
             prerequisites += (line,)
     while jobs and jobs[-1].line.is_database:
         jobs.pop()
@@ -8915,10 +9788,19 @@ def _shell_script(line: Line, call: Call, folder: str) -> str:
 
 # --- Copies ---
 
-_DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn")
-_LOCK_FILES = ",".join(["*.lock", *(manager.lock for manager in MANAGERS)])
-_MAX_IGNORED_FILES = 2000
+_DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn", "deps", "Pods")
 _MODULE_CACHES = {".vite", ".vite-temp", ".cache", ".tmp"}  # what tools keep in node_modules
+# Ignored files that checks and editors write, and that no check reads.
+_IGNORED_OUTPUTS = (
+    "*.log,*.py[co],*.tsbuildinfo,.coverage,.coverage.*,coverage,coverage.*,htmlcov,.nyc_output"
+    ",junit*.xml,test-results,playwright-report,.eslintcache,.hypothesis,.testmondata*,.tox,.nox"
+    ",.DS_Store,*.swp,.idea,.vscode,.claude,.doneguard.*"
+)
+# Ignored folders that a tool makes again when they are absent. A copy gets one only if it is small.
+_IGNORED_CACHES = ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj"
+_MAX_COPY = 1024 * MB  # all that one copy holds
+_MAX_IGNORED, _MAX_IGNORED_FILES = 256 * MB, 20_000  # of that, its ignored files
+_MAX_CLONED = 32 * MB  # of dependencies, beyond which their files are hard links
 
 
 class _Place(Record):
@@ -8929,60 +9811,12 @@ class _Place(Record):
     is_old: bool = False  # it holds an earlier state, of which no evidence is kept
 
 
-@contextmanager
-def _copy_of(
-    tree: Tree, snapshot: Snapshot, ignored_until: float, own_modules: bool = False
-) -> Iterator[str]:
-    """The root of a temporary copy of a snapshot, which shares the project's installed
-    dependencies.
-
-    Other ignored files come along only if they were last written before `ignored_until`: a later
-    one may have been built from the new code.
-    """
-    with scratch_folder() as scratch:
-        source = tree.top or tree.origin
-        top = join(scratch, basename(source))
-        root = join(top, tree.prefix).rstrip("/")
-        os.makedirs(root)
-        if snapshot.head:
-            export_commit(tree.top, snapshot.head, top)
-        if tree.top:
-            make_repository(tree.top, snapshot.head, top)
-        _write_versions(tree, snapshot.files, root)
-        for path in _ignored_paths(tree):
-            with suppress(OSError):
-                if own_modules and basename(path) == "node_modules":
-                    _clone_modules(join(source, path), join(top, path))
-                _bring_ignored(source, top, path, ignored_until)
-        yield root
-
-
-def _write_versions(tree: Tree, versions: Mapping[str, str], root: str) -> None:
-    """Lay some versions of files over a copy. One known only by its stamp is linked."""
-    for path in versions:
-        if os.path.realpath(dirname(join(root, path))) == dirname(join(root, path)):
-            remove_path(join(root, path))
-    stored = contents_of(tree, versions)
-    for path, version in sorted(pair for pair in versions.items() if pair[1]):
-        target, real = join(root, path), join(tree.root, path)
-        os.makedirs(dirname(target), exist_ok=True)
-        if version.startswith(STAMPED):
-            if version.endswith(stamp_of(lstat(real))):
-                os.symlink(real, target)
-            continue
-        data = stored[path] if path in stored else _large_content(tree, path, version)
-        if version.startswith(LINK):
-            os.symlink(data, os.fsencode(target))
-        else:
-            write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
-
-
-def _large_content(tree: Tree, path: str, version: str) -> bytes:
-    """A version that is too large for `contents_of`, if git has it."""
-    data = tree.top and git(tree.top, "cat-file", "blob", version.partition(":")[2], check=False)
-    if not data:
-        raise Unavailable(f"the earlier content of {path} is no longer stored")
-    return data
+def _may_install(line: Line) -> bool:
+    """Whether a line may write to the installed dependencies. Only a lone known tool does not."""
+    is_lone = not re.search(r"[;|]|&&|\$\(", re.sub(rf"{QUOTED}|^cd \S+ &&", "", line.command))
+    is_known = line.tool is not UNKNOWN_TOOL or any(line.command == m.lock_check for m in MANAGERS)
+    runs = line.mode.holds == COMMAND and line.command != "-"
+    return runs and (line.compare or (line.copy and line.slow) or not (is_lone and is_known))
 
 
 def _ignored_paths(tree: Tree) -> list[str]:
@@ -8991,113 +9825,227 @@ def _ignored_paths(tree: Tree) -> list[str]:
     A folder stands for all that is in it.
     """
     if not tree.top:
-        folders = {
-            above for path in walk_files(tree.origin) for above in path_and_parents(dirname(path))
-        }
+        folders = {up for path in walk_files(tree.origin) for up in path_and_parents(dirname(path))}
+        paths = (join(one, name) for one in folders for name in names_in(join(tree.origin, one)))
+        inner = ((path, join(tree.origin, path)) for path in paths)
         return [
-            join(one, name)
-            for one in folders
-            for name in BUILD_FOLDERS
-            if isdir(join(tree.origin, one, name))
+            p
+            for p, real in inner
+            if isdir(real) and (basename(p) in BUILD_FOLDERS or is_environment(real))
         ]
-    options = [
-        "-z",
-        "-o",
-        "-i",
-        "--exclude-standard",
-        "--directory",
-        "--exclude=node_modules",
-        "--exclude=.venv",
-    ]
-    return [path.rstrip("/") for path in split_at_nul(git(tree.top, "ls-files", *options))]
+    options = ["ls-files", "-z", "-o", "--exclude-standard", "--directory"]
+    ignored = git(tree.top, *options, "-i", "--exclude=node_modules", "--exclude=.venv")
+    untracked = split_at_nul(git(tree.top, *options))
+    venvs = [path for path in untracked if path[-1] == "/" and is_environment(join(tree.top, path))]
+    found = {path.rstrip("/") for path in (*split_at_nul(ignored), *venvs)}
+    return sorted(path for path in found if found.isdisjoint(path_and_parents(dirname(path))))
+
+
+def _is_dependency(real: str) -> bool:
+    return basename(real) in _DEPENDENCY_FOLDERS or is_environment(real)
+
+
+def _files_below(source: str, path: str, most: int) -> list[str]:
+    """What an ignored path stands for, up to one more than `most`. No other work tree is in it."""
+    real, left_out = join(source, path), CACHE_FOLDERS | {tool.build_folder for tool in TOOLS}
+    if basename(path) in left_out or is_among(_IGNORED_OUTPUTS, path):
+        return []
+    if not isdir(real) or os.path.islink(real):
+        return [path]
+    nested = tuple(one + "/" for one in linked_work_trees(source) if is_under(one, real))
+    files = (join(path, name) for name in walk_files(real, left_out))
+    own = (one for one in files if not join(source, one).startswith(nested))
+    return list(islice((one for one in own if not is_among(_IGNORED_OUTPUTS, one)), most + 1))
 
 
 def _ignored_files(tree: Tree) -> Iterator[str]:
-    """The ignored files that a check may read as its input, by their paths from the root.
-
-    Dependencies, hidden folders and folders of very many files are left out.
-    """
-    left_out = {*_DEPENDENCY_FOLDERS, *CACHE_FOLDERS, *(tool.build_folder for tool in TOOLS)}
-    for path in tree.local(dict.fromkeys(_ignored_paths(tree))):
-        real = join(tree.origin, path)
-        if basename(path) in left_out or re.search(r"(^|/)\.", path) or os.path.islink(real):
-            continue
-        if not isdir(real):
-            yield path
-        elif not exists(join(real, "pyvenv.cfg")):
-            names = list(islice(walk_files(real, CACHE_FOLDERS), _MAX_IGNORED_FILES + 1))
-            yield from (join(path, name) for name in names if len(names) <= _MAX_IGNORED_FILES)
+    """The ignored files that a check may read as its input, by their paths from the root."""
+    source = tree.top or tree.origin
+    for path in (path for path in _ignored_paths(tree) if is_under(path, tree.prefix)):
+        if not _is_dependency(join(source, path)) and not is_among(_IGNORED_CACHES, path):
+            files = _files_below(source, path, _MAX_IGNORED_FILES)
+            yield from (relative(name, tree.prefix) for name in files)
 
 
-def _bring_ignored(source: str, top: str, path: str, until: float) -> None:
-    """Bring one ignored path into a copy: dependencies by a link, and other files only if all are
-    old enough.
-    """
-    real, target = join(source, path), join(top, path)
-    if os.path.lexists(target) or not isdir(dirname(target)):
-        return
-    if basename(path) == "node_modules":
-        _link_modules(source, top, path)
-    elif basename(path) in _DEPENDENCY_FOLDERS or exists(join(real, "pyvenv.cfg")):
-        os.symlink(real, target)
-    elif basename(path) not in CACHE_FOLDERS | {one.build_folder for one in TOOLS}:
-        is_folder = isdir(real) and not os.path.islink(real)
-        names = (
-            islice(walk_files(real, CACHE_FOLDERS), _MAX_IGNORED_FILES + 1) if is_folder else [""]
-        )
-        files = [join(path, name).rstrip("/") for name in names]
+class _Copy:
+    """A temporary copy of a project, and what keeps it from being faithful."""
+
+    def __init__(self, tree: Tree, scratch: str) -> None:
+        self.tree, self.source = tree, tree.top or tree.origin
+        self.top = join(scratch, basename(self.source))
+        self.root = join(self.top, tree.prefix).rstrip("/")
+        self.late: list[str] = []  # ignored files that are newer than its state, and were left out
+        self.missing: list[str] = []  # files that are too large, or whose content we don't have
+        self.size, self.ignored_size, self.ignored_count, self.cloned = 0, 0, 0, 0
+
+    def grow(self, size: int) -> None:
+        self.size += size
+        if self.size > _MAX_COPY:
+            raise Unavailable(f"a copy of the project would be over {_MAX_COPY // MB} MB")
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        os.makedirs(self.root)
+        if snapshot.head:
+            self.grow(size_of_commit(self.tree.top, snapshot.head))
+            export_commit(self.tree.top, snapshot.head, self.top)
+        if self.tree.top:
+            make_repository(self.tree.top, snapshot.head, self.top)
+        self.write_versions(snapshot.files)
+
+    def write_versions(self, versions: Mapping[str, str]) -> None:
+        for path in versions:
+            if os.path.realpath(dirname(join(self.root, path))) == dirname(join(self.root, path)):
+                remove_path(join(self.root, path))
+        stored = contents_of(self.tree, versions)
+        for path, version in sorted(pair for pair in versions.items() if pair[1]):
+            target = join(self.root, path)
+            os.makedirs(dirname(target), exist_ok=True)
+            if version == f"{STAMPED}:{stamp_of(lstat(join(self.tree.origin, path)))}":
+                self.bring_file(join(self.tree.prefix, path))
+            elif (data := stored[path] if path in stored else self.unstored(path, version)) is None:
+                self.missing.append(path)
+            elif version.startswith(LINK):
+                os.symlink(data, os.fsencode(target))
+            else:
+                self.grow(len(data))
+                write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+
+    def unstored(self, path: str, version: str) -> bytes | None:
+        """A version that is too large or too secret for our store, if git or the project has it."""
+        top, blob = self.tree.top, version.partition(":")[2]
+        if version.startswith(STAMPED):
+            return None
+        data = git(top, "cat-file", "blob", blob, check=False) if top else b""
+        return data or content_on_disk(self.tree, path, version)
+
+    def bring_file(self, path: str) -> None:
+        """Copy a file that no snapshot holds, if there is room for it."""
+        import shutil
+
+        real, target = join(self.source, path), join(self.top, path)
+        info = os.lstat(real)
+        os.makedirs(dirname(target), exist_ok=True)
+        self.ignored_count += 1
+        is_full = self.ignored_count > _MAX_IGNORED_FILES
+        if stat.S_ISLNK(info.st_mode):
+            self.link(path)
+        elif is_full or self.ignored_size + info.st_size > _MAX_IGNORED:
+            self.missing.append(relative(path, self.tree.prefix))
+        elif stat.S_ISREG(info.st_mode) and os.access(real, os.R_OK):
+            self.ignored_size += info.st_size
+            shutil.copy2(real, target)
+
+    def bring_ignored(self, path: str, until: float) -> None:
+        """Bring the files of an ignored path that were last written before a time."""
+        is_optional = is_among(_IGNORED_CACHES, path) or not is_under(path, self.tree.prefix)
+        most = _MAX_IGNORED_FILES // (10 if is_optional else 1)
+        files = _files_below(self.source, path, most)
         # A link holds nothing of the new code once it has been pointed at the copy.
-        written = [
-            changed_at(join(source, name))
-            for name in files
-            if not os.path.islink(join(source, name))
-        ]
-        if len(files) <= _MAX_IGNORED_FILES and max(written, default=0) < until:
-            for name in files:
-                _copy_ignored(source, top, name)
+        places = ((name, join(self.source, name)) for name in files)
+        late = {name for name, at in places if changed_at(at) >= until and not os.path.islink(at)}
+        if is_optional and (late or len(files) > most):
+            return
+        if isdir(join(self.source, path)) and files != [path] and until > -NEVER:
+            os.mkdir(join(self.top, path))
+        if len(files) > most:
+            self.missing.append(relative(path, self.tree.prefix) + "/")
+            return
+        self.late += sorted(relative(name, self.tree.prefix) for name in late)
+        for name in (name for name in files if name not in late):
+            self.bring_file(name)
 
+    def link(self, path: str) -> None:
+        """Link a path to the project's, or to the copy's own if it leads to the project's code."""
+        real = os.path.realpath(join(self.source, path))
+        inner = relative(real, self.source)
+        is_code = is_under(real, self.source) and "node_modules" not in inner.split("/")
+        os.symlink(
+            join(self.top, inner) if is_code else join(self.source, path), join(self.top, path)
+        )
 
-def _copy_ignored(source: str, top: str, path: str) -> None:
-    os.makedirs(dirname(join(top, path)), exist_ok=True)
-    if os.path.islink(join(source, path)):
-        _link_into_copy(source, top, path)
-    elif (data := read_bytes(join(source, path))) is not None:
-        write_file(join(top, path), data, os.stat(join(source, path)).st_mode)
+    def link_modules(self, path: str) -> None:
+        """Link each package on its own, because some are links to the workspace's."""
+        os.mkdir(join(self.top, path))
+        for name in set(names_in(join(self.source, path))) - _MODULE_CACHES:
+            (self.link_modules if name.startswith("@") else self.link)(join(path, name))
 
+    def clone(self, path: str) -> None:
+        """Give the copy dependencies of its own, in which the project's paths are the copy's.
 
-def _link_into_copy(source: str, top: str, path: str) -> None:
-    """Link a path of the copy to the project's, unless that leads to the project's own code: then
-    to the copy's.
-    """
-    real = os.path.realpath(join(source, path))
-    own = is_under(real, source) and "node_modules" not in relative(real, source).split("/")
-    os.symlink(join(top, relative(real, source)) if own else join(source, path), join(top, path))
+        An installer replaces files, so most may be hard links. What tools generate is copied.
+        """
+        import shutil
 
+        real, target = os.path.realpath(join(self.source, path)), join(self.top, path)
+        moves = {real: target, self.source: self.top}
+        moved = re.compile(b"|".join(re.escape(os.fsencode(one)) for one in moves))
 
-def _link_modules(source: str, top: str, path: str) -> None:
-    """Link each package on its own, because some are links to the workspace's."""
-    os.mkdir(join(top, path))
-    for name in set(names_in(join(source, path))) - _MODULE_CACHES:
-        (_link_modules if name.startswith("@") else _link_into_copy)(source, top, join(path, name))
+        def bring(source: str, destination: str) -> None:
+            name, size = source[len(real) :], os.stat(source).st_size
+            is_own = re.search(
+                r"^(?:/bin|/lib/[^/]+/site-packages)?/[^/]+$|/\.(?!pnpm/|bun/)", name
+            )
+            self.cloned += size + 8000
+            if self.cloned > _MAX_CLONED and not is_own:
+                with suppress(OSError):
+                    return os.link(source, destination)
+            self.grow(size)
+            shutil.copy2(source, destination)
+            text = read_bytes(source, MB // 8) if is_own else None
+            if text and b"\0" not in text and moved.search(text):
+                write_file(
+                    destination, moved.sub(lambda m: os.fsencode(moves[os.fsdecode(m[0])]), text)
+                )
+            return None
 
-
-def _clone_modules(real: str, target: str) -> None:
-    """A node_modules of real folders, for tools that refuse links out of the project or write here.
-
-    Packages' files are hard links where the disk allows. What tools generate is copied.
-    """
-    import shutil
-
-    def bring(source: str, destination: str) -> None:
-        with suppress(OSError):
-            if dirname(source) != real and not re.search(r"/\.(?!pnpm/|bun/)", source[len(real) :]):
-                os.link(source, destination)
-                return
-        shutil.copy2(source, destination)
-
-    if isdir(dirname(target)) and not os.path.lexists(target):
-        caches = shutil.ignore_patterns(*_MODULE_CACHES)
+        caches = shutil.ignore_patterns(*_MODULE_CACHES, "__pycache__")
         shutil.copytree(real, target, symlinks=True, ignore=caches, copy_function=bring)
+        self.repoint_links(path)
+
+    def repoint_links(self, path: str) -> None:
+        """A package that was linked by its whole path still leads to the project."""
+        for name in names_in(join(self.top, path)):
+            place = join(path, name)
+            if name.startswith("@"):
+                self.repoint_links(place)
+            elif is_under(os.path.realpath(join(self.top, place)), self.source):
+                os.unlink(join(self.top, place))
+                self.link(place)
+
+
+@contextmanager
+def _copy_of(
+    tree: Tree, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line] = ()
+) -> Iterator[_Copy]:
+    """A temporary copy of a snapshot. It shares the dependencies, unless a line may write to them.
+
+    Other ignored files come along only if they were last written before `ignored_until`: a later
+    one may have been built from the new code.
+    """
+    with scratch_folder() as scratch:
+        copy, installs = _Copy(tree, scratch), any(map(_may_install, lines))
+        copy.write_snapshot(snapshot)
+        for path in _ignored_paths(tree):
+            real, target = join(copy.source, path), join(copy.top, path)
+            if os.path.lexists(target) or not isdir(dirname(target)):
+                continue
+            with suppress(OSError):
+                if not _is_dependency(real):
+                    copy.bring_ignored(path, ignored_until)
+                elif installs and isdir(real):
+                    copy.clone(path)
+                elif basename(path) == "node_modules":
+                    copy.link_modules(path)
+                else:
+                    os.symlink(real, target)
+        yield copy
+
+
+def _may_read(line: Line, path: str) -> bool:
+    """Whether a file that a copy lacks may matter to a line."""
+    if line.reads_single_files:
+        return False
+    return not line.tool.only_reads or bool(language_of(path)) or path.endswith((".json", "/"))
 
 
 def _copy_place(site: Site, env: Mapping[str, str | None]) -> _Place:
@@ -9118,27 +10066,26 @@ _PINNED = (
 )
 
 
-def _dependencies_replaced(tree: Tree, job: Job) -> bool:
-    """Whether the change replaced installed packages, which a copy of the old state would share."""
+def _replaced_input(tree: Tree, job: Job) -> str:
+    """What the change has replaced for good, so that a copy of the old state would share it."""
     since = job.scope.old.time
-    settings = [
+    settings = (
         path for path in env_files(tree.origin, job.folder) if changed_at(path) >= since > 0
-    ]
-    if job.line.is_test and tree.top and any(is_ignored(tree.top, path) for path in settings):
-        return True
+    )
+    for path in settings if job.line.is_test and tree.top else ():
+        if is_ignored(tree.top, path):
+            return f"{basename(path)} has changed"
     manifests = f"{_LOCK_FILES},package.json,pyproject.toml"
     paths = [path for path in job.scope.changed if is_among(manifests, path)]
     if not paths or max(_job_stamps(tree.origin, job).values(), default=0) < since:
-        return False
+        return ""
     for path, text in texts_at(tree, job.scope.old, paths).items():
-        before, after = (
-            {line.strip(" \t,") for line in one.splitlines()}
-            for one in (text, read_text(tree.root, path))
-        )
+        texts = (text, read_text(tree.root, path))
+        before, after = ({line.strip(" \t,") for line in one.splitlines()} for one in texts)
         pinned = r"^\w" if path.endswith(".txt") else _PINNED
         if any(re.search(pinned, line) for line in before - after):
-            return True
-    return False
+            return f"a dependency in {path} has been replaced"
+    return ""
 
 
 def _misses_ignored_file(root: str, folder: str, problem: Problem) -> bool:
@@ -9234,6 +10181,10 @@ class _Receipt(Record):
     reason: str = ""
     schema_version: int = FORMAT
     findings: int = 0
+    has_caveat: bool = False
+    unchecked: Sequence[str] = ()
+    variables: Mapping[str, str] | None = None  # a short hash of each variable's value
+    ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
 def slot_of(tree: Tree, job: Job) -> str:
@@ -9289,6 +10240,7 @@ def read_receipt(tree: Tree, slot: str) -> _Receipt | None:
         if is_signed and fields["schema_version"] == FORMAT and fields["slot"] == slot:
             # 0.1 did not count findings, but gave a scan a reason only if there were any.
             fields = {"findings": int(bool(fields["reason"])), **fields}
+            fields["ended"] = changed_at(join(folder, slot))
             found.append(_Receipt(**only_fields(_Receipt._fields, fields)))
     return max(found, key=lambda receipt: receipt.time, default=None)
 
@@ -9305,6 +10257,54 @@ def _is_undisturbed(run: Run, job: Job, since: float, began: float) -> bool:
         return False
     on_disk = read_versions(run.tree, written, None, run.now.head)[0]
     return all(version == versions.get(path, "") for path, version in on_disk.items())
+
+
+# Variables that tell of a terminal or an agent, and those that may change what a check looks at.
+_IDLE_VARIABLE = (
+    r"(?i)CLAUDE|CODEX|GEMINI|COPILOT|CURSOR|VSCODE|DONEGUARD|GIT|SSH|XDG|LS_|LC_|LESS|TERM|COLOR"
+    r"|PYTEST_CURRENT|(?:_|SHLVL|SHELL|(?:OLD)?PWD|PATH|HOME|CI|USER|LANG|COLUMNS|LINES|TMPDIR)$"
+)
+_NARROWING_VARIABLE = (
+    r"TEST|SPEC|SKIP|ONLY|FILTER|GREP|(?:OPTS|OPTIONS|FLAGS|ARGS|PATH|CONFIG|SETTINGS_MODULE)$"
+)
+
+
+@cache
+def _hashed_variables() -> dict[str, str]:
+    pairs = (pair for pair in os.environ.items() if not re.match(_IDLE_VARIABLE, pair[0]))
+    return {name: hashlib.sha256(os.fsencode(value)).hexdigest()[:6] for name, value in pairs}
+
+
+def _has_other_variables(run: Run, job: Job, receipt: _Receipt) -> bool:
+    """Whether a run had other values than we do, of variables that may have narrowed it."""
+    if receipt.variables is None:
+        return False
+    names = {name for name, _ in receipt.variables.items() ^ _hashed_variables().items()}
+    prefixes = tuple(name.split()[0].upper() for name in job.line.tool.names)
+    if any(re.search(_NARROWING_VARIABLE, name) or name.startswith(prefixes) for name in names):
+        return True
+    readers = all_versions(run.tree, run.now) if names and not job.line.tool.only_reads else ()
+    own = (path for path in readers if is_test_side(path) or is_settings(path))
+    texts = chain([job.line.command], (read_text(run.tree.root, one) for one in islice(own, 2000)))
+    return any(
+        names & set(re.findall(r"\w+", text)) for text in texts if any(n in text for n in names)
+    )
+
+
+def _has_newer_inputs(run: Run, job: Job, receipt: _Receipt) -> bool:
+    """Whether an ignored file that a line may read has been written since a run."""
+    if job.line.mode.holds != COMMAND or job.line.reads_single_files:
+        return False
+    inputs = [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
+    return any(when > receipt.ended for when in written_since(run.tree, inputs, 0).values())
+
+
+def _close_receipts(tree: Tree, outcomes: Sequence[Outcome]) -> None:
+    """Note a run's end on its receipts, so that what its own checks wrote does not age them."""
+    for outcome in outcomes if outcomes[1:] and tree.root == tree.origin else ():
+        with suppress(OSError):
+            if not outcome.cached and outcome.code is not None:
+                os.utime(join(tree.store, "receipts", slot_of(tree, outcome.job)))
 
 
 def _stamps_for(tree: Tree, job: Job) -> str:
@@ -9335,6 +10335,9 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         old=save_snapshot(tree, job.scope.old),
         reason=outcome.reason,
         findings=len(outcome.findings),
+        has_caveat=outcome.has_caveat,
+        unchecked=outcome.unchecked,
+        variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
     if not save_private(path, {**fields, "signature": _signature(state_home(), fields)}):
@@ -9349,6 +10352,10 @@ def _is_fresh(run: Run, job: Job, receipt: _Receipt) -> bool:
         if not covered or covered.head == run.now.head or changed_files(run.tree, covered, run.now):
             return False
     if receipt.undisturbed is False or receipt.installed != _stamps_for(run.tree, job):
+        return False
+    if _has_other_variables(run, job, receipt) and not job.line.mode.wants_receipt:
+        return False
+    if _has_newer_inputs(run, job, receipt):
         return False
     return receipt.undisturbed or _is_undisturbed(run, job, float(scanned), float(scanned))
 
@@ -9378,8 +10385,9 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
         and _is_fresh(run, job, receipt)
         and _has_same_old_state(run.tree, job, receipt)
     ):
-        return Outcome(
-            job, PASSED, receipt.reason, code=receipt.code, command=receipt.command, cached=True
+        outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
+        return outcome._replace(
+            cached=True, has_caveat=receipt.has_caveat, unchecked=receipt.unchecked
         )
     return None
 
@@ -9504,6 +10512,9 @@ class _Reading(Record):
     evidence: str = ""
     crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
     killed: bool = False  # a signal or our limit on its output ended it
+    listed: Collection[str] = ()  # the files that a type checker says it has seen
+    likenesses: Sequence[str] = ()  # of its problems and its crash, while their files are there
+    late: Sequence[str] = ()  # newer ignored files that its copy lacked
 
 
 def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
@@ -9518,10 +10529,11 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     unset = {"CI": None} if line.mode.keeps_evidence and not (site.is_copy or job.databases) else {}
     with ExitStack() as stack:
         if (calls[0].builds or line.copy) and not site.is_copy:
-            copy = _copy_of(tree, run.now, NEVER, own_modules=line.copy and line.slow)
-            site = site._replace(root=stack.enter_context(copy))
+            copy = stack.enter_context(_copy_of(tree, run.now, NEVER, [line]))
+            site = site._replace(root=copy.root)
             inner = _copy_place(site, place.env)
         env = _check_env(line, site)
+        calls = [one._replace(flags=(*one.flags, *_left_out_flags(site, tool))) for one in calls]
         if tool.lane:
             stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
         if line.mode.keeps_evidence:
@@ -9536,13 +10548,30 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
     copied, real = os.fsencode(site.root), os.fsencode(place.root)
     exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
-    return _read_exits(job, place, exits, command)._replace(evidence=env.get(EVIDENCE, ""))
+    listed: set[str] = set()
+    for index, one in enumerate(exits if tool.listing else ()):
+        listing = re.compile(tool.listing.encode(), re.M)
+        listed.update(map(os.fsdecode, listing.findall(one.out)))
+        exits[index] = one._replace(out=listing.sub(b"", one.out))
+    known = known_variables(tree.origin, job.folder)
+    done = _read_exits(job, place, exits, command, known)
+    return done._replace(evidence=env.get(EVIDENCE, ""), listed=listed)
+
+
+def _left_out_flags(site: Site, tool: Tool) -> list[str]:
+    """Keep a runner out of the work trees that lie inside this one."""
+    tops = linked_work_trees(site.tree.top) if tool.leaves_out and site.tree.top else []
+    inner = (top for top in tops if top != site.path and is_under(top, site.path))
+    return [tool.leaves_out.format(relative(top, site.path)) for top in inner]
 
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
     language = line.tool.language or launcher_language(line.command)
-    own = language.env(site.path) if language and language.env else {}
+    own = dict(language.env(site.path) if language and language.env else {})
+    in_use = [language] if language else map(language_of, site.files)
+    for one in {one.name: one for one in in_use if one}.values() if line.is_test else ():
+        own.update(one.own_source(site) if one.own_source and not site.is_copy else {})
     # What is built for a copy must end with it, since it remembers the copy's path.
     cache = join(site.path, ".doneguard.cache") if site.is_copy else site.cache
     return {**env, **own, "CI": "1", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
@@ -9581,11 +10610,12 @@ def _out_of_time(line: Line, own_limit: bool) -> str:
     return "timed out: it did not finish before the stop's deadline"
 
 
-def _read_exits(job: Job, place: _Place, exits: Sequence[Exit], command: str) -> _Reading:
+def _read_exits(
+    job: Job, place: _Place, exits: Sequence[Exit], command: str, known: list[tuple[str, str]]
+) -> _Reading:
     code = next((one.code for one in exits if one.code), 0)
     raw = as_text(b"".join(one.out for one in exits)[-MAX_OUTPUT:]).rstrip()
-    known = known_variables(place.root, job.folder) + assignments(command)
-    known += [(name, value) for name, value in place.env.items() if value]
+    known = [*known, *assignments(command), *((k, v) for k, v in place.env.items() if v)]
     command, output = redact(command, known), redact(printable(raw), known) if raw else ""
     if any_found([job.line.tool.fails_silently], output):
         code = code or 1
@@ -9638,7 +10668,9 @@ def _check_installed(job: Job, code: int, output: str) -> None:
 _LEAVES_THE_COPY = (
     r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
 )
-_BASELINE_FORMAT = 2  # raised when problems are read differently, since older ones won't compare
+_BASELINE_FORMAT = 3  # raised when problems are read differently, since older ones won't compare
+_MAX_LIKENED = 5000  # problems of one run that may be known by more than their message
+_MAX_SAMPLES = 4  # further runs of the old state, to see what differs from run to run
 
 
 def _baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
@@ -9654,8 +10686,14 @@ def _unread_lines(done: _Reading) -> list[str]:
     return sorted(digest(shape)[:8] for shape in shapes if shape)
 
 
+def _likenesses(root: str, problems: Iterable[Problem]) -> list[str]:
+    lines_in = cache(lambda path: read_text(root, path).split("\n"))
+    return [likeness_of(problem, root, lines_in) for problem in islice(problems, _MAX_LIKENED)]
+
+
 def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
-    problems = [[problem.path, problem.message] for problem in (*done.problems, *done.crash)]
+    found = zip((*done.problems, *done.crash), chain(done.likenesses, repeat("")))
+    problems = [[one.path, one.message, one.name, likeness] for one, likeness in found]
     return {
         "problems": problems,
         "partial": bool(done.code and (done.partial or not problems)),
@@ -9666,9 +10704,9 @@ def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
 
 def _is_baseline(record: Mapping[str, Any]) -> bool:
     """Whether a stored record is there, and whole."""
-    pairs = record.get("problems")
-    shapes = ([*map(type, as_list(pair))] for pair in as_list(pairs))
-    return isinstance(pairs, list) and all(shape == [str, str] for shape in shapes)
+    rows = record.get("problems")
+    shapes = ([*map(type, as_list(row))] for row in as_list(rows))
+    return isinstance(rows, list) and all(shape == [str] * 4 for shape in shapes)
 
 
 def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iterable[str]) -> None:
@@ -9676,46 +10714,144 @@ def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iter
     content.
     """
     if not written_since(run.tree, watched, run.now.time):
+        done = done._replace(likenesses=_likenesses(run.tree.root, (*done.problems, *done.crash)))
         save_private(
             _baseline_path(run.tree, job, call, run.now.key, run.now.time),
             _baseline_record(job, done),
         )
 
 
-def _old_problems(
-    run: Run, job: Job, call: Call, renamed: Mapping[str, str], copy: Callable[[Call], _Reading]
-) -> dict[str, Any]:
-    """What the job reports on the old state: from a baseline that saw that state, or else from a
-    run on a copy.
+def _names_test(problem: Problem, test: Unit) -> bool:
+    """Whether a failure is of this test.
+
+    A title with placeholders goes by its longest fixed part.
     """
-    tree, old = run.tree, job.scope.old
-    earlier = {new: path for path, new in renamed.items()}
-    versions = versions_at(tree, old, [earlier.get(path, path) for path in call.files])
-    asked = call._replace(files=tuple(path for path, version in versions.items() if version))
-    seen = read_json(_baseline_path(tree, job, asked, old.key, old.time))
-    path = _baseline_path(tree, job, asked, old.key, _job_stamps(tree.origin, job))
-    record = seen or (read_json(path) if run.reuse else {})
-    if _is_baseline(record):
+    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
+    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
+    named = re.search(whole_name if fixed == test.name else re.escape(fixed), problem.heading)
+    has_classes = source_of(test.path).syntax.test_owner
+    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
+    in_its_class = not owner or owner[1] in problem.heading
+    return problem.path in ("", test.path) and bool(named) and in_its_class
+
+
+class _OldState:
+    """What a job reports on one old state, and which of today's problems that explains.
+
+    `run_on` runs a call on a copy of a snapshot, with the ignored files from before a time.
+    """
+
+    def __init__(
+        self, run: Run, job: Job, call: Call, run_on: Callable[[Snapshot, Call, float], _Reading]
+    ) -> None:
+        self.run, self.job, self.old = run, job, job.scope.old
+        self.renamed = renamed_files(run.tree, self.old, job.scope.changed)
+        earlier = {new: path for path, new in self.renamed.items()}
+        versions = versions_at(run.tree, self.old, [earlier.get(one, one) for one in call.files])
+        self.call = call._replace(files=tuple(path for path in versions if versions[path]))
+        self.run_copy = partial(run_on, self.old, self.call)
+        stamps = _job_stamps(run.tree.origin, job)
+        self.path = _baseline_path(run.tree, job, self.call, self.old.key, stamps)
+        is_absent = (call.files and not self.call.files) or not (self.old.head or self.old.files)
+        self.record: dict[str, Any] = {"problems": []} if is_absent else self.read_record()
+
+    def read_record(self) -> dict[str, Any]:
+        """From a baseline that saw that state, or else from a run on a copy."""
+        tree = self.run.tree
+        seen = read_json(_baseline_path(tree, self.job, self.call, self.old.key, self.old.time))
+        record = seen or (read_json(self.path) if self.run.reuse else {})
+        if _is_baseline(record):
+            return record
+        try:
+            if cause := _replaced_input(tree, self.job):
+                raise Unavailable(cause)
+            record = self.faithful_record()
+        except (Unavailable, UserError, OSError) as error:
+            return {"problems": [], "unknown": redact(str(error))}
+        save_private(self.path, record)
         return record
-    if (
-        (call.files and not asked.files)
-        or not (old.head or old.files)
-        or _dependencies_replaced(tree, job)
-    ):
-        return {"problems": []}
-    try:
-        done = copy(asked)
-        proven = [
-            one
-            for one in (*done.problems, *done.crash)
-            if not _misses_ignored_file(tree.root, job.folder, one)
+
+    def faithful_record(self) -> dict[str, Any]:
+        """Newer ignored files may hold the new code, and without them a copy may fail for that.
+
+        So where there are some, only what fails both with and without them is old.
+        """
+        tree, job = self.run.tree, self.job
+        done = self.run_copy(time_of(tree, self.old))
+        record, found = _baseline_record(job, done), (*done.problems, *done.crash)
+        rows = zip(record["problems"], found)
+        record["problems"] = [
+            row for row, one in rows if not _misses_ignored_file(tree.root, job.folder, one)
         ]
-        record = _baseline_record(job, done._replace(problems=proven, crash=()))
-        record["unreadable"] &= not (done.problems or done.crash)
-    except (Unavailable, UserError, OSError) as error:
-        return {"problems": [], "unknown": str(error)}
-    save_private(path, record)
-    return record
+        if done.late and done.code:
+            other = _baseline_record(job, self.run_copy(NEVER))
+            failing = {(path, name or message) for path, message, name, _ in other["problems"]}
+            kept = [row for row in record["problems"] if (row[0], row[2] or row[1]) in failing]
+            if other["problems"] and [row[:2] for row in other["problems"]] != [
+                row[:2] for row in kept
+            ]:
+                record["unknown"] = f"{done.late[0]} is ignored, and has been written since"
+            record.update(problems=kept, unreadable=record["unreadable"] and other["unreadable"])
+        return record
+
+    def split(self, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
+        """The new problems and the old."""
+        new, old = split_by_age(problems, self.record["problems"], self.renamed)
+        taken = Counter(identity_of(one.path, one.message, {}) for one in old)
+        spare: dict[str, list[list[str]]] = {}  # the old ones that have not been found again
+        for row in self.record["problems"] if new else ():
+            taken[key := identity_of(row[0], row[1], self.renamed)] -= 1
+            spare.setdefault(row[3], []).extend([row] if taken[key] < 0 else [])
+        likenesses = chain(_likenesses(self.run.tree.root, new) if spare else (), repeat(""))
+        tests = {(row[0], row[2]): row for rows in spare.values() for row in rows if row[2]}
+        still_new: list[Problem] = []
+        for problem, likeness in zip(new, likenesses):
+            alike = spare.get(likeness, []) if likeness else []
+            twin = next((row for row in alike[:50] if self.is_same(problem, row)), None)
+            if twin:
+                alike.remove(twin)
+            namesake = tests.get((problem.path, problem.name))
+            is_old = twin or (namesake and self.differs_by_chance(problem, namesake))
+            (old if is_old else still_new).append(problem)
+        return still_new, old
+
+    def is_same(self, problem: Problem, row: Sequence[str]) -> bool:
+        """Whether an old problem that is much like a new one is that one.
+
+        A test is if it has only been renamed or moved: its code and its input are as they were.
+        """
+        if not problem.is_test:
+            return self.renamed.get(row[0], row[0]) == problem.path
+        tree, earlier = self.run.tree, Problem(row[0], 0, "", "", TEST, row[2])
+        files = [path for path in self.job.scope.changed if source_of(path).has_tests]
+        before = [t for pair in texts_at(tree, self.old, files).items() for t in tests_in(*pair)]
+        after = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
+        olds, news = ([test.text[test.body :].split() for test in one] for one in (before, after))
+        was = [body for test, body in zip(before, olds) if _names_test(earlier, test)]
+        now = [body for test, body in zip(after, news) if _names_test(problem, test)]
+        # [case0] and [case1] only count the cases. [2] and [3] are the input itself.
+        inputs = {re.sub(r"^[^\[]*|(?<=[a-z_])\d+\b", "", one) for one in (problem.name, row[2])}
+        return len(inputs) == 1 and any(
+            one in was and news.count(one) <= olds.count(one) for one in now
+        )
+
+    def differs_by_chance(self, problem: Problem, row: Sequence[str]) -> bool:
+        """Whether a test fails in other words only where two runs of the old state differ too."""
+        samples = self.record.setdefault("samples", [])
+        # An order that is left to chance may well come out the same twice.
+        is_reordered = sorted(problem.message) == sorted(row[1])
+        for number in range(_MAX_SAMPLES if is_reordered else 1):
+            if number >= len(samples):
+                try:
+                    done = self.run_copy(time_of(self.run.tree, self.old))
+                except (Unavailable, UserError, OSError):
+                    return False
+                samples.append({f"{one.path} {one.name}": one.message for one in done.problems})
+                save_private(self.path, self.record)
+            again = value_at(samples[number], f"{row[0]} {row[2]}") or row[1]
+            if differs_as_runs_do(problem.message, row[1], again):
+                return True
+        return False
 
 
 def _uncompared(failed: Outcome) -> Outcome:
@@ -9729,27 +10865,49 @@ def last_words(output: str) -> str:
     return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
 
 
+def _is_foreign(tree: Tree, folder: str, is_test: bool) -> bool:
+    """Whether a problem lies in another work tree inside this one, or in an installed package."""
+    folders = [join(tree.root, one) for one in path_and_parents(folder) if one and ".." not in one]
+    return any(map(is_linked_work_tree, folders)) or (
+        not is_test and any(map(is_environment, folders))
+    )
+
+
 def _judge(
-    run: Run, job: Job, call: Call, done: _Reading, on_old_state: Callable[[Call], _Reading]
+    run: Run,
+    job: Job,
+    call: Call,
+    done: _Reading,
+    run_on: Callable[[Snapshot, Call, float], _Reading],
 ) -> Outcome:
     """Sort a failure's problems into new and old. What can't be shown to be old is new."""
     line, found = job.line, done.problems or done.crash
     failed = Outcome(job, FAILED, output=done.output, code=done.code, command=done.command)
-    if not found:
-        failed = failed._replace(reason=f"exit code {done.code}")
-    if not line.knows_old or (not found and (line.reads_single_files or done.killed)):
+    failed = failed._replace(reason="" if found else f"exit code {done.code}")
+    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL
+    if not line.knows_old or (not found and (is_plain or done.killed)):
         return failed._replace(
             reason="" if done.problems else f"exit code {done.code}", new=done.problems
         )
-    renamed = renamed_files(run.tree, job.scope.old, job.scope.changed)
-    before = _old_problems(run, job, call, renamed, on_old_state)
+    is_foreign = cache(partial(_is_foreign, run.tree))
+    own = [problem for problem in found if not is_foreign(dirname(problem.path), problem.is_test)]
+    if found and not own and not done.partial:
+        return failed._replace(status=PASSED, reason="it reports only files of others", output="")
+    state = _OldState(run, job, call, run_on)
+    before = state.record
     if not found:
-        return _uncompared(failed) if before.get("unreadable") else failed
-    new, old = split_by_age(found, before["problems"], renamed)
+        caveats = _failure_caveats({"unknown": before.get("unknown")}, 0, False)
+        reason = "; ".join(filter(None, [failed.reason, caveats]))
+        return _uncompared(failed) if before.get("unreadable") else failed._replace(reason=reason)
+    new, old = state.split(own or found)
+    if new and job.scope.other_side:
+        other = job._replace(scope=job.scope._replace(old=job.scope.other_side))
+        new, more = _OldState(run, other, call, run_on).split(new)
+        old += more
     touched = set(job.scope.changed)
     near = [problem for problem in old if problem.is_test or problem.path in touched]
     if new:
-        if old or line.tool.is_noisy:
+        if len(new) < len(found) or line.tool.is_noisy:
             failed = failed._replace(output="\n".join(problem.text for problem in new))
         early = done.partial and has_stopped_early(done.output)
         reason = _failure_caveats(before, len(old), early)
@@ -9787,37 +10945,127 @@ def _failure_caveats(before: Mapping[str, Any], old: int, stopped_early: bool) -
     if before.get("partial"):
         caveats.append("the old state could not be checked in full, so some of these may be old")
     if cause := before.get("unknown"):
-        caveats.append(f"the old state could not be checked ({cause}), so these count as new")
+        caveats.append(f"could not compare with the old state ({cause}), so these count as new")
     return "; ".join(caveats)
+
+
+# --- Flaky tests ---
+
+_MAX_SUSPECTS = 10  # more failing tests than these are not put down to chance
+_MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
+
+
+def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
+    """Whether this change may have written one of some failing tests, or what serves them."""
+    for path in job.scope.changed:
+        source = source_of(path)
+        if not source.has_tests and not is_test_side(path):
+            continue
+        before = texts_at(run.tree, job.scope.old, [path]).get(path, "")
+        tests = tests_in(path, read_text(run.tree.root, path))
+        if not tests and is_test_side(path):
+            return True
+        for problem in failed:
+            named = [test for test in tests if _names_test(problem, test)]
+            if any(test.text not in before for test in named) or (
+                problem.path == path and not named
+            ):
+                return True
+    return False
+
+
+def _call_for_only(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
+    """A call that runs as little as it can beside some tests."""
+    paths = tuple(sorted({problem.path for problem in failed}))
+    if line.takes_test_files and all(paths):
+        call = Call(line.command, paths, subset=True)
+    return line.tool.picks(call, failed) if line.tool.picks else call
+
+
+def _after_reruns(
+    run: Run, job: Job, call: Call, place: _Place, done: _Reading, seconds: float
+) -> tuple[_Reading, list[Problem]]:
+    """Run failing tests again, alone. If one passes, the whole call runs again too.
+
+    Gives the reading that counts, and the tests that failed only by chance.
+    """
+    failed = [problem for problem in done.problems if problem.kind == TEST]
+    alone = _call_for_only(job.line, call, failed)
+    is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
+    if not 0 < len(failed) <= _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
+        return done, []
+
+    def cleared(again: _Reading) -> list[Problem]:
+        still = {(problem.path, problem.name) for problem in again.problems}
+        is_whole = (
+            again.problems and not again.partial
+            if again.code
+            else not ran_no_test(job.line.tool, 0, again.output)
+        )
+        return [one for one in failed if is_whole and (one.path, one.name) not in still]
+
+    with suppress(Unavailable):
+        again = _run_call(run, job, alone, place)
+        if alone == call or not cleared(again):
+            return (again, cleared(again)) if cleared(again) else (done, [])
+        for _ in range(2):  # a test may fail every other time
+            if flaky := cleared(again := _run_call(run, job, call, place)):
+                return again, flaky
+    return done, []
+
+
+def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
+    names = ", ".join(re.sub(r" - .*", "", problem.heading) for problem in flaky)
+    said = f"flaky: {names} failed, and then passed on the same content"
+    return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])), has_caveat=True)
 
 
 # --- Jobs ---
 
 
-def _run_prerequisites(copy: Run, job: Job) -> None:
-    """Generate in a copy what a job needs. Raises Unavailable if that fails."""
-    for line in job.prerequisites:
+def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line]) -> None:
+    """Generate in a copy what a job needs. Raises Unavailable if a line that it must have fails."""
+    for line in lines:
         for folder in sorted(folders_of(copy.tree, copy.now, line)):
             if is_under(job.folder, folder) or is_under(folder, job.folder):
                 first = Job(line, folder, (), job.scope)
-                if _run_call(copy, first, Call(line.command), _place_for(copy, first, {})).code:
+                done = _run_call(copy, first, Call(line.command), _place_for(copy, first, {}))
+                if done.code and line.compare:
                     raise Unavailable(f"{first.label} fails there")
 
 
-def _run_call_on_copy(
-    run: Run, job: Job, snapshot: Snapshot, above: Sequence[Job], call: Call
-) -> _Reading:
-    """Run a job on a copy of another state, with databases of its own."""
-    if re.search(_LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin)), call.command):
+@contextmanager
+def _prepared_copy(
+    run: Run, job: Job, above: Sequence[Job], snapshot: Snapshot, ignored_until: float
+) -> Iterator[tuple[_Place, list[str]]]:
+    """A copy of another state with what a job needs, and the newer ignored files that it lacks.
+
+    It has databases of its own. Raises Unavailable if it can't stand for that state.
+    """
+    leaves = re.compile(_LEAVES_THE_COPY.replace("ROOT", re.escape(run.tree.origin))).search
+    if leaves(job.line.command):
         raise Unavailable("its command reaches the real project, even from a copy")
-    until = time_of(run.tree, snapshot)
-    own_modules = bool(job.prerequisites) or job.line.compare or (job.line.copy and job.line.slow)
-    with _copy_of(run.tree, snapshot, until, own_modules) as root, ExitStack() as servers:
-        copy = Run(run.tree._replace(root=root), snapshot, run.deadline)
-        _run_prerequisites(copy, job)
+    firsts = [line for line in job.prerequisites if not leaves(line.command)]
+    lines = [job.line, *firsts, *job.databases]
+    with _copy_of(run.tree, snapshot, ignored_until, lines) as made, ExitStack() as servers:
+        for path in (path for path in made.missing if _may_read(job.line, path)):
+            raise Unavailable(f"a copy can't have {path} as it was, within its size limit")
+        late = [path for path in made.late if _may_read(job.line, path)]
+        copy = Run(run.tree._replace(root=made.root), snapshot, run.deadline)
+        _run_prerequisites(copy, job, (line for line in firsts if line.compare or late))
         env, outcomes = _start_databases(copy, above, [*above, job], {}, servers)
         _check_ready(outcomes)
-        return _run_call(run, job, call, _place_for(copy, job, env)._replace(is_old=True))
+        lacking = [path for path in late if not exists(join(made.root, path))]
+        yield _place_for(copy, job, env)._replace(is_old=True), lacking
+
+
+def _run_call_on_copy(
+    run: Run, job: Job, above: Sequence[Job], snapshot: Snapshot, call: Call, ignored_until: float
+) -> _Reading:
+    with _prepared_copy(run, job, above, snapshot, ignored_until) as (place, late):
+        done = _run_call(run, job, call, place)
+        likenesses = _likenesses(place.root, (*done.problems, *done.crash))
+        return done._replace(likenesses=likenesses, late=late)
 
 
 def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Outcome:
@@ -9858,8 +11106,60 @@ def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
     return outcome._replace(mend=redact(f"{place}{command} {names}".strip()))
 
 
+def _unchecked_files(run: Run, job: Job, done: _Reading) -> list[str]:
+    """The changed files that a type checker has passed without including them."""
+    tool, site = job.line.tool, site_of(run, job)
+    language, includes = tool.language, tool.includes
+    if not language or not (done.listed or includes) or job.line.mode.appends_files:
+        return []
+    files = [p for p in job.files if p.endswith(language.endings) and isfile(join(site.root, p))]
+    if not includes:
+        places = ((path, join(site.root, path)) for path in files)
+        return [
+            path
+            for path, place in places
+            if {place, os.path.realpath(place)}.isdisjoint(done.listed)
+        ]
+    outside = [path for path in files if not includes(site, path)]
+    if not tool.reports_imported or not outside or len(outside) > 20:
+        return outside
+    importers = partial(
+        _dependent_files, run.tree, language, all_versions(run.tree, run.now), guesses=False
+    )
+    return [path for path in outside if not any(includes(site, one) for one in importers([path]))]
+
+
+def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """A type checker gets no ✓ for files that it does not include, unless another includes them."""
+    checkers = [
+        one for one in outcomes if TYPES in one.job.line.tool.kinds and one.code is not None
+    ]
+    seen = {path for one in checkers for path in set(one.job.files).difference(one.unchecked)}
+    for outcome in outcomes:
+        names = [path for path in outcome.unchecked if path not in seen]
+        if names:
+            more = f" and {len(names) - 5} more" if names[5:] else ""
+            said = f"not checked, because it does not include them: {', '.join(names[:5])}{more}"
+            is_idle = len(outcome.unchecked) == len(outcome.job.files) and not outcome.job.whole
+            reason, status = (
+                "; ".join(filter(None, [said, outcome.reason])),
+                EMPTY if is_idle else PASSED,
+            )
+            outcome = outcome._replace(status=status, reason=reason, has_caveat=True)
+        yield outcome
+
+
 def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> Outcome:
-    line, done = job.line, _run_call(run, job, call, place)
+    line, started = job.line, time.monotonic()
+    done, flaky = _run_call(run, job, call, place), list[Problem]()
+    # Failures that were all found old at an earlier stop are not worth another try.
+    steady = (
+        _baseline_path(run.tree, job, call, sorted(problem_keys(job, done.problems)))
+        if done.code
+        else ""
+    )
+    if done.code and line.is_test and not exists(steady):
+        done, flaky = _after_reruns(run, job, call, place, done, time.monotonic() - started)
     if line.is_test and not done.problems and ran_no_test(line.tool, done.code, done.output):
         return _outcome_without_tests(run, job, call, done)
     if line.takes_test_files and not (call.files or line.tool.language or done.code or done.output):
@@ -9872,9 +11172,13 @@ def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequenc
         _note_baseline(run, job, call, done, run.now.files)
     outcome = Outcome(job, PASSED, output=done.output, code=0, command=done.command)
     if done.code:
-        on_old_state = partial(_run_call_on_copy, run, job, job.scope.old, above)
-        outcome = _judge(run, job, call, done, on_old_state)
+        outcome = _judge(run, job, call, done, partial(_run_call_on_copy, run, job, above))
         outcome = _with_remedy(run.tree.origin, call, outcome)
+    if outcome.status == OLD and line.is_test and not flaky:
+        save_private(steady, b"")
+    if outcome.status == PASSED:
+        outcome = outcome._replace(unchecked=_unchecked_files(run, job, done))
+    outcome = _with_flakes(outcome, flaky) if flaky else outcome
     return _with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
@@ -10092,7 +11396,9 @@ def run_jobs(
                 below = (job for job in jobs if order[job.line] > order[line])
                 waiting = [job for job in waiting if order[job.line] <= order[line]]
                 waiting += [job for job in below if not job.line.is_database]
-    return sorted([*databases.outcomes, *outcomes], key=lambda outcome: order[outcome.job.line])
+    _close_receipts(run.tree, outcomes)
+    found = [*databases.outcomes, *_with_unchecked_named(outcomes)]
+    return sorted(found, key=lambda outcome: order[outcome.job.line])
 
 
 def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
@@ -10100,9 +11406,14 @@ def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
 
 
 @contextmanager
-def in_copy(run: Run, snapshot: Snapshot, ignored_until: float) -> Iterator[Run]:
-    with _copy_of(run.tree, snapshot, ignored_until) as root:
-        yield run._replace(tree=run.tree._replace(root=root), now=snapshot)
+def in_copy(
+    run: Run, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line]
+) -> Iterator[Run]:
+    with _copy_of(run.tree, snapshot, ignored_until, lines) as copy:
+        for path in copy.missing:
+            if snapshot.files.get(path, STAMPED)[:1].isdigit() and language_of(path):
+                raise Unavailable(f"the earlier content of {path} is no longer stored")
+        yield run._replace(tree=run.tree._replace(root=copy.root), now=snapshot)
 
 
 def take_baselines(run: Run, lines: Sequence[Line]) -> None:
@@ -10226,20 +11537,6 @@ def claims_remark(kinds: Sequence[str]) -> str:
 # --- Proof ---
 
 
-def _names_test(problem: Problem, test: Unit) -> bool:
-    """Whether a failure is of this test.
-
-    A title with placeholders goes by its longest fixed part.
-    """
-    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
-    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
-    named = re.search(whole_name if fixed == test.name else re.escape(fixed), problem.heading)
-    has_classes = source_of(test.path).syntax.test_owner
-    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
-    in_its_class = not owner or owner[1] in problem.heading
-    return problem.path in ("", test.path) and bool(named) and in_its_class
-
-
 def _passing_tests(wanted: Iterable[Unit], tests: Sequence[Unit], done: _Reading) -> list[Unit]:
     """Which of some tests loaded and did not fail. `tests` are all those of their files."""
     # A failure that names no test is a file that did not load, or a package that did not compile.
@@ -10266,7 +11563,7 @@ def _prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
         call = call._replace(files=tuple(sorted({test.path for test in new})), subset=True)
     old_source = with_versions(tree, old, versions_at(tree, run.now, test_side))
     try:
-        done = _run_call_on_copy(run, job, old_source, above, call)
+        done = _run_call_on_copy(run, job, above, old_source, call, time_of(tree, old))
     except Unavailable as error:
         return [f"Unknown: {job.label} could not run on the old source: {error}"]
     if ran_no_test(job.line.tool, done.code, done.output) or (done.code and not done.problems):
@@ -10427,7 +11724,7 @@ def _status_text(outcome: Outcome) -> str:
 
 
 def _is_clean(outcome: Outcome) -> bool:
-    return outcome.status == PASSED and not outcome.findings
+    return outcome.status == PASSED and not (outcome.findings or outcome.has_caveat)
 
 
 def _rerun_command(outcome: Outcome, head: str) -> str:
@@ -10529,7 +11826,9 @@ _MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
 
 
 def _terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
-    sign, code = _SIGNS[OLD if outcome.findings and outcome.status == PASSED else outcome.status]
+    sign, code = _SIGNS[
+        OLD if outcome.status == PASSED and not _is_clean(outcome) else outcome.status
+    ]
     sign = f"\x1b[{code}m{sign}\x1b[0m" if colour else sign
     label = one_line(outcome.job.label).ljust(width)
     return f"{sign} {label}  {outcome.seconds:5.1f} s  {_status_text(outcome)}".rstrip()
@@ -10647,7 +11946,7 @@ def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
             if _is_clean(one)
             else f"{_SIGNS[one.status][0]} {_status_text(one)}"
         )
-        result = result.replace("✓", "!") if one.findings else result
+        result = result.replace("✓", "!") if one.findings or one.has_caveat else result
         rows.append(
             f"| {_markdown_text(one.job.label)} | {_markdown_text(result.strip())} | "
             f"{one.seconds:.1f} s |"
@@ -10966,7 +12265,7 @@ def replay(
     state, old = (load_snapshot(tree, stops[number - 1][key]) for key in ("state", "old"))
     if not state or not old:
         raise UserError(f"the state of stop {number} is no longer kept")
-    with in_copy(Run(tree, state), state, NEVER) as run:
+    with in_copy(Run(tree, state), state, NEVER, lines) as run:
         scope = Scope(old, changed_files(run.tree, old, state))
         jobs = plan(run.tree, state, (line for line in lines if not line.mode.wants_receipt), scope)
         return (
@@ -10994,7 +12293,8 @@ class _TreeState(Record):
     source: str = ""  # the path of its config
     mark: str = ""  # all up to here has been checked
     behind: dict[str, str] = {}  # the older mark of each line that was skipped
-    unchecked: list[str] = []  # the session's commits that were left on another branch
+    history: str = ""  # whose commits are whose
+    unchecked: list[str] = []  # only from 0.1: the commits that were left on another branch
     provisional: bool = False  # the mark is a guess, which a late start hook may replace
     turn: str = ""  # the tree when the turn began
     in_turn: bool = False
@@ -11007,6 +12307,7 @@ class _TreeState(Record):
     reminders: int = 0  # blocks in a row that used no attempt
     released: list[str] = []  # failures that have had their attempts
     sent: list[str] = []  # what is sent only once, and has been
+    delegated: bool = False  # only subagents have worked here
 
 
 class _Session(Record):
@@ -11034,7 +12335,9 @@ def _load_session(key: str) -> _Session:
         if record["version"] == FORMAT and typed:
             return _Session(key, float(record["started"]), states, dict(record["last_stop"]))
     places = (join(home, relative(_session_path(key), state_home())) for home in state_homes())
-    return _Session(key, 0, {}, {}, lost=any(map(exists, places)))
+    found = [info for info in map(lstat, places) if info]
+    started = min((info.st_mtime for info in found if not info.st_size), default=0)
+    return _Session(key, started, {}, {}, lost=bool(found))
 
 
 def _save_session(session: _Session) -> bool:
@@ -11070,6 +12373,8 @@ class Event(Record):
     unfinished: bool = False  # aborted, ended in an error, or only planned
     first_try: bool = False  # the agent says that it has not been sent back yet
     workspace: Sequence[str] = ()  # the other folders that the agent has open
+    is_subagent: bool = False
+    is_waiting: bool = False  # its subagents are still at work
 
 
 class Answer(Record):
@@ -11138,38 +12443,73 @@ def _session_for(event: Event) -> Iterator[_Session]:
         session = _load_session(key)
         for folder in (event.cwd, *event.workspace):
             project = locate_project(folder, session.states)
-            if project and project[0] not in session.states:
-                session.states[project[0]] = _guessed_state(session, *project)
-            elif project and project[1] == join(project[0], CONFIG):
-                session.states[project[0]] = session.states[project[0]]._replace(source=project[1])
+            if not project:
+                continue
+            root, source = project
+            if root not in session.states:
+                is_apart = event.is_subagent and is_linked_work_tree(work_tree_top(root))
+                session.states[root] = _guessed_state(session, *project)._replace(
+                    delegated=is_apart
+                )
+            state = session.states[root]
+            session.states[root] = state._replace(
+                source=source if source == join(root, CONFIG) else state.source,
+                delegated=state.delegated and event.is_subagent,
+            )
         yield session._replace(
             states={root: state for root, state in session.states.items() if isdir(root)}
         )
 
 
+def _history_now(tree: Tree, state: _TreeState, started: float, by_agent: bool) -> History:
+    """A tree's history with what has happened since the last hook.
+
+    Where no hook has looked before, what is newer than the session's start counts as the agent's.
+    """
+    history = load_history(tree, state.history)
+    mark = load_snapshot(tree, state.turn if history.stamp else state.mark) or at_commit("")
+    since = max(mark.time, started or time.time())
+    history = with_new_commits(tree, history, mark, by_agent or not history.stamp, since)
+    return with_commits_left_by_release(tree, history, state.unchecked)
+
+
+def _with_history(tree: Tree, state: _TreeState, history: History) -> _TreeState:
+    return state._replace(history=save_history(tree, history), unchecked=[])
+
+
+def _note_failed_start(key: str) -> None:
+    """An empty record still fits on a full disk. A stop takes it for a lost one, and says so."""
+    for home in state_homes():
+        path = join(home, relative(_session_path(key), state_home()))
+        with suppress(OSError):
+            os.makedirs(home, 0o700, exist_ok=True)
+            if is_private(home):
+                os.makedirs(dirname(path), exist_ok=True)
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                return
+
+
 def on_start(event: Event) -> Answer:
     """Set the mark. A second start of the same session, after compaction or on resume, keeps it."""
     with _session_for(event) as session:
-        fresh = [
-            root
-            for root, state in session.states.items()
-            if state.provisional and not session.started
-        ]
+        is_first = not session.started or session.lost
+        fresh = [root for root, state in session.states.items() if state.provisional and is_first]
         for root in fresh:
             tree, state = open_tree(root), session.states[root]
-            state = state if state.in_turn else _begin_turn(event, tree, state, take_snapshot(tree))
+            if not state.in_turn:
+                now = take_snapshot(tree)
+                state = _begin_turn(event, tree, state, now)
+                state = _with_history(tree, state, with_new_commits(tree, History(), now, False))
             session.states[root] = state._replace(mark=state.turn, provisional=False)
-        _save_session(session._replace(started=session.started or event.began))
+        if not _save_session(session._replace(started=session.started or event.began)):
+            _note_failed_start(session.key)
     for root in fresh:
         state = session.states[root]
         start_detached("_baseline", root, state.source, state.mark)
     for state in session.states.values():
         load_config(state.source)
-    return Answer(
-        context=shortened(
-            "\n\n".join(filter(None, map(_definition_of_done, session.states))), MAX_MESSAGE
-        )
-    )
+    context = "\n\n".join(filter(None, map(_definition_of_done, session.states)))
+    return Answer(context=shortened(context, MAX_MESSAGE))
 
 
 def _definition_of_done(root: str) -> str:
@@ -11217,6 +12557,8 @@ def on_prompt(event: Event) -> Answer:
         for root, state in session.states.items():
             if not state.in_turn:
                 tree = open_tree(root)
+                history = _history_now(tree, state, session.started, by_agent=False)
+                state = _with_history(tree, state, history)
                 state = _begin_turn(event, tree, state, take_snapshot(tree))
             prompt = f"{state.prompt}\n{redact(event.prompt[:4000], known_variables(root, ''))}"[
                 -8000:
@@ -11231,6 +12573,7 @@ def on_prompt(event: Event) -> Answer:
 
 _MAX_ATTEMPTS = 3  # blocks in a row for a failure, before the agent is let go
 _MAX_REMINDERS = 4  # blocks in a row for what is sent only once
+_LIVE_SECONDS = 1800  # a session that has called no hook for this long has ended
 
 
 class _Decision(Record):
@@ -11251,22 +12594,41 @@ def _unsent_part(outcome: Outcome, sent: Collection[str]) -> tuple[Outcome, set[
     return outcome._replace(findings=findings), old | {finding.key for finding in findings}
 
 
-def _decide(state: _TreeState, outcomes: Sequence[Outcome], attempts: int) -> _Decision:
+def _failure_keys(outcomes: Iterable[Outcome]) -> set[str]:
+    return {key for outcome in with_status(FAILED, outcomes) for key in failure_titles(outcome)}
+
+
+def _claimed_by_others(tree: Tree, session: str, failures: Collection[str]) -> set[str]:
+    """Which of some failures another live session in this tree has been sent. We claim the rest."""
+    if not failures:
+        return set()
+    path, moment = join(tree.store, "sent.json"), time.time()
+    claims = {
+        key: claim
+        for key, claim in read_json(path).items()
+        if 0 <= moment - changed_at(_session_path(str(claim))) < _LIVE_SECONDS
+    }
+    save_private(path, dict(islice({**dict.fromkeys(failures, session), **claims}.items(), 5000)))
+    return {key for key in failures if claims.get(key, session) != session}
+
+
+def _decide(
+    state: _TreeState, outcomes: Sequence[Outcome], attempts: int, shared: Collection[str] = ()
+) -> _Decision:
     """Block or allow.
 
     A failure blocks until the attempts are used up; one that has had its attempts blocks only once
-    more. An old failure or a shortcut is sent once, and uses no attempt.
+    more. An old failure or a shortcut is sent once, and uses no attempt. A `shared` failure, which
+    another session is working on, is sent once too.
     """
-    failures = {key for outcome in with_status(FAILED, outcomes) for key in failure_titles(outcome)}
+    failures = _failure_keys(outcomes)
     parts = [_unsent_part(outcome, state.sent) for outcome in outcomes]
     send = [part for part, keys in parts if keys or part.status == FAILED]
-    blocked = state._replace(
-        in_turn=True, sent=sorted({*state.sent, *(key for _, keys in parts for key in keys)})
-    )
+    sent = {*state.sent, *shared, *(key for _, keys in parts for key in keys)}
+    blocked = state._replace(in_turn=True, sent=sorted(sent))
     allowed = state._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
-    if failures and state.attempts < (
-        min(1, attempts) if failures <= set(state.released) else attempts
-    ):
+    limit = min(1, attempts) if failures <= set(state.released) else attempts
+    if failures - set(shared).intersection(state.sent) and state.attempts < limit:
         return _Decision("block", send, blocked._replace(attempts=state.attempts + 1))
     if failures:
         return _Decision(
@@ -11305,8 +12667,9 @@ def _stop_lines(
     except UserError as error:
         if config_text(state.source) == state.config:
             raise
-        job = Job(Line(("*",), "", MODES["command"], "", "config", 0), "", (CONFIG,), turn)
-        return before, [Outcome(job, FAILED, "it can no longer be read", redact(str(error)))]
+        return before, [
+            Outcome(config_job(turn), FAILED, "it can no longer be read", redact(str(error)))
+        ]
     return with_lost_lines(before, lines) if keeps_lost else lines, []
 
 
@@ -11325,6 +12688,7 @@ def _check_turn(
         )
 
     outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
+    outcomes += [] if about_config else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
 
@@ -11337,10 +12701,9 @@ def _check_turn(
 def _with_incoming_guards(tree: Tree, state: _TreeState, turn: Scope, now: Snapshot) -> _TreeState:
     """A config or a hook that a pull or a switch changed is not this turn's doing."""
     began = load_snapshot(tree, state.turn)
+    has_moved = began and began.key != turn.old.key
     arrived = (
-        set(changed_files(tree, began, now)) - set(turn.changed)
-        if began and began.head != now.head
-        else set()
+        set(changed_files(tree, began, now)) - set(turn.changed) if began and has_moved else ()
     )
     hooks = [entry for entry in state.hooks if entry.split()[0] not in arrived]
     return state._replace(
@@ -11370,30 +12733,24 @@ def _with_lost_marks_replaced(tree: Tree, state: _TreeState, now: Snapshot) -> _
     return marks._replace(behind=behind, aborted="" if is_lost(state.aborted) else state.aborted)
 
 
-def _unseen_work(
-    tree: Tree, state: _TreeState, now: Snapshot, changed: Iterable[str]
-) -> Iterator[str]:
-    """Work of this turn that no check can see."""
-    if now.stashes > (load_snapshot(tree, state.turn) or now).stashes and not state.provisional:
-        yield "Work was stashed during this turn, and was not checked."
+def _unseen_work(tree: Tree, now: Snapshot, changed: Iterable[str]) -> Iterator[str]:
     for path in changed:
         if now.files.get(path, "").startswith(STAMPED) and is_closed(join(tree.root, path)):
             yield f"The folder {one_line(path)} can't be read, and was not checked."
 
 
-def _stop_in(event: Event, tree: Tree, stored: _TreeState) -> _Stop:
-    now = take_snapshot(tree)
+def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
+    now, stored = take_snapshot(tree), session.states[tree.root]
     state = _with_lost_marks_replaced(tree, stored, now)
-    remarks = []
+    history = _history_now(tree, state, session.started, by_agent=True)
+    state, remarks = _with_history(tree, state, history), []
     if state.mark != stored.mark:
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
 
     @cache
     def scope_since(reference: str) -> Scope:
-        old = mark_on_incoming(
-            tree, load_snapshot(tree, reference) or at_commit(now.head), now, state.unchecked
-        )
-        return Scope(old, changed_files(tree, old, now))
+        mark = load_snapshot(tree, reference) or at_commit(now.head)
+        return scope_between(tree, old_states(tree, mark, now, history), now)
 
     def unchecked(*remarks: str) -> _Stop:
         resting = state._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
@@ -11402,26 +12759,52 @@ def _stop_in(event: Event, tree: Tree, stored: _TreeState) -> _Stop:
     if event.unfinished:
         return unchecked(*remarks)
     turn = scope_since(state.turn)
-    remarks += _unseen_work(tree, state, now, turn.changed)
+    remarks += _unseen_work(tree, now, turn.changed)
     state = _with_incoming_guards(tree, state, turn, now)
-    guards_stand = config_text(state.source) == state.config and set(state.hooks) <= set(
-        event.hooks_in(tree.root)
-    )
+    has_hooks = set(state.hooks) <= set(event.hooks_in(tree.root))
+    guards_stand = has_hooks and config_text(state.source) == state.config
     if not turn.changed and guards_stand and not (state.attempts or state.reminders):
-        return _Stop(
-            tree, now, [], _Decision("", [], state._replace(in_turn=False, prompt="")), remarks
-        )
+        resting = _Decision("", [], state._replace(in_turn=False, prompt=""))
+        return _with_work_elsewhere(session, _Stop(tree, now, [], resting, remarks), history)
     run = Run(tree, now, event.deadline)
     try:
         outcomes = _check_turn(event, run, state, scope_since)
     except UserError as error:
         return unchecked(f"nothing was checked: {redact(str(error))}")
-    decision = _decide(state, outcomes, number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS))
+    shared = _claimed_by_others(tree, session.key, _failure_keys(outcomes))
+    attempts = number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS)
+    decision = _decide(state, outcomes, attempts, shared)
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
-    if unverified:
-        remarks.append(claims_remark(unverified))
-    stop = _Stop(tree, now, outcomes, decision, remarks, scope_since(state.mark), unverified)
-    return stop if decision.result == "block" else _after_stop(event, stop, scope_since(state.mark))
+    remarks += [claims_remark(unverified)] if unverified else []
+    remarks += ["Another session in this folder has been sent these too."] if shared else []
+    scope = scope_since(state.mark)
+    stop = _Stop(tree, now, outcomes, decision, remarks, scope, unverified)
+    if decision.result == "block":
+        return stop
+    if decision.result != "released":
+        history = with_commits_checked(tree, history, now)
+    return _after_stop(event, _with_work_elsewhere(session, stop, history), scope)
+
+
+def _with_work_elsewhere(session: _Session, stop: _Stop, history: History) -> _Stop:
+    """At a turn's end: name what it left in a stash or on a branch, which no check has seen.
+
+    Edits from before the turn may have gone with it. They are noted, since they may come back.
+    """
+    tree, now, state = stop.tree, stop.now, stop.decision.state
+    turn, remarks = load_snapshot(tree, state.turn) or now, list(stop.remarks)
+    tops = (work_tree_top(root) for root in session.states if root != tree.root)
+    has_stashed = history.stashes and now.stashes
+    if has_stashed:
+        remarks.append("Work was stashed during this turn, and was not checked.")
+    if branches := one_line(", ".join(branches_left(tree, history, now, filter(None, tops)))):
+        remarks.append(f"Work was committed on {branches}, which is not here, and was not checked.")
+    if has_stashed or history.unnamed:
+        # After a release, the tree at a turn's start holds work of the agent's that still fails.
+        before = (load_snapshot(tree, state.mark) or now) if state.released else turn
+        history = with_edits_aside(tree, history, before)
+    state = _with_history(tree, state, history._replace(unnamed=(), stashes=0))
+    return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
 
 def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
@@ -11434,25 +12817,13 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
     if stop.decision.result != "released":
         mark = state.turn
         if altered := altered_since(tree, now, scope.changed):
-            mark = save_snapshot(
-                tree, with_versions(tree, now, versions_at(tree, scope.old, altered))
-            )
-            remarks.append(
-                "Changed while the checks ran, so still pending: "
-                f"{one_line(', '.join(altered[:20]))}"
-            )
-        skipped = {
-            one.job.line.identity
-            for one in with_status(SKIPPED, stop.outcomes)
-            if not one.job.line.mode.scans
-        }
-        state = state._replace(
-            mark=mark,
-            behind={identity: state.behind.get(identity, state.mark) for identity in skipped},
-            unchecked=commits_left_behind(
-                tree, load_snapshot(tree, state.mark) or now, now, state.unchecked
-            ),
-        )
+            pending = with_versions(tree, now, versions_at(tree, scope.old, altered))
+            mark, names = save_snapshot(tree, pending), one_line(", ".join(altered[:20]))
+            remarks.append(f"Changed while the checks ran, so still pending: {names}")
+        lines = (one.job.line for one in with_status(SKIPPED, stop.outcomes))
+        skipped = {line.identity for line in lines if not line.mode.scans}
+        behind = {identity: state.behind.get(identity, state.mark) for identity in skipped}
+        state = state._replace(mark=mark, behind=behind)
     return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
 
@@ -11475,7 +12846,9 @@ def _answer_for(event: Event, session: _Session, stop: _Stop) -> Answer:
     remarks, headline = list(stop.remarks), ""
     if result == "released":
         headline = f"✗ The agent was let go while checks still fail. The full output is in {log}"
-    if session.lost:
+    if session.lost and session.started:
+        remarks.append("The session's start could not set its mark, so HEAD at that time served.")
+    elif session.lost:
         remarks.append(
             "The session's record was unreadable, so only uncommitted changes were checked."
         )
@@ -11526,33 +12899,43 @@ def _is_same_stop(event: Event, last: Mapping[str, Any], trees: Iterable[Tree]) 
     ]
 
 
+def _trees_to_check(event: Event, session: _Session) -> list[Tree]:
+    """A subagent answers only for a work tree of its own. The rest waits for its parent's stop."""
+    if not event.is_subagent:
+        return [open_tree(root) for root in session.states]
+    project = locate_project(event.cwd, session.states)
+    state = project and session.states.get(project[0])
+    return [open_tree(project[0])] if project and state and state.delegated else []
+
+
 def on_stop(event: Event) -> Answer:
     with _session_for(event) as session:
-        trees, last = [open_tree(root) for root in session.states], session.last_stop
+        if event.is_waiting and not event.is_subagent and session.states:
+            paused = {root: one._replace(in_turn=True) for root, one in session.states.items()}
+            _save_session(session._replace(states=paused))
+            return Answer()
+        trees, last = _trees_to_check(event, session), session.last_stop
         if not trees:
             return Answer()
-        if _is_same_stop(event, last, trees):
+        if not event.is_subagent and _is_same_stop(event, last, trees):
             _save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
             return Answer(str(last.get("block")), str(last.get("note")))
-        stops = [_stop_in(event, tree, session.states[tree.root]) for tree in trees]
+        stops = [_stop_in(event, session, tree) for tree in trees]
         answers = [_answer_for(event, session, stop) for stop in stops]
-        block = "\n\n".join(
-            shortened_together([one.block for one in answers if one.block], MAX_MESSAGE)
-        )
+        blocks = [one.block for one in answers if one.block]
+        block = "\n\n".join(shortened_together(blocks, MAX_MESSAGE))
         note = "\n".join(one.note for one in answers if one.note)
         if any(stop.decision.result for stop in stops):
             _log_stop(event, session, stops)
-        last = {"ended": time.time(), "vias": [event.via], "keys": [stop.now.key for stop in stops]}
-        states = {stop.tree.root: stop.decision.state for stop in stops}
-        saved = _save_session(
-            session._replace(states=states, last_stop={**last, "block": block, "note": note})
-        )
+        if not event.is_subagent:
+            last = {"ended": time.time(), "vias": [event.via], "block": block, "note": note}
+            last["keys"] = [stop.now.key for stop in stops]
+        states = {**session.states, **{stop.tree.root: stop.decision.state for stop in stops}}
+        saved = _save_session(session._replace(states=states, last_stop=last))
     if block and not saved and not event.first_try:
         # With nowhere to count attempts, the agent's own flag is the only way out.
-        return Answer(
-            note="doneguard: ✗ Checks still fail. The agent was let go, "
-            "because no state can be saved."
-        )
+        cause = "because no state can be saved"
+        return Answer(note=f"doneguard: ✗ Checks still fail. The agent was let go, {cause}.")
     return Answer(block, note)
 
 
@@ -11564,7 +12947,8 @@ def _shortcuts_in_edit(event: Event, root: str, state: _TreeState) -> Iterator[F
     tree, lines = open_tree(root), [line for line in load_config(state.source) if line.mode.scans]
     paths = (os.path.realpath(join(event.cwd, path)) for path in event.files)
     now = take_snapshot(tree)
-    old = mark_on_incoming(tree, load_snapshot(tree, state.trusted) or at_commit(now.head), now)
+    mark = load_snapshot(tree, state.trusted) or at_commit(now.head)
+    old = old_states(tree, mark, now, _history_now(tree, state, mark.time, by_agent=True))[0]
     scope = Scope(old, [relative(path, root) for path in paths if is_under(path, root)])
     for outcome in run_jobs(Run(tree, now, event.deadline), plan(tree, now, lines, scope)):
         unsent, _ = _unsent_part(outcome, state.sent)
@@ -11630,7 +13014,7 @@ def on_shell(event: Event) -> Answer:
             )
         tree = open_tree(project[0])
         now = take_snapshot(tree)
-        scope = Scope(at_commit(now.head), sorted(now.files))
+        scope = scope_between(tree, before_next_commit(tree, now.head), now)
         asked = [(line, scope) for line in load_config(project[1])]
         if failed := with_status(FAILED, run_lines(Run(tree, now, event.deadline), asked)):
             return Answer(
@@ -11758,6 +13142,7 @@ _EVENTS = {
     "edit": "PostToolUse",
     "shell": "PreToolUse",
 }
+_SUBAGENT_EVENT = {"subagent": "SubagentStop"}
 
 
 class _Settings(Record):
@@ -11870,6 +13255,7 @@ AGENTS = {
         ".claude",
         (_Settings(".claude/settings.local.json"), _Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
+        {**_EVENTS, **_SUBAGENT_EVENT},
         matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
         skills=".claude/skills",
         reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
@@ -11881,6 +13267,7 @@ AGENTS = {
         (_Settings(".codex/hooks.json"),),
         "Restart it, trust the project, and approve each hook in /hooks. "
         "Until then it skips them silently.",
+        {**_EVENTS, **_SUBAGENT_EVENT},
         matchers={"edit": "apply_patch", "shell": "Bash"},
         signs=("turn_id",),
         reviewer=(".codex/agents/doneguard-reviewer.toml", 'sandbox_mode = "read-only"'),
@@ -12086,7 +13473,9 @@ def _our_handlers(
         None,
     )
     if call and trail and isinstance(trail[-1].value, list):
-        yield call[1].split()[-1].replace("verify", "stop"), (*trail, node)
+        kind = call[1].split()[-1].replace("verify", "stop")
+        for_subagents = _SUBAGENT_EVENT["subagent"] in _keys_along(trail)
+        yield "subagent" if for_subagents else kind, (*trail, node)
         return
     for member in node.members.values():
         yield from _our_handlers(member, (*trail, node))
@@ -12189,6 +13578,7 @@ _PAYLOAD_KEYS = {
     ),
     "status": ("status", "outcome", "stopReason", "stop_reason"),
     "mode": ("permission_mode", "composer_mode"),
+    "event": ("hook_event_name",),
 }
 _PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
 
@@ -12240,6 +13630,12 @@ def read_payload() -> dict[str, Any]:
     return dict(reversed(re.findall(r'"(\w+)"\s*:\s*"([^"\\]*)"', as_text(bytes(data[:10_000])))))
 
 
+def _is_running_subagent(task: Any) -> bool:
+    """Any other task may never end, as a dev server does not."""
+    is_over = re.match("complete|done|fail|kill|stop|cancel|error", str(value_at(task, "status")))
+    return value_at(task, "type") == "subagent" and not is_over
+
+
 def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
     def fact(kind: str) -> str:
         values = (value_at(payload, *key.split(".")) for key in _PAYLOAD_KEYS[kind])
@@ -12275,6 +13671,8 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status")))
         or fact("mode") in ("plan", "spec"),
         first_try=payload.get("stop_hook_active", payload.get("loop_count")) in (False, 0),
+        is_subagent=bool(payload.get("agent_id")) or fact("event").lower() == "subagentstop",
+        is_waiting=any(map(_is_running_subagent, as_list(payload.get("background_tasks")))),
     )
 
 
@@ -12300,6 +13698,7 @@ _HOOK_COMMANDS = {
     "start": "start",
     "prompt": "hook prompt",
     "stop": "verify",
+    "subagent": "verify",
     "edit": "hook edit",
     "shell": "hook shell",
 }
@@ -12401,7 +13800,7 @@ def _with_hooks(
     if not text or not text.strip("\ufeff \t\r\n"):
         text = json.dumps(dict(settings.preset), indent=unit) + "\n"
     for kind in kinds:
-        seconds = agent.timeout if kind in ("stop", "shell") else min(30, agent.timeout)
+        seconds = agent.timeout if kind in ("stop", "subagent", "shell") else min(30, agent.timeout)
         command, matcher = _hook_command(name, kind), agent.matchers.get(kind, "")
         hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher)
         path = settings.keys if agent.entry is _kiro_entry else (*settings.keys, hook.event)
@@ -14403,8 +15802,7 @@ def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> lis
     tool = UNKNOWN_TOOL if task.is_complex or task.kind else tool_for(task.text)
     project = top._replace(folder="" if tool.builds_apart else task.folder)
     inherited = [value for name, value in task.env.items() if not re.search(_MACHINERY, name)]
-    only_reads = tool.kinds and set(tool.kinds) <= {TYPES, LINT, FORMAT_CHECK}
-    if task.doubt or _secret_in([task.text, *(() if only_reads else inherited)]):
+    if task.doubt or _secret_in([task.text, *(() if tool.only_reads else inherited)]):
         raise Unavailable(task.doubt or USES_SECRET)
     if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
         raise Unavailable("its folder is made by CI")
@@ -15862,8 +17260,9 @@ def _current_project() -> tuple[Tree, str]:
 def _scope_since_base(tree: Tree, now: Snapshot, base: str | None) -> Scope:
     if base is not None and not tree.top:
         raise UserError("--base needs a git repository")
-    old = at_commit(now.head if base is None else merge_base(tree.top, base))
-    return Scope(old, changed_files(tree, old, now))
+    if base is None:
+        return scope_between(tree, before_next_commit(tree, now.head), now)
+    return scope_between(tree, [at_commit(merge_base(tree.top, base))], now)
 
 
 def _staged_state(run: Run) -> tuple[Snapshot, Scope]:
@@ -15871,7 +17270,9 @@ def _staged_state(run: Run) -> tuple[Snapshot, Scope]:
     if not run.tree.top:
         raise UserError("--staged needs a git repository")
     files = run.tree.local(staged_versions(run.tree.top, run.now.head))
-    return run.now._replace(files=files), Scope(at_commit(run.now.head), sorted(files))
+    staged, states = run.now._replace(files=files), before_next_commit(run.tree, run.now.head)
+    changed = {path for state in states for path in differing_files(run.tree, state, staged)}
+    return staged, Scope(states[0], sorted(changed), states[1] if states[1:] else None)
 
 
 def _asked_state(run: Run, args: argparse.Namespace) -> tuple[Snapshot, Scope, list[str]]:
@@ -15887,12 +17288,13 @@ def _asked_state(run: Run, args: argparse.Namespace) -> tuple[Snapshot, Scope, l
         names = shortened(", ".join(sorted(differing)), 500)
         remark = f"Checked as staged, in a copy. These differ on disk: {names}"
         return staged, scope, [remark] if differing else []
-    old, changed = _scope_since_base(run.tree, run.now, args.base)
+    scope = _scope_since_base(run.tree, run.now, args.base)
+    changed = scope.changed
     if args.all or args.files:
         known, asked = {*all_versions(run.tree, run.now), *changed}, args.files or [run.tree.root]
         changed = sorted({path for name in asked for path in _named_files(run.tree, known, name)})
     snapshot, remarks = _tracked_only(run) if args.isolated else (run.now, [])
-    return snapshot, Scope(old, changed), remarks
+    return snapshot, scope._replace(changed=changed), remarks
 
 
 def _named_files(tree: Tree, known: Collection[str], name: str) -> list[str]:
@@ -15979,7 +17381,9 @@ def _run_asked(
     snapshot, scope, remarks = _asked_state(run, args)
     with ExitStack() as stack:
         if args.isolated or snapshot is not run.now:
-            run = stack.enter_context(in_copy(run, snapshot, -NEVER if args.isolated else NEVER))
+            needed = (line for line in lines if any(map(line.covers, scope.changed)))
+            until = -NEVER if args.isolated else NEVER
+            run = stack.enter_context(in_copy(run, snapshot, until, needed))
         jobs = plan(run.tree, run.now, lines, scope)
         jobs = [
             job._replace(whole=job.whole or args.all) for job in jobs if _is_chosen(job, args.only)
@@ -15996,7 +17400,7 @@ def _run_asked(
         remarks.append(
             unmatched if scope.changed else "Nothing has changed. --all checks every file."
         )
-    outcomes = with_guard(outcomes, guard, scope)
+    outcomes = with_guard(outcomes + without_checks(lines, scope), guard, scope)
     if is_allowed_by_label():
         outcomes = [as_requested(outcome, lambda finding: True) for outcome in outcomes]
         remarks.append(f"The label `{ALLOW_LABEL}` turns shortcuts into notes.")
