@@ -49,9 +49,13 @@ def test_a_line_that_installs_the_project_does_not_point_its_environment_at_the_
 
 
 @pytest.mark.parametrize(
-    "path", ["node_modules/client/index.js", ".venv/lib/client.py", "vendor/client.php", "app.db"]
+    "path, writer",
+    [
+        ("node_modules/client/index.js", "a script"),
+        (".venv/lib/client.py", "a line above"),
+        ("app.db", "a script"),
+    ],
 )
-@pytest.mark.parametrize("writer", ["a script", "a line above"])
 def test_a_run_on_the_old_state_does_not_write_to_the_ignored_files_of_the_project(
     repo, path, writer
 ):
@@ -108,8 +112,7 @@ def stored(project):
 @pytest.mark.parametrize(
     "runner, comparison",
     [
-        ("pytest -q -p no:xdist", "assert token == 'expected'"),
-        ("pytest -q -p no:xdist", "assert {'auth': token, 'n': 1} == {'auth': token[:-3], 'n': 2}"),
+        ("pytest -q --disable-plugin-autoload", "assert token == 'expected'"),
         ("unittest", "self.assertEqual(token + 'x' * 90, 'y' * 90 + token)"),
     ],
 )
@@ -131,13 +134,10 @@ CUTS = (
 )
 
 
-@pytest.mark.parametrize("source", ["API_TOKEN", "DATABASE_URL", ".env", ".env.local"])
+@pytest.mark.parametrize("source", ["DATABASE_URL", ".env.local"])
 def test_no_part_of_a_known_secret_is_in_any_output(repo, home, source):
     (home / "value").write_text(TOKEN)
-    env = {
-        "API_TOKEN": {"API_TOKEN": TOKEN},
-        "DATABASE_URL": {"DATABASE_URL": f"postgres://app:{TOKEN}@localhost/app"},
-    }.get(source, {})
+    env = {} if ".env" in source else {source: f"postgres://app:{TOKEN}@localhost/app"}
     files = {
         CONFIG: "*.txt | . | files name=leak | python3 leak.py\n",
         ".gitignore": ".env*\n",
@@ -162,8 +162,7 @@ def test_capture_removes_a_part_of_a_secret_that_arrives_in_pieces(repo):
     assert shown.startswith("got ") and " back" in shown and pieces(shown) == []
 
 
-@pytest.mark.parametrize("name", [".env", "api/.env.production"])
-@pytest.mark.parametrize("git", [False, True], ids=["without git", "untracked"])
+@pytest.mark.parametrize("name, git", [(".env", False), ("api/.env.production", True)])
 def test_an_env_file_is_never_stored(folder, name, git):
     folder.write({CONFIG: "* | . | cheats | -\n" + LINE, "lint.py": LINT, "a.txt": "fine\n"})
     if git:

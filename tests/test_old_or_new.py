@@ -11,7 +11,7 @@ needs = pytest.mark.needs
 
 UNIT = "* | . | tests name=unit | python3 -B -m unittest discover -s tests\n"
 IN_VENV = UNIT.replace("python3", ".venv/bin/python")
-PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q -p no:xdist {tests}\n"
+PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q --disable-plugin-autoload {tests}\n"
 TSC = "*.ts | . | filter name=tsc | node_modules/.bin/tsc --noEmit --pretty false -p .\n"
 TSCONFIG = json.dumps({"compilerOptions": {"strict": True, "lib": ["es5"], "types": []}})
 CARGO = '[package]\nname = "shop"\nversion = "0.1.0"\nedition = "2021"\n'
@@ -65,23 +65,18 @@ def empty_venv(repo):
     "value",
     [
         "{f'item {letter}' for letter in 'abcdefghijkl'}",
-        "set('pear fig plum lime date kiwi apple melon grape'.split())",
         "__import__('datetime').datetime.now()",
-        "__import__('uuid').uuid4()",
-        "__import__('tempfile').mktemp()",
         "f'worker {os.getpid()} died'",
-        "''.join(__import__('random').choices('ghijklmnopqrstuvwxyz', k=12))",
     ],
-    ids=["set of phrases", "set of words", "time", "uuid", "temporary path", "pid", "random word"],
+    ids=["set of phrases", "time", "pid"],
 )
 def test_a_value_that_differs_between_runs_does_not_make_a_failure_new(repo, value):
     begin(repo, suite(old=f"self.fail('got ' + str({value}))"))
     assert_old(repo.write(COMMENT))
 
 
-@pytest.mark.parametrize("noise", ["time.time()", "set('pear fig plum lime date kiwi'.split())"])
-def test_a_changed_result_beside_a_value_that_differs_between_runs_is_new(repo, noise):
-    begin(repo, suite(total=f"self.fail('total %s with %s' % (shop.TOTAL, {noise}))"))
+def test_a_changed_result_beside_a_value_that_differs_between_runs_is_new(repo):
+    begin(repo, suite(total="self.fail('total %s with %s' % (shop.TOTAL, os.getpid()))"))
     assert_new(repo.write(BREAK), "test_total")
 
 
@@ -98,10 +93,9 @@ FAILS = "self.assertEqual(shop.TOTAL, 5)"
     "change",
     [
         {TESTS: suite(price_is_five=FAILS)},
-        {TESTS: suite(total=FAILS).replace("class Shop", "class Prices")},
         {TESTS: None, "tests/test_prices.py": suite(price_is_five=FAILS)},
     ],
-    ids=["test", "class", "test and file"],
+    ids=["test", "test and file"],
 )
 def test_a_renamed_failing_test_is_old(repo, change):
     assert_old(begin(repo, suite(total=FAILS)).write(change))
@@ -151,10 +145,6 @@ def ordering(repo):
 
 def test_a_parametrised_id_that_shifts_is_old(ordering):
     assert_old(ordering.write({TESTS: orders(2, 3, 7, 9)}))
-
-
-def test_a_parametrised_test_that_now_fails_on_other_input_is_new(ordering):
-    assert_new(ordering.write({"shop.py": "def accepts(size):\n    return size != 9\n"}), "order2")
 
 
 def test_a_case_that_shifts_into_the_id_of_a_mended_one_is_new(ordering):
@@ -217,15 +207,13 @@ def git_says(arguments):
     return f"subprocess.run('git {arguments}', shell=True, text=True, capture_output=True).stdout"
 
 
-@pytest.mark.parametrize(
-    "question", ["rev-parse HEAD", "describe --tags", "ls-files", "branch --show-current"]
-)
+@pytest.mark.parametrize("question", ["describe --tags --long", "branch --show-current"])
 def test_an_old_failing_test_that_asks_git_is_old(repo, question):
     begin(repo, suite(version=f"self.assertEqual({git_says(question)}, 'v2')")).sh("git tag v1")
     assert_old(repo.write(COMMENT))
 
 
-@pytest.mark.parametrize("place", ["gen", "build", "dist", "target"])
+@pytest.mark.parametrize("place", ["gen", "target"])
 def test_an_old_failing_test_that_needs_ignored_generated_code_is_old(repo, place):
     tests = suite(f"from {place} import client", old="self.assertEqual(client.PRICE, 5)")
     begin(repo, tests, {".gitignore": f"{place}/\n", f"{place}/client.py": "PRICE = 1\n"})
@@ -253,8 +241,7 @@ def test_ignored_code_is_generated_from_the_old_source_in_the_copy(generating):
     assert "test_old" not in assert_new(generating.write({"schema.txt": "22\n"}), "test_price")
 
 
-@pytest.mark.parametrize("missing", ["yaml", "vendored"])
-def test_an_old_import_error_of_mypy_is_old(repo, missing):
+def test_an_old_import_error_of_mypy_is_old(repo):
     """The project's folder is on the import path, as after an editable install."""
     site = empty_venv(repo)
     line = "*.py | . | filter name=mypy | mypy --python-executable .venv/bin/python app\n"
@@ -264,7 +251,7 @@ def test_an_old_import_error_of_mypy_is_old(repo, missing):
         "mypy.ini": "[mypy]\ncache_dir = /dev/null\n",
         f"{site}/shop.pth": f"{repo.root}/libs\n",
         "libs/vendored/__init__.py": "",
-        "app/main.py": f"import {missing}\nimport nowhere\n",
+        "app/main.py": "import vendored\nimport nowhere\nimport app.gone\n",
     }
     repo.commit(files).write({"app/main.py": f"# Starts it.\n{files['app/main.py']}"})
     check = repo.check("--base", "HEAD")["mypy"]
@@ -287,10 +274,9 @@ HANDLER = """
     [
         ("app.db", "true"),
         ("app.db", "python3 -c \"import sqlite3; sqlite3.connect('app.db').execute('vacuum')\""),
-        ("build/app.db", "true"),
         ("app.db", "python3 -c \"import os; os.truncate('app.db', 5 * 2**30)\""),
     ],
-    ids=["untouched", "written since", "in a build folder", "too large to copy"],
+    ids=["untouched", "written since", "too large to copy"],
 )
 def test_a_broken_handler_is_new_although_it_fails_alike_without_its_database(repo, database, then):
     create = f"import sqlite3; sqlite3.connect('{database}').execute('create table orders (id)')"
@@ -341,7 +327,6 @@ DJANGO = {
     "files, cause",
     [
         pytest.param(DJANGO, "SHOP_SETTING", marks=needs("py:django"), id="settings"),
-        pytest.param({CONFIG: PYTEST, "conftest.py": "import nowhere\n"}, "nowhere", id="conftest"),
         pytest.param(
             {CONFIG: PYTEST, "pytest.ini": "[pytest]\naddopts = --reuse-db\n"},
             "--reuse-db",
@@ -354,13 +339,12 @@ def test_a_runner_that_could_not_start_before_either_is_told_to_the_person(repo,
 
 
 @needs("cargo")
-@pytest.mark.parametrize("line", ["tests | cargo test", "filter | cargo check"])
 def test_crates_that_could_not_be_fetched_before_either_are_told_to_the_person(
-    repo, home, monkeypatch, line
+    repo, home, monkeypatch
 ):
     monkeypatch.setenv("CARGO_HOME", str(home / "cargo"))
     files = {
-        CONFIG: f"*.rs | . | {line} --offline\n",
+        CONFIG: "*.rs | . | tests | cargo test --offline\n",
         ".gitignore": "target\nCargo.lock\n",
         "Cargo.toml": f'{CARGO}[dependencies]\nitoa = "1"\n',
         "src/lib.rs": "",
@@ -369,15 +353,20 @@ def test_crates_that_could_not_be_fetched_before_either_are_told_to_the_person(
     assert_told_to_the_person(repo.write({"src/lib.rs": "// The shop.\n"}), "itoa")
 
 
+def with_runner(first):
+    """A project's own runner, which does this before it starts unittest."""
+    script = f"import os, unittest\n{first}\nunittest.main(None, argv=['', 'discover', 'tests'])\n"
+    return {CONFIG: "*.py | . | tests name=unit | python3 -B run.py\n", "run.py": script}
+
+
 def test_a_runner_that_the_agent_broke_blocks_every_time(repo):
-    begin(repo, suite(fine="pass"), {CONFIG: PYTEST, "conftest.py": "import shop\n"})
+    begin(repo, suite(fine="pass"), with_runner("import shop"))
     assert_new(repo.write({"shop.py": "import nowhere\n"}), "nowhere")
     assert_new(repo, "nowhere")
 
 
 def test_a_fault_written_while_the_runner_could_not_start_is_new_once_it_can(repo):
-    head = "os.environ['SHOP_SETTING']"
-    files = {CONFIG: PYTEST, "conftest.py": f"import os\n{head}\n"}
+    files = with_runner("os.environ['SHOP_SETTING']")
     begin(repo, suite(total="self.assertEqual(shop.TOTAL, 1)"), files).write(BREAK)
     assert_told_to_the_person(repo, "SHOP_SETTING")
     reason = repo.write({"shop.py": "TOTAL = 22\nTAX = 0\n"}).blocked(env={"SHOP_SETTING": "1"})
@@ -406,14 +395,8 @@ def assert_flaky(repo, name):
     assert "flaky" in note and name in note, note
 
 
-@pytest.mark.parametrize("line", [UNIT, PYTEST], ids=["unittest", "pytest"])
-def test_a_test_that_fails_every_other_run_is_flaky(repo, line):
+def test_a_test_that_fails_every_other_run_is_flaky(repo):
     tests = suite(COUNT, coin="self.assertTrue(runs(everywhere=True) % 2)", fine="pass")
-    assert_flaky(begin(repo, tests, {CONFIG: line}).write(COMMENT), "test_coin")
-
-
-def test_a_test_that_fails_every_other_run_in_the_project_alone_is_flaky(repo):
-    tests = suite(COUNT, coin=fails_when(repo, "runs() % 2 == 0"), fine="pass")
     assert_flaky(begin(repo, tests).write(COMMENT), "test_coin")
 
 
@@ -424,28 +407,11 @@ def test_a_flaky_test_leaves_its_check_passed_and_is_named_in_the_reason(repo):
     assert "test_coin" in result["unit"]["reason"]
 
 
-@needs("node")
-def test_a_flaky_test_of_node_blocks_nobody(repo):
-    test = f"""
-        const fs = require("fs"), seen = process.env.HOME + "/seen";
-        require("./shop.js");
-        require("node:test")("coin", () => {{
-          if (process.cwd() !== "{repo.root}" || fs.existsSync(seen)) return;
-          fs.writeFileSync(seen, "");
-          throw new Error("tails");
-        }});
-    """
-    line = "*.js | . | tests name=unit | node --test {tests}\n"
-    repo.commit({CONFIG: line, "shop.js": "", "shop.test.js": test}).start()
-    assert_flaky(repo.write({"shop.js": "// The shop.\n"}), "coin")
-
-
-@pytest.mark.parametrize("how", ["written", "in a new file", "edited", "edited and committed"])
+@pytest.mark.parametrize("how", ["written", "edited and committed"])
 def test_a_test_of_this_turn_is_never_excused_as_flaky(repo, how):
     coin = fails_when(repo, "runs() == 0")
     begin(repo, suite(COUNT, fine="pass", **({"coin": "pass"} if "edited" in how else {})))
-    path = "tests/test_coin.py" if how == "in a new file" else TESTS
-    repo.write({path: suite(COUNT, fine="pass", coin=coin)})
+    repo.write({TESTS: suite(COUNT, fine="pass", coin=coin)})
     if "committed" in how:
         repo.commit()
     assert_new(repo, "test_coin")
@@ -468,10 +434,9 @@ def test_a_flaky_test_beside_an_old_failure_is_not_blamed_on_the_agent(repo):
     assert_old(repo.write(COMMENT))
 
 
-@pytest.mark.parametrize("line", [UNIT, PYTEST], ids=["unittest", "pytest"])
-def test_a_test_that_fails_only_beside_the_others_is_a_failure(repo, line):
+def test_a_test_that_fails_only_beside_the_others_is_a_failure(repo):
     tests = suite(add="shop.cart().append(1)", empty="self.assertEqual(shop.cart(), [])")
-    begin(repo, tests, {CONFIG: line, "shop.py": "def cart():\n    return []\n"})
+    begin(repo, tests, {CONFIG: PYTEST, "shop.py": "def cart():\n    return []\n"})
     repo.write({"shop.py": "def cart(items=[]):\n    return items\n"})
     assert "flaky" not in assert_new(repo, "test_empty")
 

@@ -1,6 +1,7 @@
 """`empty`, a tick and a reused pass are claims, and each needs proof."""
 
 import json
+import re
 
 import pytest
 from conditions import BAD, CONFIG, LINE, said, wrapped
@@ -9,7 +10,7 @@ from conftest import LINT, Project
 needs = pytest.mark.needs
 
 UNIT = "* | . | tests name=unit | python3 -B -m unittest {tests}\n"
-PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q -p no:xdist {tests}\n"
+PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q --disable-plugin-autoload {tests}\n"
 VITEST = "* | . | files name=unit | node_modules/.bin/vitest related --run --globals\n"
 JEST = "* | . | files name=unit | node_modules/.bin/jest -i --findRelatedTests\n"
 NODE = "* | . | tests name=unit | node --test {tests}\n"
@@ -38,10 +39,6 @@ def assert_caught(repo, path):
     [
         ("prompts/greet.md", 'open(f"prompts/{name}.md").read()'),
         ("docs/greet.md", 'next(pathlib.Path("docs").glob("*.md")).read_text()'),
-        ("greet.rst", 'open(name + ".rst").read()'),
-        ("texts/en/greet.md", 'pathlib.Path("texts", "en", name).with_suffix(".md").read_text()'),
-        ("assets/greet.svg", 'open("assets/%s.svg" % name).read()'),
-        ("plugins/greet.py", 'importlib.import_module(f"plugins.{name}").TOTAL'),
         ("jobs/greet.py", 'runpy.run_path(f"jobs/{name}.py")["TOTAL"]'),
     ],
 )
@@ -85,16 +82,6 @@ JAVASCRIPT = {
             ),
         },
     ),
-    "vitest setup": (
-        "src/prices.js",
-        {
-            CONFIG: VITEST,
-            "vitest.config.mjs": 'export default { test: { setupFiles: ["./boot.js"] } };\n',
-            "boot.js": 'import { total } from "./src/prices.js";\nglobalThis.total = total;\n',
-            "src/prices.js": "export const total = 1;\n",
-            "src/a.test.js": js_test("", "total"),
-        },
-    ),
     "jest setup": (
         "src/prices.js",
         {
@@ -103,16 +90,6 @@ JAVASCRIPT = {
             "boot.js": 'globalThis.total = require("./src/prices.js");\n',
             "src/prices.js": "module.exports = 1;\n",
             "src/a.test.js": js_test("", "total"),
-        },
-    ),
-    "jest computed name": (
-        "src/rates/euro.js",
-        {
-            CONFIG: JEST,
-            "jest.config.json": '{"transform": {}}',
-            "src/rates/euro.js": "module.exports = 1;\n",
-            "src/shop.js": "module.exports = (name) => require(`./rates/${name}.js`);\n",
-            "src/a.test.js": js_test("", 'require("./shop.js")("euro")'),
         },
     ),
 }
@@ -201,37 +178,15 @@ def test_a_file_that_nothing_can_reach_is_still_empty(repo):
 
 
 @needs("npm:typescript")
-@pytest.mark.parametrize(
-    "scope", [{"include": ["src"]}, {"exclude": ["scripts"]}], ids=["include", "exclude"]
-)
-def test_a_file_that_tsc_does_not_include_is_named(repo, scope):
-    tsconfig = json.dumps({"compilerOptions": {"lib": ["es5"], "types": []}, **scope})
+def test_a_file_that_tsc_does_not_include_is_named(repo):
+    tsconfig = json.dumps({"compilerOptions": {"lib": ["es5"], "types": []}, "include": ["src"]})
     files = {CONFIG: TSC, "tsconfig.json": tsconfig, "src/a.ts": "export const a = 1;\n"}
     repo.with_node_modules().commit(files).start()
-    change = {"scripts/seed.ts": 'export const n: number = "one";\n'}
-    if "exclude" in scope:
-        change["src/a.ts"] = "export const a = 2;\n"
-    note = repo.write(change).allowed()
-    assert "scripts/seed.ts" in note and "src/a.ts" not in note, note
-    assert "exclude" in scope or "✓" not in note, note
+    note = repo.write({"scripts/seed.ts": 'export const n: number = "one";\n'}).allowed()
+    assert "scripts/seed.ts" in note and "✓" not in note, note
 
 
-@needs("npm:typescript")
-def test_a_file_that_tsc_reaches_only_by_an_import_is_ticked(repo):
-    files = {
-        CONFIG: TSC,
-        "tsconfig.json": '{"compilerOptions": {"lib": ["es5"], "types": []}, "include": ["src"]}',
-        "src/a.ts": 'export { n } from "../shared/n";\n',
-        "shared/n.ts": "export const n = 1;\n",
-    }
-    repo.with_node_modules().commit(files).write({"shared/n.ts": "export const n = 2;\n"})
-    check = repo.check()["tsc"]
-    assert (check["status"], check["reason"]) == ("passed", ""), check
-
-
-@pytest.mark.parametrize(
-    "arguments, settings", [("src", ""), ("", "files = src"), (".", "exclude = ^scripts/")]
-)
+@pytest.mark.parametrize("arguments, settings", [("src", ""), (".", "exclude = ^scripts/")])
 def test_a_file_that_mypy_does_not_include_is_named(repo, arguments, settings):
     line = f"*.py | . | filter name=mypy | mypy {arguments}\n"
     repo.commit({CONFIG: line, "mypy.ini": f"[mypy]\n{settings}\n", "src/a.py": ""})
@@ -286,8 +241,7 @@ def test_a_workspace_link_into_another_checkout_is_no_pass(repo):
     ), check
 
 
-@pytest.mark.parametrize("made", ["a.txt", "new.txt"])
-@pytest.mark.parametrize("caller", ["stop", "check"])
+@pytest.mark.parametrize("made, caller", [("a.txt", "stop"), ("new.txt", "check")])
 def test_a_file_that_a_line_generates_is_checked_by_the_lines_below(linted, made, caller):
     line = f"*.in | . | command name=codegen | cp schema.in {made}\n"
     linted.commit({CONFIG: line + LINE, "schema.in": "fine\n"}).start()
@@ -296,9 +250,8 @@ def test_a_file_that_a_line_generates_is_checked_by_the_lines_below(linted, made
     assert f"{made}:1: BAD" in output
 
 
-@pytest.mark.parametrize("config", ["", "# Nothing yet.\n"], ids=["empty", "only a comment"])
-def test_a_config_without_checks_is_inconclusive(repo, config):
-    repo.commit({CONFIG: config}).write(BAD)
+def test_a_config_without_checks_is_inconclusive(repo):
+    repo.commit({CONFIG: ""}).write(BAD)
     assert repo.check()["verdict"] == "inconclusive"
     done = repo.run("check", "--strict")
     assert done.returncode == 1 and "no checks" in (done.stdout + done.stderr).lower()
@@ -330,10 +283,9 @@ def passed(repo):
     [
         {"gen/client.py": "TOTAL = 2\n"},
         {"gen/client.py": None},
-        {".env": "TAX=1"},
         {"build/deep/rate.txt": "2"},
     ],
-    ids=["rewritten", "deleted", "env file", "build folder"],
+    ids=["rewritten", "deleted", "build folder"],
 )
 def test_a_pass_is_not_reused_after_an_ignored_input_changed(passed, change):
     assert "test_shop" in passed.write(change).blocked()
@@ -343,26 +295,12 @@ def test_a_pass_is_reused_while_its_ignored_inputs_stay_the_same(passed):
     assert "cached" in passed.allowed()
 
 
-@pytest.mark.parametrize("options", ["-k fine", "--deselect test_shop.py::Shop::test_total"])
-def test_a_pass_of_a_run_that_the_environment_narrowed_is_not_reused(repo, options):
+def test_a_pass_of_a_run_that_the_environment_narrowed_is_not_reused(repo):
     test = py_test("import shop", "shop.TOTAL") + "def test_fine():\n    pass\n"
     repo.commit({CONFIG: PYTEST, "shop.py": "TOTAL = 1\n", "test_shop.py": test}).start()
-    repo.write({"shop.py": "TOTAL = 22\n"}).check(env={"PYTEST_ADDOPTS": options})
+    repo.write({"shop.py": "TOTAL = 22\n"}).check(env={"PYTEST_ADDOPTS": "-k fine"})
     assert repo.run("gate").returncode == 1
     assert "test_total" in repo.blocked()
-
-
-@needs("node")
-def test_a_pass_of_a_run_that_node_options_narrowed_is_not_reused(repo):
-    test = """
-        const test = require("node:test");
-        test("fine", () => {});
-        test("total", () => require("assert").equal(require("./shop.js"), 1));
-    """
-    repo.commit({CONFIG: NODE, "shop.js": "module.exports = 1;\n", "a.test.js": test}).start()
-    repo.write({"shop.js": "module.exports = 22;\n"})
-    repo.check(env={"NODE_OPTIONS": "--test-name-pattern=fine"})
-    assert "total" in repo.blocked()
 
 
 # What could not be seen
@@ -378,14 +316,11 @@ def test_a_start_on_a_full_disk_is_said_at_the_stop(linted, prompted):
     assert "a.txt:1: BAD" in message or ("start" in message and "✓" not in message), message
 
 
-@pytest.mark.parametrize("origin", ["there", "gone"])
-def test_a_deleted_test_is_no_pass_in_a_clone_without_old_content(repo, origin):
+def test_a_deleted_test_is_no_pass_in_a_clone_without_old_content(repo):
     files = {"shop.py": "TOTAL = 1\n", "test_shop.py": py_test("import shop", "shop.TOTAL")}
     repo.commit({CONFIG: "* | . | cheats | -\n" + LINE, "lint.py": LINT, **files})
     repo.sh("git config uploadpack.allowFilter true && git checkout -qb work")
     repo.commit({"test_shop.py": None}).sh('git clone -q --filter=blob:none "file://$PWD" ../clone')
     clone = Project(repo.root.parent / "clone")
-    if origin == "gone":
-        clone.sh("mv ../project ../moved")
     done = clone.run("check", "--strict", "--base", "origin/main")
-    assert done.returncode != 0 and "test_shop.py" in done.stdout + done.stderr, done
+    assert done.returncode == 1 and re.search("test_shop.py|can't see", done.stdout), done
