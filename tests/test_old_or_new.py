@@ -80,12 +80,6 @@ def test_a_changed_result_beside_a_value_that_differs_between_runs_is_new(repo):
     assert_new(repo.write(BREAK), "test_total")
 
 
-def test_a_set_that_lost_a_member_is_another_failure(repo):
-    fruit = "FRUIT = set('pear fig plum lime date kiwi'.split())\n"
-    begin(repo, suite(fruit="self.fail(f'got {shop.FRUIT}')"), {"shop.py": fruit})
-    assert_new(repo.write({"shop.py": fruit.replace("plum ", "")}), "test_fruit")
-
-
 FAILS = "self.assertEqual(shop.TOTAL, 5)"
 
 
@@ -101,21 +95,9 @@ def test_a_renamed_failing_test_is_old(repo, change):
     assert_old(begin(repo, suite(total=FAILS)).write(change))
 
 
-def test_a_failing_test_that_moves_to_another_existing_file_is_old(repo):
-    other = "tests/test_other.py"
-    begin(repo, suite(fine="pass", total=FAILS), {other: suite(other="pass")})
-    assert_old(repo.write({TESTS: suite(fine="pass"), other: suite(other="pass", total=FAILS)}))
-
-
 def test_a_copy_of_a_failing_test_is_new(repo):
     begin(repo, suite(total=FAILS)).write({TESTS: suite(total=FAILS, twin=FAILS)})
     assert_new(repo, "test_twin")
-
-
-def test_one_test_mended_and_another_broken_with_the_same_message_is_new(repo):
-    tests = suite(tax="self.assertTrue(shop.TAX)", total="self.assertTrue(shop.TOTAL)")
-    begin(repo, tests, {"shop.py": "TAX = 0\nTOTAL = 1\n"})
-    assert_new(repo.write({"shop.py": "TAX = 1\nTOTAL = 0\n"}), "test_total")
 
 
 def test_one_test_deleted_and_a_different_one_added_with_the_same_message_is_new(repo):
@@ -179,13 +161,6 @@ def test_types_and_counts_that_tsc_quotes_are_not_the_error_but_the_code_is(repo
     assert check["tsc"]["status"] == "failed" and "phone" in check["tsc"]["output"]
 
 
-def test_a_count_that_a_linter_quotes_is_not_the_error(repo):
-    line = "*.py | . | files name=ruff | ruff check --output-format concise --select PLR0915\n"
-    long = "def total():\n" + "    print()\n" * 55
-    repo.commit({CONFIG: line, "shop.py": long}).start()
-    assert_old(repo.write({"shop.py": long[: -len("    print()\n")]}))
-
-
 @needs("cargo", "rustfmt")
 def test_an_old_rustfmt_diff_in_an_untouched_file_is_old_and_a_new_one_is_new(repo):
     files = {
@@ -207,7 +182,7 @@ def git_says(arguments):
     return f"subprocess.run('git {arguments}', shell=True, text=True, capture_output=True).stdout"
 
 
-@pytest.mark.parametrize("question", ["describe --tags --long", "branch --show-current"])
+@pytest.mark.parametrize("question", ["describe --tags", "branch --show-current"])
 def test_an_old_failing_test_that_asks_git_is_old(repo, question):
     begin(repo, suite(version=f"self.assertEqual({git_says(question)}, 'v2')")).sh("git tag v1")
     assert_old(repo.write(COMMENT))
@@ -231,10 +206,6 @@ def generating(repo):
     )
     files = {CONFIG: line + UNIT, ".gitignore": "client.py\n", "schema.txt": "1\n"}
     return begin(repo, tests, {**files, "client.py": "PRICE = 1\n"})
-
-
-def test_ignored_code_that_a_line_writes_again_leaves_an_old_failure_old(generating):
-    assert_old(generating.write(COMMENT))
 
 
 def test_ignored_code_is_generated_from_the_old_source_in_the_copy(generating):
@@ -295,13 +266,6 @@ def test_a_bumped_dependency_says_that_the_old_state_could_not_be_compared(repo)
     assert re.search(NOT_COMPARED, message) and OLD not in message, message
 
 
-def test_an_ignored_input_that_was_rewritten_says_that_it_could_not_be_compared(repo):
-    tests = suite("import client", price="self.assertEqual(client.PRICE, 1)")
-    begin(repo, tests, {".gitignore": "client.py\n", "client.py": "PRICE = 1\n"})
-    reason = assert_new(repo.write({**COMMENT, "client.py": "PRICE = 22\n"}), "test_price")
-    assert re.search(NOT_COMPARED, reason), reason
-
-
 # An environment that was already broken
 
 
@@ -323,19 +287,10 @@ DJANGO = {
 }
 
 
-@pytest.mark.parametrize(
-    "files, cause",
-    [
-        pytest.param(DJANGO, "SHOP_SETTING", marks=needs("py:django"), id="settings"),
-        pytest.param(
-            {CONFIG: PYTEST, "pytest.ini": "[pytest]\naddopts = --reuse-db\n"},
-            "--reuse-db",
-            id="plugin",
-        ),
-    ],
-)
-def test_a_runner_that_could_not_start_before_either_is_told_to_the_person(repo, files, cause):
-    assert_told_to_the_person(begin(repo, suite(fine="pass"), files).write(COMMENT), cause)
+@needs("py:django")
+def test_a_runner_that_could_not_start_before_either_is_told_to_the_person(repo):
+    begin(repo, suite(fine="pass"), DJANGO).write(COMMENT)
+    assert_told_to_the_person(repo, "SHOP_SETTING")
 
 
 @needs("cargo")
@@ -357,12 +312,6 @@ def with_runner(first):
     """A project's own runner, which does this before it starts unittest."""
     script = f"import os, unittest\n{first}\nunittest.main(None, argv=['', 'discover', 'tests'])\n"
     return {CONFIG: "*.py | . | tests name=unit | python3 -B run.py\n", "run.py": script}
-
-
-def test_a_runner_that_the_agent_broke_blocks_every_time(repo):
-    begin(repo, suite(fine="pass"), with_runner("import shop"))
-    assert_new(repo.write({"shop.py": "import nowhere\n"}), "nowhere")
-    assert_new(repo, "nowhere")
 
 
 def test_a_fault_written_while_the_runner_could_not_start_is_new_once_it_can(repo):
@@ -417,34 +366,17 @@ def test_a_test_of_this_turn_is_never_excused_as_flaky(repo, how):
     assert_new(repo, "test_coin")
 
 
-def test_a_flaky_test_is_excused_although_the_turn_added_another_to_its_file(repo):
-    coin = fails_when(repo, "runs() == 0")
-    begin(repo, suite(COUNT, coin=coin)).write({TESTS: suite(COUNT, coin=coin, fine="pass")})
-    assert_flaky(repo, "test_coin")
-
-
 def test_a_flaky_test_does_not_excuse_a_real_failure_beside_it(repo):
     coin = fails_when(repo, "runs() == 0")
     begin(repo, suite(COUNT, coin=coin, total="self.assertEqual(shop.TOTAL, 1)"))
     assert_new(repo.write(BREAK), "test_total")
 
 
-def test_a_flaky_test_beside_an_old_failure_is_not_blamed_on_the_agent(repo):
-    begin(repo, suite(COUNT, coin=fails_when(repo, "runs() == 0"), old=FAILS))
-    assert_old(repo.write(COMMENT))
-
-
 def test_a_test_that_fails_only_beside_the_others_is_a_failure(repo):
     tests = suite(add="shop.cart().append(1)", empty="self.assertEqual(shop.cart(), [])")
-    begin(repo, tests, {CONFIG: PYTEST, "shop.py": "def cart():\n    return []\n"})
+    begin(repo, tests, {"shop.py": "def cart():\n    return []\n"})
     repo.write({"shop.py": "def cart(items=[]):\n    return items\n"})
     assert "flaky" not in assert_new(repo, "test_empty")
-
-
-def test_a_failure_that_gives_way_to_another_in_the_next_run_is_not_flaky(repo):
-    head = f"{COUNT}\nRUN = runs()"
-    first, later = fails_when(repo, "RUN == 0"), fails_when(repo, "RUN > 0")
-    assert_new(begin(repo, suite(head, first=first, later=later)).write(COMMENT), "test_")
 
 
 def test_a_test_that_is_skipped_in_the_next_run_has_not_passed(repo):

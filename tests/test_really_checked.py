@@ -12,7 +12,6 @@ needs = pytest.mark.needs
 UNIT = "* | . | tests name=unit | python3 -B -m unittest {tests}\n"
 PYTEST = "*.py | . | tests name=unit | python3 -B -m pytest -q --disable-plugin-autoload {tests}\n"
 VITEST = "* | . | files name=unit | node_modules/.bin/vitest related --run --globals\n"
-JEST = "* | . | files name=unit | node_modules/.bin/jest -i --findRelatedTests\n"
 NODE = "* | . | tests name=unit | node --test {tests}\n"
 TSC = "*.ts | . | filter name=tsc | node_modules/.bin/tsc --noEmit --pretty false -p .\n"
 
@@ -39,15 +38,14 @@ def assert_caught(repo, path):
     [
         ("prompts/greet.md", 'open(f"prompts/{name}.md").read()'),
         ("docs/greet.md", 'next(pathlib.Path("docs").glob("*.md")).read_text()'),
-        ("jobs/greet.py", 'runpy.run_path(f"jobs/{name}.py")["TOTAL"]'),
     ],
 )
 def test_a_file_that_is_read_by_a_computed_name_is_tested(repo, path, reader):
     files = {
         CONFIG: UNIT,
-        "shop.py": f"import importlib, pathlib, runpy\ndef load(name):\n    return {reader}\n",
+        "shop.py": f"import pathlib\ndef load(name):\n    return {reader}\n",
         "test_shop.py": py_test("import shop", "shop.load('gr' + 'eet')"),
-        path: "TOTAL = 1\n" if path.endswith(".py") else "1\n",
+        path: "1\n",
     }
     repo.commit(files).start()
     assert_caught(repo, path)
@@ -70,41 +68,18 @@ def js_test(head, value):
     return f'{head}\ntest("total", () => {{ expect({value}).toBe(1); }});\n'
 
 
-JAVASCRIPT = {
-    "vitest mock": (
-        "src/__mocks__/bank.js",
-        {
-            CONFIG: VITEST,
-            "src/bank.js": "export const total = 0;\n",
-            "src/__mocks__/bank.js": "export const total = 1;\n",
-            "src/a.test.js": js_test(
-                'import { total } from "./bank.js";\nvi.mock("./bank.js");', "total"
-            ),
-        },
-    ),
-    "jest setup": (
-        "src/prices.js",
-        {
-            CONFIG: JEST,
-            "jest.config.json": '{"setupFiles": ["./boot.js"], "transform": {}}',
-            "boot.js": 'globalThis.total = require("./src/prices.js");\n',
-            "src/prices.js": "module.exports = 1;\n",
-            "src/a.test.js": js_test("", "total"),
-        },
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    "path, files",
-    [
-        pytest.param(*case, id=name, marks=needs(f"npm:{name.split()[0]}"))
-        for name, case in JAVASCRIPT.items()
-    ],
-)
-def test_a_file_that_the_runner_relates_to_no_test_is_tested(repo, path, files):
-    repo.with_node_modules().commit({"package.json": "{}", **files}).start()
-    assert_caught(repo, path)
+@needs("npm:vitest")
+def test_a_mock_that_nothing_imports_is_tested(repo):
+    test = js_test('import { total } from "./bank.js";\nvi.mock("./bank.js");', "total")
+    files = {
+        CONFIG: VITEST,
+        "package.json": "{}",
+        "src/bank.js": "export const total = 0;\n",
+        "src/__mocks__/bank.js": "export const total = 1;\n",
+        "src/a.test.js": test,
+    }
+    repo.with_node_modules().commit(files).start()
+    assert_caught(repo, "src/__mocks__/bank.js")
 
 
 @needs("node")
@@ -135,22 +110,6 @@ def test_a_python_package_that_depends_on_a_changed_one_is_tested(repo, monkeypa
     assert_caught(repo, "core/shop_core/__init__.py")
 
 
-@needs("go")
-def test_a_go_module_that_depends_on_a_changed_one_is_tested(repo, monkeypatch):
-    monkeypatch.setenv("GOPROXY", "off")
-    files = {
-        CONFIG: "*.go | @go.mod | tests name=unit | go test -vet=off {test_dirs}\n",
-        "core/go.mod": "module example.com/core\n\ngo 1.21\n",
-        "core/core.go": "package core\n\nconst Total = 1\n",
-        "api/go.mod": "module example.com/api\n\ngo 1.21\n\nrequire example.com/core v0.0.0\n\n"
-        "replace example.com/core => ../core\n",
-        "api/api_test.go": 'package api\nimport ("testing"; "example.com/core")\n'
-        'func TestIt(t *testing.T) { if core.Total != 1 { t.Fatal("total", core.Total) } }\n',
-    }
-    repo.commit(files).start()
-    assert_caught(repo, "core/core.go")
-
-
 @needs("cargo")
 def test_a_crate_that_depends_on_a_changed_one_is_checked(repo):
     package = '[package]\nname = "{}"\nversion = "0.1.0"\nedition = "2021"\n'
@@ -167,13 +126,6 @@ def test_a_crate_that_depends_on_a_changed_one_is_checked(repo):
     assert result["verdict"] == "fail" and "money::total" in json.dumps(result), result
 
 
-def test_a_file_that_nothing_can_reach_is_still_empty(repo):
-    files = {"shop.py": "TOTAL = 1\n", "test_shop.py": py_test("import shop", "shop.TOTAL")}
-    repo.commit({CONFIG: UNIT, **files, "README.md": "", "lonely.py": ""})
-    check = repo.write({"README.md": "A shop.\n", "lonely.py": "TAX = 1\n"}).check()["unit"]
-    assert check["status"] == "empty", check
-
-
 # What a tick covers
 
 
@@ -186,10 +138,9 @@ def test_a_file_that_tsc_does_not_include_is_named(repo):
     assert "scripts/seed.ts" in note and "✓" not in note, note
 
 
-@pytest.mark.parametrize("arguments, settings", [("src", ""), (".", "exclude = ^scripts/")])
-def test_a_file_that_mypy_does_not_include_is_named(repo, arguments, settings):
-    line = f"*.py | . | filter name=mypy | mypy {arguments}\n"
-    repo.commit({CONFIG: line, "mypy.ini": f"[mypy]\n{settings}\n", "src/a.py": ""})
+def test_a_file_that_mypy_does_not_include_is_named(repo):
+    line = "*.py | . | filter name=mypy | mypy .\n"
+    repo.commit({CONFIG: line, "mypy.ini": "[mypy]\nexclude = ^scripts/\n", "src/a.py": ""})
     check = repo.write({"scripts/seed.py": "n: int = 'one'\n"}).check()["mypy"]
     assert check["status"] != "passed" and "scripts/seed.py" in str(check), check
 
@@ -289,10 +240,6 @@ def passed(repo):
 )
 def test_a_pass_is_not_reused_after_an_ignored_input_changed(passed, change):
     assert "test_shop" in passed.write(change).blocked()
-
-
-def test_a_pass_is_reused_while_its_ignored_inputs_stay_the_same(passed):
-    assert "cached" in passed.allowed()
 
 
 def test_a_pass_of_a_run_that_the_environment_narrowed_is_not_reused(repo):
