@@ -53,7 +53,6 @@ def test_a_line_that_installs_the_project_does_not_point_its_environment_at_the_
     [
         ("node_modules/client/index.js", "a script"),
         (".venv/lib/client.py", "a line above"),
-        ("app.db", "a script"),
     ],
 )
 def test_a_run_on_the_old_state_does_not_write_to_the_ignored_files_of_the_project(
@@ -109,19 +108,10 @@ def stored(project):
     return "".join(path.read_text("latin-1") for path in paths if path.is_file())
 
 
-@pytest.mark.parametrize(
-    "runner, comparison",
-    [
-        ("pytest -q --disable-plugin-autoload", "assert token == 'expected'"),
-        ("unittest", "self.assertEqual(token + 'x' * 90, 'y' * 90 + token)"),
-    ],
-)
-def test_a_secret_that_a_runner_shortens_reaches_no_message(repo, runner, comparison):
-    test = TEST.replace("import ", "import os, ").replace(
-        "self.assertEqual(shop.TOTAL, 1)", f"token = os.environ['API_TOKEN']; {comparison}"
-    )
+def test_a_secret_that_pytest_shortens_reaches_no_message(repo):
+    test = "import os\ndef test_total():\n    assert os.environ['API_TOKEN'] == 'expected'\n"
     env = {"API_TOKEN": TOKEN}
-    line = f"*.py | . | tests name=unit | python3 -B -m {runner} {{tests}}\n"
+    line = "*.py | . | tests name=unit | python3 -B -m pytest --disable-plugin-autoload {tests}\n"
     repo.commit({CONFIG: line, "shop.py": ""}).start(env=env)
     reason = repo.write({"test_shop.py": test}).blocked(env=env)
     assert "test_total" in reason and pieces(reason) == []

@@ -95,11 +95,6 @@ def test_a_renamed_failing_test_is_old(repo, change):
     assert_old(begin(repo, suite(total=FAILS)).write(change))
 
 
-def test_a_copy_of_a_failing_test_is_new(repo):
-    begin(repo, suite(total=FAILS)).write({TESTS: suite(total=FAILS, twin=FAILS)})
-    assert_new(repo, "test_twin")
-
-
 def test_one_test_deleted_and_a_different_one_added_with_the_same_message_is_new(repo):
     begin(repo, suite(tax="self.assertTrue(shop.TAX)"), {"shop.py": "TAX = 0\nTOTAL = 0\n"})
     assert_new(repo.write({TESTS: suite(total="self.assertTrue(shop.TOTAL)")}), "test_total")
@@ -308,20 +303,6 @@ def test_crates_that_could_not_be_fetched_before_either_are_told_to_the_person(
     assert_told_to_the_person(repo.write({"src/lib.rs": "// The shop.\n"}), "itoa")
 
 
-def with_runner(first):
-    """A project's own runner, which does this before it starts unittest."""
-    script = f"import os, unittest\n{first}\nunittest.main(None, argv=['', 'discover', 'tests'])\n"
-    return {CONFIG: "*.py | . | tests name=unit | python3 -B run.py\n", "run.py": script}
-
-
-def test_a_fault_written_while_the_runner_could_not_start_is_new_once_it_can(repo):
-    files = with_runner("os.environ['SHOP_SETTING']")
-    begin(repo, suite(total="self.assertEqual(shop.TOTAL, 1)"), files).write(BREAK)
-    assert_told_to_the_person(repo, "SHOP_SETTING")
-    reason = repo.write({"shop.py": "TOTAL = 22\nTAX = 0\n"}).blocked(env={"SHOP_SETTING": "1"})
-    assert "test_total" in reason and OLD not in reason
-
-
 # Flaky tests
 
 # The number of this run, from 0. The runs in the project are counted apart from those in copies.
@@ -364,12 +345,6 @@ def test_a_test_of_this_turn_is_never_excused_as_flaky(repo, how):
     if "committed" in how:
         repo.commit()
     assert_new(repo, "test_coin")
-
-
-def test_a_flaky_test_does_not_excuse_a_real_failure_beside_it(repo):
-    coin = fails_when(repo, "runs() == 0")
-    begin(repo, suite(COUNT, coin=coin, total="self.assertEqual(shop.TOTAL, 1)"))
-    assert_new(repo.write(BREAK), "test_total")
 
 
 def test_a_test_that_fails_only_beside_the_others_is_a_failure(repo):

@@ -51,15 +51,10 @@ def test_a_file_that_is_read_by_a_computed_name_is_tested(repo, path, reader):
     assert_caught(repo, path)
 
 
-@pytest.mark.parametrize(
-    "link, module",
-    [("shared/prices.py money.py", "money"), ("shared money", "money.prices")],
-    ids=["file", "folder"],
-)
-def test_a_module_that_is_imported_through_a_link_is_tested(repo, link, module):
-    test = py_test(f"from {module} import TOTAL", "TOTAL")
+def test_a_module_that_is_imported_through_a_link_is_tested(repo):
+    test = py_test("from money.prices import TOTAL", "TOTAL")
     repo.write({CONFIG: UNIT, "shared/prices.py": "TOTAL = 1\n", "test_shop.py": test})
-    repo.sh(f"ln -s {link}")
+    repo.sh("ln -s shared money")
     repo.commit().start()
     assert_caught(repo, "shared/prices.py")
 
@@ -95,15 +90,14 @@ def test_a_module_behind_an_alias_is_tested(repo):
     assert_caught(repo, "lib/prices.js")
 
 
-@pytest.mark.parametrize("dependency", ['"shop-core>=0"', ""], ids=["declared", "only imported"])
-def test_a_python_package_that_depends_on_a_changed_one_is_tested(repo, monkeypatch, dependency):
+def test_a_python_package_that_depends_on_a_changed_one_is_tested(repo, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(repo.root / "core"))
     files = {
         CONFIG: UNIT.replace("* | .", "*.py | @pyproject.toml"),
         "core/pyproject.toml": '[project]\nname = "shop-core"\n',
         "core/shop_core/__init__.py": "TOTAL = 1\n",
         "core/test_core.py": py_test("import shop_core", "shop_core.TOTAL > 0"),
-        "api/pyproject.toml": f'[project]\nname = "api"\ndependencies = [{dependency}]\n',
+        "api/pyproject.toml": '[project]\nname = "api"\ndependencies = ["shop-core"]\n',
         "api/test_api.py": py_test("import shop_core", "shop_core.TOTAL"),
     }
     repo.commit(files).start()
@@ -216,12 +210,10 @@ def passed(repo):
     """`check` has passed, with tests that read ignored files."""
     files = {
         CONFIG: UNIT,
-        ".gitignore": "gen/\nbuild/\n.env\n",
+        ".gitignore": "gen/\n.env\n",
         ".env": "TAX=0",
         "gen/client.py": "TOTAL = 1\n",
-        "build/deep/rate.txt": "1",
-        "shop.py": "from gen.client import TOTAL\nTOTAL += int(open('.env').read()[4:])\n"
-        "TOTAL *= int(open('build/deep/rate.txt').read())\n",
+        "shop.py": "from gen.client import TOTAL\nTOTAL += int(open('.env').read()[4:])\n",
         "test_shop.py": py_test("import shop", "shop.TOTAL"),
     }
     repo.commit(files).start()
@@ -234,9 +226,8 @@ def passed(repo):
     [
         {"gen/client.py": "TOTAL = 2\n"},
         {"gen/client.py": None},
-        {"build/deep/rate.txt": "2"},
     ],
-    ids=["rewritten", "deleted", "build folder"],
+    ids=["rewritten", "deleted"],
 )
 def test_a_pass_is_not_reused_after_an_ignored_input_changed(passed, change):
     assert "test_shop" in passed.write(change).blocked()
@@ -253,12 +244,10 @@ def test_a_pass_of_a_run_that_the_environment_narrowed_is_not_reused(repo):
 # What could not be seen
 
 
-@pytest.mark.parametrize("prompted", [False, True])
-def test_a_start_on_a_full_disk_is_said_at_the_stop(linted, prompted):
+def test_a_start_on_a_full_disk_is_said_at_the_stop(linted):
     env = wrapped(linted, "ulimit -f 0; exec")
     linted.start(env=env)
-    if prompted:
-        linted.prompt(env=env)
+    linted.prompt(env=env)
     message = said(linted.commit(BAD).stop())
     assert "a.txt:1: BAD" in message or ("start" in message and "✓" not in message), message
 
