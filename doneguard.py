@@ -9845,7 +9845,7 @@ _MODULE_CACHES = {".vite", ".vite-temp", ".cache", ".tmp"}  # what tools keep in
 # Ignored files that checks and editors write, and that no check reads.
 _IGNORED_OUTPUTS = (
     "*.log,*.py[co],*.tsbuildinfo,.coverage,.coverage.*,coverage,coverage.*,htmlcov,.nyc_output"
-    ",junit*.xml,test-results,playwright-report,.eslintcache,.hypothesis,.testmondata*,.tox,.nox"
+    ",junit*.xml,test-results,*-report,.eslintcache,.hypothesis,.testmondata*,.tox,.nox"
     ",.DS_Store,*.swp,.idea,.vscode,.claude,.doneguard.*"
 )
 # Ignored folders that a tool makes again when they are absent. A copy gets one only if it is small.
@@ -12377,6 +12377,7 @@ class _TreeState(Record):
     reminders: int = 0  # blocks in a row that used no attempt
     released: list[str] = []  # failures that have had their attempts
     sent: list[str] = []  # what is sent only once, and has been
+    had_checks: bool = False  # so the person who takes the last one out needs no reminder
     delegated: bool = False  # only subagents have worked here
 
 
@@ -12402,6 +12403,8 @@ def _load_session(key: str) -> _Session:
         typed = all(
             type(a) is type(b) for state in states.values() for a, b in zip(state, _TreeState())
         )
+        lists = ((*one.hooks, *one.sent, *one.released, *one.unchecked) for one in states.values())
+        typed = typed and all(isinstance(item, str) for items in lists for item in items)
         if record["version"] == FORMAT and typed:
             return _Session(key, float(record["started"]), states, dict(record["last_stop"]))
     places = (join(home, relative(_session_path(key), state_home())) for home in state_homes())
@@ -12488,6 +12491,9 @@ def _begin_turn(event: Event, tree: Tree, state: _TreeState, now: Snapshot) -> _
         edited = versions_at(tree, now, changed_files(tree, aborted, now))
         trusted_from = save_snapshot(tree, with_versions(tree, trusted, edited))
     config, hooks = config_text(state.source), event.hooks_in(tree.root)
+    state = state._replace(
+        had_checks=state.had_checks or bool(re.search(r"(?m)^[^#\n]*\|", config))
+    )
     return state._replace(
         turn=turn, trusted=trusted_from, aborted=turn if aborted else "", config=config, hooks=hooks
     )
@@ -12774,7 +12780,7 @@ def _check_turn(
         )
 
     outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
-    outcomes += [] if about_config else without_checks(lines, turn)
+    outcomes += [] if about_config or state.had_checks else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
 

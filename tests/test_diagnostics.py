@@ -275,7 +275,7 @@ def test_a_moved_failure_is_old_and_a_reworded_or_added_one_is_new(repo, tool):
 def test_a_test_with_another_name_is_new_although_its_message_is_old(repo):
     test = "import unittest\nclass Cart(unittest.TestCase):\n    def test_{}(self): assert 0\n"
     set_up(repo, "tests | python3 -m unittest {tests}", {"test_a.py": test.format("total")})
-    repo.write({"test_a.py": test.format("tax")})
+    repo.write({"test_a.py": test.format("tax").replace("assert 0", "tax = 0; assert tax")})
     assert result(repo)["status"] == "failed"
 
 

@@ -103,7 +103,7 @@ def test_an_init_that_is_killed_at_any_write_loses_no_setting_and_leaves_nothing
         assert repo.read(SETTINGS) == MINE or "doneguard verify" in repo.read(SETTINGS), step
         assert (
             repo.run("init", "claude").returncode == 0
-            and repo.read(SETTINGS).count("doneguard verify") == 1
+            and repo.read(SETTINGS).count("doneguard verify") == 2  # Stop and SubagentStop
         )
         assert repo.sh("git status --porcelain -uall") == f"?? {CONFIG}\n", step
         assert repo.run("uninstall").returncode == 0 and repo.read(SETTINGS) == MINE, step

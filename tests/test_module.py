@@ -103,7 +103,7 @@ def test_no_decision_reads_the_name_of_a_mode_or_the_words_of_a_reason():
     "make",
     [
         lambda: doneguard.Scope(None, (), colour=1),
-        lambda: doneguard.Scope(None, (), 1),
+        lambda: doneguard.Scope(None, (), None, 1),
         lambda: doneguard.Scope(None, (), old=None),
         lambda: doneguard.Scope(None),
         lambda: doneguard.Scope(None, ())._replace(colour=1),
