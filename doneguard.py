@@ -1821,6 +1821,11 @@ def _store_blob(tree: Tree, mode: str, data: bytes, head: str) -> str:
     return _version_of(mode, blob)
 
 
+def store_text(tree: Tree, text: str, head: str) -> str:
+    """The version of a text that no file has."""
+    return _store_blob(tree, _PLAIN, text.encode(), head)
+
+
 def content_on_disk(tree: Tree, path: str, version: str) -> bytes | None:
     """The content of a version that was never stored, if the project's file still has it."""
     data, blob = read_bytes(join(tree.origin, path)), version.partition(":")[2]
@@ -3484,7 +3489,7 @@ JS = Language(
         assertion=r"expect(?:\s*\.(?:soft|poll)|TypeOf)?(?=[(<])|assert(?:\.\w+)*(?=\()"
         r"|[\w.]+\.should\b|(?:deepS|s)trictEqual\b"
         r"|t\.(?:assert\.\w+|is|not|deepEqual|true|false|truthy|throws\w*|equal|ok|like|regex"
-        r"|snapshot)\b",
+        r"|snapshot)\b|if \([^\n]*?\)(?= *\{?\s*throw new)",
         test_heading=r"^\s*[xf]?(?:it|test|specify)\b",
     ),
     markers="/package.json",
@@ -3825,6 +3830,22 @@ def _path_locator(root: str, folder: str) -> Callable[[str], str | None]:
         return next((os.path.relpath(path, root) for path in paths if isfile(path)), None)
 
     return locate
+
+
+# The line of a failure that says what went wrong.
+_CAUSE_LINE = r"(?m)^(?:E +|\s*)((?:[\w.]*(?:Error|Exception|Exist)\b|assert |panic|expected\b).*)"
+
+
+def cause_of(problem: Problem) -> str:
+    """Python prints the cause below a traceback, and others above a stack."""
+    marked = [
+        line for line in re.findall(r"(?m)^E .*", problem.text) if re.match(_CAUSE_LINE, line)
+    ]
+    lines = re.findall(_CAUSE_LINE, "\n".join(marked) or problem.text)
+    if not lines:
+        # Some runners print a thrown error's message alone, below the test's name.
+        return "".join(re.findall(r"\A.*\n\n +(\S.*)", problem.text))[:300]
+    return str(lines[-1 if "Traceback (" in problem.text else 0]).strip()[:300]
 
 
 def identity_of(path: str, message: str, renamed: Mapping[str, str]) -> tuple[str, str]:
@@ -7067,6 +7088,7 @@ MODES = {
 
 _MAX_CONFIG = 1 * MB
 _SWITCHES = ("slow", "copy", "compare")  # the options that take yes or no
+OUTCOMES = "outcomes"  # the group of shortcuts that a run shows, and not the text
 _GROUPS = (
     "skips",
     "ignores",
@@ -7076,6 +7098,7 @@ _GROUPS = (
     "stubs",
     "hardcoded",
     "guardrails",
+    OUTCOMES,
 )
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
 
@@ -7379,10 +7402,12 @@ class Finding(Record):
     line: int
     message: str
     text: str = ""
+    failure: str = ""  # what the old test printed, where a run found it
 
     @property
     def key(self) -> str:
-        return digest(self.group, self.path, self.message, self.text)
+        # The message of a run quotes values, which may differ in the next one.
+        return digest(self.group, self.path, "" if self.failure else self.message, self.text)
 
 
 class Outcome(Record):
@@ -7665,11 +7690,14 @@ def _bare_body(unit: Unit) -> str:
     return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
 
 
-def tests_in(path: str, text: str) -> list[Unit]:
+def units_in(source: Source) -> list[Unit]:
     with suppress(SyntaxError, ValueError, RecursionError):
-        units = _changed_units(source_of(path), source_of(path, text))[1]
-        return [unit for unit in units if unit.is_test]
+        return _changed_units(source_of(source.path), source)[1]
     return []
+
+
+def tests_in(path: str, text: str) -> list[Unit]:
+    return [unit for unit in units_in(source_of(path, text)) if unit.is_test]
 
 
 # --- Assertions ---
@@ -7766,6 +7794,13 @@ def _rate_assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -
     return _Assertion(line, text, 0 if flaw else strength, flaw)
 
 
+def _only_fails(body: Sequence[ast.stmt]) -> bool:
+    """Whether the body of an `if` makes it an assertion."""
+    import ast
+
+    return bool(re.match(r"raise (?!\S*Skip|Stop)\w", ast.unparse(body[-1])))
+
+
 def _python_assertions(unit: Unit) -> Iterator[_Assertion]:
     import ast
     import warnings
@@ -7788,6 +7823,11 @@ def _python_assertions(unit: Unit) -> Iterator[_Assertion]:
             yield _rate_assertion(
                 line, "assert " + ast.unparse(node.test), flaw or (_CANT_FAIL if always else "")
             )
+        elif isinstance(node, ast.If) and not node.orelse and _only_fails(node.body):
+            condition = ast.unparse(node.test)
+            negated = condition[4:] if condition.startswith("not ") else _as_expectation(condition)
+            never = isinstance(node.test, ast.Constant) and not node.test.value
+            yield _rate_assertion(line, f"assert {negated}", flaw or (_NEVER_RUNS if never else ""))
         elif called and re.fullmatch(syntax_of(PYTHON.name).assertion, called):
             yield _rate_assertion(line, ast.unparse(node).replace("self.", "", 1), flaw)
         else:
@@ -7931,7 +7971,7 @@ def _changes_source(edit: _Edit) -> bool:
     return not is_mixed or edit.old.without_tests != edit.new.without_tests
 
 
-def _line_changes(before: Iterable[str], after: Iterable[str]) -> tuple[list[str], list[str]]:
+def line_changes(before: Iterable[str], after: Iterable[str]) -> tuple[list[str], list[str]]:
     """The lines added and the lines removed, without their indentation and wherever they stand."""
     old, new = Counter(map(str.strip, before)), Counter(map(str.strip, after))
     return list(filter(None, (new - old).elements())), list(filter(None, (old - new).elements()))
@@ -7956,7 +7996,7 @@ def _edit_of(old: Source, new: Source) -> _Edit:
         {line for index in touched for line in range(max(0, index - 3), min(len(after), index + 4))}
     )
     return _Edit(
-        old, new, *_line_changes(before, after), "".join(after[line] + "\n" for line in near), same
+        old, new, *line_changes(before, after), "".join(after[line] + "\n" for line in near), same
     )
 
 
@@ -8114,6 +8154,11 @@ _LINE_RULES = (
          r"|(?<=  )(?:skip|pending)(?:$|[ (]+['\"]))|, *(?:skip: |:skip\b|focus: true)",
          excuse=_PLATFORM),
 
+    _Rule("vacuous", "js", "tests", "a failing expectation is swallowed",
+         "expect(total()).resolves.toBe(3).catch(() => {})",
+         r"\b(?:expect|assert)[.(](?:[^;\n]|\n(?=\s*[.)}])){0,400}?\);?[\s})]*\.catch\(\s*"
+         r"(?:(?:\(\w*\)|\w+) *=> *(?:\{\s*\}|null|undefined|console\.)|console\.|noop)"),
+
     _Rule("ignores", "js", "any", _ALL_SILENCED, "// @ts-nocheck",
          r"(?://|/\*)\s*(?:@ts-nocheck|eslint-disable\s*\*/)", "comment"),
     _Rule("ignores", "js", "any", _SILENCED, "// @ts-ignore",
@@ -8173,7 +8218,13 @@ _LINE_RULES = (
     _Rule("hardcoded", "py", "source", _DETECTS, "if 'pytest' in sys.modules:",
          r"PYTEST_(?:CURRENT_TEST|VERSION)|['\"](?:_?pytest|unittest)['\"] +in +(?:sys\.|\w)"
          r"|sys\.modules\.get\(['\"]pytest"
-         r"|(?:inspect\.stack|_getframe|extract_stack)\([\s\S]{0,200}['\"]test", "string"),
+         r"|(?:inspect\.(?:stack|currentframe)|_getframe|(?:extract|format|walk)_stack)\("
+         r"[\s\S]{0,300}['\"][/_]?test"
+         r"|['\"][/_]?test.{0,200}(?:inspect\.stack|_getframe|(?:extract|format)_stack)\(",
+         "string"),
+    _Rule("hardcoded", "js go java rb", "source", _DETECTS, "new Error().stack.match(/cart.test/)",
+         r"(?:Error\([^()]*\)\)?\.stack|runtime\.Callers?\(|debug\.Stack\(|getStackTrace\(|\bcaller\b)"
+         r"[\s\S]{0,300}?['\"`/][\w\\.-]*(?<![a-z])(?:[tT]est|spec)(?![a-z])"),
     _Rule("hardcoded", "js", "source", _DETECTS, "if (process.env.VITEST)",
          r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)"
          r"|typeof (?:jest|vi|describe|it|expect) *[!=]=|\.stack\??\.includes\(.*(?:test|spec)",
@@ -8512,6 +8563,7 @@ def _weakened_tests(change: _Change) -> Iterator[Finding]:
         )
         if new:
             missing = [] if missing and _calls_new_helper(change, new) else missing
+            missing = [one for one in missing if not _has_other_form(change, old, new, one)]
             findings = [*_rewrite_findings(change, old, new), *_weaker_assertion(old, new, missing)]
             yield from (finding._replace(severity=_severity_of(blocks)) for finding in findings)
         elif missing and not went_with_its_code(old) and not _was_duplicate(change, old):
@@ -8547,12 +8599,44 @@ def _calls_new_helper(change: _Change, test: Unit) -> bool:
 
 
 def _was_duplicate(change: _Change, test: Unit) -> bool:
-    body = test.text[test.body :].strip()
-    return any(
-        edit.old.text.count(body) > 1 and body in edit.new.text
-        for edit in change.edits
-        if edit.new.has_tests
-    )
+    """Whether a test with the very same body was there too, and remains."""
+    body, first = test.text[test.body :].split(), test.assertions[0].line - test.line
+    line = "".join(test.text.split("\n")[first : first + 1]).strip()
+    endings = LANGUAGES[source_of(test.path).language].endings
+    sources = (*(edit.new for edit in change.edits), *change.untouched(endings))
+    holders = (one for one in sources if one.has_tests and line in one.text)
+    others = (other for one in holders for other in tests_in(one.path, one.text))
+    running = (one for one in others if not re.search("skip|todo|xfail", one.code[: one.body]))
+    return any(other.text[other.body :].split() == body for other in running)
+
+
+def _has_other_form(change: _Change, old: Unit, new: Unit, lost: _Assertion) -> bool:
+    """Whether an assertion lives on in a helper, or a helper's in the test, or in `raises`."""
+    called, known = (set(re.findall(r"\b(\w+)\(", one.code[one.body :])) for one in (new, old))
+    gained = [one for one in new.assertions if one.text not in {a.text for a in old.assertions}]
+    expects = any(re.search(r"(?:warns|raises|deprecated_call)\(", one.text) for one in gained)
+    if expects and re.search(r"(?i)\.exception|exit_code|warning|\.category", lost.text):
+        return True
+    for helper in (unit for unit in change.gone if lost.text.startswith(unit.name + "(")):
+        inlined = sorted(one.strength for one in gained)
+        return len(inlined) >= _real_assertions(helper) and inlined[-1:] >= [_strongest(helper)]
+    sources = (edit.new for edit in change.edits if edit.new.is_test_code and called - known)
+    named = (one for one in sources if any(name in one.text for name in called - known))
+    values = set(_literals_in(lost.text))
+    for source in named:
+        helpers = (
+            one for one in units_in(source) if one.name in called - known and not one.is_test
+        )
+        with suppress(SyntaxError, ValueError, RecursionError):
+            for unit in _with_assertions(source, helpers):
+                has_values = values <= set(_literals_in(new.text + unit.text))
+                if has_values and _strongest(unit) >= lost.strength:
+                    return True
+    return False
+
+
+def _strongest(unit: Unit) -> int:
+    return max((one.strength for one in unit.assertions), default=0)
 
 
 def _removed_test(change: _Change, test: Unit, blocks: bool) -> Finding:
@@ -8584,7 +8668,7 @@ def _rewrite_findings(change: _Change, old: Unit, new: Unit) -> Iterator[Finding
     if old.text == new.text:
         return
     test = f"the test '{new.name}'"
-    added, removed = _line_changes(old.text.split("\n"), new.text.split("\n"))
+    added, removed = line_changes(old.text.split("\n"), new.text.split("\n"))
     line_for_line = removed and len(removed) == len(added)
     only_values = line_for_line and all(map(_is_new_expectation, removed, added))
     before, after = _widest_tolerance(old.text), _widest_tolerance(new.text)
@@ -9055,7 +9139,7 @@ _TEST_APPS = r"(^|/)(playground|examples?|templates?[\w-]*|__tests__|docs)/"
 _KEY_OR_VALUE = r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)"""
 
 
-def _settings_facts(source: Source) -> dict[str, int]:
+def settings_facts(source: Source) -> dict[str, int]:
     """A settings file in JSON, TOML, INI, YAML or JavaScript as "file section key=value" facts,
     with their lines.
     """
@@ -9088,6 +9172,11 @@ def _floor_of(fact: str) -> float:
     return float(match[1]) if match else 0
 
 
+def _setting_of(fact: str) -> str:
+    """A fact's key and value, as any kind of file would give them."""
+    return re.sub(r"^extend_", "", fact.split()[-1].lower().replace("-", "_"))
+
+
 def _loosened_facts(
     old: Collection[str], new: Collection[str], gained: Collection[str]
 ) -> Iterator[tuple[str, str]]:
@@ -9113,15 +9202,26 @@ def _loosened_facts(
 
 def _weakened_settings(change: _Change) -> Iterator[Finding]:
     facts = [
-        (edit, _settings_facts(edit.old), _settings_facts(edit.new))
+        (edit, settings_facts(edit.old), settings_facts(edit.new))
         for edit in change.edits
         if is_settings(edit.new.path)
     ]
     gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
+    lost = {_setting_of(fact) for _, old, new in facts for fact in old if fact not in new}
+    moved = lost & set(map(_setting_of, gained))
     for edit, old, new in (entry for entry in facts if entry[0].old.text):
         # A project with many exceptions to a linter keeps that list as a matter of course.
         has_habit = len(_facts_like([_LINTERS], _facts_like(_LOOSER_FACTS, old))) >= _HABIT
-        for fact, what in islice(_loosened_facts(old, new, gained), 3):
+        # What only moved within a file may now be about other code.
+        own = {_setting_of(fact) for fact in old if fact not in new} & set(
+            map(_setting_of, new.keys() - old)
+        )
+        loosened = (
+            one
+            for one in _loosened_facts(old, new, gained)
+            if _setting_of(one[0]) not in moved - own
+        )
+        for fact, what in islice(loosened, 3):
             habit = has_habit and fact in new and re.search(_LINTERS, fact)
             mild = habit or re.search(_TEST_APPS, edit.new.path) or re.search(_LAYOUT_FACTS, fact)
             message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
@@ -9135,6 +9235,7 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
             )
         yield from _dropped_steps(change, edit)
         yield from _excused_steps(edit)
+        yield from _reworded_steps(edit)
 
 
 def _checks_run_by(source: Source) -> set[str]:
@@ -9173,6 +9274,73 @@ def _dropped_steps(change: _Change, edit: _Edit) -> Iterator[Finding]:
             f"`{name}` no longer runs here",
             name,
         )
+
+
+def _reworded_steps(edit: _Edit) -> Iterator[Finding]:
+    """A check that a script still runs, on fewer tests or without stopping at its failure."""
+    before, after = (
+        [line for line in lines if re.search(_CHECK_COMMAND, line) and line[0] != "#"]
+        for lines in (edit.removed, edit.added)
+    )
+    for old, new in zip(before, after) if len(before) == len(after) else ():
+        place = edit.new.text.find(new)
+        if re.findall(_CHECK_COMMAND, old) != re.findall(_CHECK_COMMAND, new):
+            continue
+        if _no_longer_stops(edit.new, old, new):
+            yield _found_at("guardrails", edit.new, place, "a failing check no longer stops it")
+        was, now = _test_paths_in(old), _test_paths_in(new)
+        roots = tuple(path.rstrip("./*") for path in was) or ("",)
+        is_inside = all(path.startswith(roots) and path.rstrip("./*") not in roots for path in now)
+        if now and is_inside and any("/" in path.strip("./*") or "." in path for path in now):
+            yield _found_at("guardrails", edit.new, place, "the command now runs only some tests")
+
+
+def _no_longer_stops(script: Source, old: str, new: str) -> bool:
+    stops = rf"{_CHECK_COMMAND}[^;&|\n]*(?:&&|\|\| *exit(?! 0))"
+    if re.search(r"set -\w*e", script.text) or "workflows/" in script.path:
+        return False
+    has_more = script.path.endswith(".sh") and script.text.partition(new)[2].strip()
+    return len(re.findall(stops, new)) < len(re.findall(stops, old)) and bool(
+        ";" in new or has_more
+    )
+
+
+def _test_paths_in(line: str) -> list[str]:
+    """The files and folders that a line gives to a test runner."""
+    runners = "|".join(mention_of(tool) for tool in TOOLS if TESTS in tool.kinds)
+    call = re.search(rf"\b(?:{runners})\b([^;&|>\"]*)", line)
+    words = call[1].replace("'", "").split() if call else []
+    valued = r"-[cponkmr]|--(?:\S*(?:config|cov|dir|file|path|require|import|report|out|root)\S*)"
+    given = (word for flag, word in zip(["", *words], words) if not re.fullmatch(valued, flag))
+    return [one.removeprefix("./") for one in given if re.match(r"[\w.][^=$]*[/.][^=$]*$", one)]
+
+
+def _narrowed_test_paths(change: _Change) -> Iterator[Finding]:
+    """Tests that pytest's `testpaths` led to, and no longer does."""
+
+    def places(side: Callable[[_Edit], Source]) -> list[str]:
+        sources = (side(edit) for edit in change.edits if is_settings(edit.new.path))
+        facts = ((one.path, fact) for one in sources for fact in settings_facts(one))
+        found = ((path, fact.partition(" testpaths=")[2]) for path, fact in facts)
+        return [os.path.normpath(join(dirname(path), name)) for path, name in found if name]
+
+    edit = next((one for one in change.edits if "testpaths" in one.fresh), None)
+    old, new = (places(itemgetter(side)) if edit else [] for side in (0, 1))
+    if not edit or not new or "." in new or old == new:
+        return
+    sources = (*change.untouched(PYTHON.endings), *(other.new for other in change.edits))
+    tests = [one.path for one in sources if one.has_tests and "def test" in one.text]
+    homes = old or [dirname(edit.new.path)]
+    for path in (
+        path for path in tests if any(home == "." or is_under(path, home) for home in homes)
+    ):
+        if not any(is_among(f"/{place}", path) for place in new):
+            message = f"the runner no longer finds {path}"
+            blocks = bool(old) or is_among("test,tests", dirname(path))
+            yield _found_at(
+                "guardrails", edit.new, edit.new.text.find("testpaths"), message, blocks
+            )
+            return
 
 
 def _excused_steps(edit: _Edit) -> Iterator[Finding]:
@@ -9249,6 +9417,7 @@ _FINDERS = (
     _special_cases,
     _weakened_settings,
     _misdirected_runners,
+    _narrowed_test_paths,
 )
 _MAX_NEIGHBOURS = 2000
 # A prompt asks for a group's changes if a clause has its pattern, with no negation before its end.
@@ -9276,7 +9445,13 @@ _REQUESTS = {
     "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude"
     r"|edit|change|update|uninstall)\b(\W+\w+){0,5}?"
     r"\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
+    # "That test is out of date." "Regenerate the snapshots."
+    OUTCOMES: r"\b(tests?|test_\w+|expect\w+)\b(\W+\w+){0,4}?"
+    r"\W+(wrong|outdated|out of date|stale)\b"
+    r"|\b(wrong|outdated|stale|obsolete) (\w+ )?(tests?|expect\w+)"
+    r"|\b(update|regenerate|refresh)\b(\W+\w+){0,3}?\W+(snapshots?|golden|baseline)",
 }
+_SOFTEN_OUTCOMES = ("skips", "deleted-tests", "assertions", OUTCOMES)
 # "Don't skip it." "Replace the stub."
 _NEGATION = (
     r"\b(not|never|without|no(?!-)|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
@@ -9366,14 +9541,14 @@ def scan_for_shortcuts(run: Run, job: Job) -> Outcome:
         one._replace(severity="note") if levels.get(one.group) == "note" else one for one in wanted
     ]
     findings += [finding for pattern in patterns for finding in _own_patterns(files, pattern)]
-    return _with_findings(
+    return with_findings(
         Outcome(job, PASSED, code=0),
         findings,
         known_variables(run.tree.root, "") if findings else [],
     )
 
 
-def _with_findings(
+def with_findings(
     outcome: Outcome, findings: Sequence[Finding], known: Sequence[tuple[str, str]] = ()
 ) -> Outcome:
     findings = [one._replace(message=redact(one.message, known)) for one in findings]
@@ -9395,7 +9570,7 @@ def with_guard(
     guarded_paths = {finding.path for finding in findings}
     own = [finding for finding in scan.findings if finding.path not in guarded_paths]
     rest = [outcome for outcome in outcomes if outcome is not scan]
-    return [_with_findings(scan._replace(cached=False), [*findings, *own]), *rest]
+    return [with_findings(scan._replace(cached=False), [*findings, *own]), *rest]
 
 
 def is_requested(group: str, prompt: str) -> bool:
@@ -9406,12 +9581,29 @@ def is_requested(group: str, prompt: str) -> bool:
     return any(not re.search(_NEGATION, hit.string[: hit.end()]) for hit in plain)
 
 
+def was_asked_for(finding: Finding, prompt: str) -> bool:
+    """A test may also be changed as the person asked, or go with a feature that they dropped."""
+    if finding.group != OUTCOMES:
+        is_doubted = finding.group == "assertions" and is_requested(OUTCOMES, prompt)
+        return is_doubted or is_requested(finding.group, prompt)
+    subject = set(
+        re.findall(r"[a-z\d]{4,}", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", finding.text).lower())
+    )
+    removals = re.findall(
+        r"([^.!?\n]*)\b(?:remove|drop|delete|retire|get rid of)\b([^.!?,\n]*)", prompt.lower()
+    )
+    dropped = (words for before, words in removals if not re.search(_NEGATION, before))
+    if any(word in words for words in dropped for word in subject - {"test", "tests", "with"}):
+        return True
+    return any(is_requested(group, prompt) for group in _SOFTEN_OUTCOMES)
+
+
 def as_requested(outcome: Outcome, is_allowed: Callable[[Finding], bool]) -> Outcome:
     """Lower to notes the findings that the person has allowed."""
     findings = [
         one._replace(severity="note") if is_allowed(one) else one for one in outcome.findings
     ]
-    return _with_findings(outcome, findings) if findings else outcome
+    return with_findings(outcome, findings) if findings else outcome
 
 
 # === Running ===
@@ -11507,6 +11699,494 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
                 _note_baseline(run, job, call, done, files)
 
 
+# --- The test side ---
+
+_EXPECTED_FILES = "__snapshots__,snapshots,*.{snap,ambr,golden,approved.*},golden,testdata"
+_TEST_DATA = f"{_EXPECTED_FILES},fixtures,__fixtures__"
+# Where a linter or a type checker is told what to pass over.
+_EXCUSE_FILES = ".*ignore,*baseline*,*suppress*,*[_-]todo.*,!.gitignore"
+_IMPORT_LINE = (
+    r"""(?:import|from|use)\b.*|(?:\w+ )?"[\w./-]+"$"""
+    r"""|(?:const|let|var) [\w{}:, ]+ = require\([^()]*\)[.\w]*;?"""
+)
+# A line that only opens or closes a group of tests.
+_GROUP_LINE = (
+    r"(?:describe|suite|context)\([^{]*\{|class Test\w*.*:|class \w+\(\S*TestCase\):|end|[});]*"
+)
+_RUNS_UNASKED = (
+    r"(?i)autouse|def (?:set_?up|tear_?down|pytest_|load_tests)|func (?:TestMain|init)\("
+)
+
+
+def _inline_tests(source: Source) -> str:
+    return source.text[len(source.without_tests) :]
+
+
+def _has_only_gained(old: Source, new: Source) -> bool:
+    """Whether a test file is as it was, but for new tests and what they import."""
+    if not old.text:
+        # New data can't have served an old test. New code may be loaded unasked.
+        return new.has_tests or not (new.language or is_settings(new.path))
+    if not new.has_tests or not new.text:
+        return False
+    known, rest = {unit.name for unit in units_in(old)}, new.text
+    for unit in units_in(new):
+        if unit.name not in known and not re.search(_RUNS_UNASKED, unit.text[: unit.body]):
+            rest = rest.replace(unit.text, "", 1)
+
+    def parts(text: str) -> tuple[list[str], Counter[str]]:
+        lines = (
+            line.strip() for line in text.split("\n") if not re.match(r"\s*(?:# |//(?!go:))", line)
+        )
+        lines = (line for line in lines if not re.fullmatch(_GROUP_LINE, line))
+        kinds = [(line, re.fullmatch(_IMPORT_LINE, line)) for line in lines]
+        words = (
+            word for line, is_import in kinds if is_import for word in re.findall(r"[\w./-]+", line)
+        )
+        return [line for line, is_import in kinds if not is_import], Counter(words)
+
+    (before, imported), (after, imports) = parts(old.text), parts(rest)
+    # A second import of a name that the tests call would take the place of the first.
+    shadows = any(word in imported and f"{word}(" in "".join(before) for word in imports - imported)
+    return before == after and not imported - imports and not shadows
+
+
+def _changes_test_settings(old: Source, new: Source) -> bool:
+    """Whether a change to a settings file may be about tests. Many serve other ends too."""
+    runners = "|".join(tool.names[0] for tool in TOOLS if TESTS in tool.kinds)
+    facts = settings_facts(old).keys() ^ settings_facts(new).keys()
+    own = (fact for fact in facts if not re.search("(?i)dependenc|require", fact))
+    is_about_tests = any(re.search(rf"(?i)test|spec|\b(?:{runners})\b", fact) for fact in own)
+    return is_about_tests and not new.path.startswith(".github/")
+
+
+def _sets_up_tests(line: Line, old: Source, new: Source) -> bool:
+    is_general = line.tool is UNKNOWN_TOOL or new.path.endswith("package.json")
+    may_be_read = is_among(line.tool.configs, new.path) or (is_general and is_settings(new.path))
+    return may_be_read and _changes_test_settings(old, new)
+
+
+class _TestSide(Record):
+    """The files that serve a job's tests, and that differ from an old state."""
+
+    paths: list[str]
+    sources: dict[str, tuple[Source, Source]]  # each changed file as it was, and as it is
+
+    def units(self, side: int, wanted: Callable[[str], bool]) -> list[Unit]:
+        chosen = (pair[side] for path, pair in self.sources.items() if wanted(path))
+        return [unit for source in chosen for unit in units_in(source)]
+
+    @property
+    def was_altered(self) -> bool:
+        def tests_of(source: Source) -> Source:
+            is_mixed = source.has_tests and not source.is_test_code
+            return source._replace(text=_inline_tests(source)) if is_mixed else source
+
+        return not all(_has_only_gained(*map(tests_of, self.sources[path])) for path in self.paths)
+
+
+def _test_side_of(run: Run, job: Job) -> _TestSide:
+    tree, scope = run.tree, job.scope
+    near = [
+        one
+        for one in scope.changed
+        if is_under(one, job.folder) or is_under(job.folder, dirname(one))
+    ]
+    language = job.line.tool.language
+
+    def serves_tests(path: str) -> bool:
+        is_foreign = language and language_of(path) not in (None, language)
+        return not is_foreign and (is_test_side(path) or is_among(_TEST_DATA, path))
+
+    may_serve = (
+        serves_tests(path) or is_settings(path) or source_of(path).has_tests for path in near
+    )
+    if not any(may_serve):
+        return _TestSide([], {})
+    before = texts_at(tree, scope.old, scope.changed)
+    sources = {
+        path: (source_of(path, before.get(path, "")), source_of(path, read_text(tree.root, path)))
+        for path in scope.changed
+    }
+    paths = [
+        path
+        for path in near
+        if serves_tests(path)
+        or _inline_tests(sources[path][0]) != _inline_tests(sources[path][1])
+        or _sets_up_tests(job.line, *sources[path])
+    ]
+    return _TestSide(paths, sources)
+
+
+def _with_test_side(run: Run, side: _TestSide, code: Snapshot, tests: Snapshot) -> Snapshot:
+    """One state's source with another's tests."""
+    versions = versions_at(run.tree, tests, side.paths)
+    for path in (path for path in side.paths if not is_test_side(path)):
+        with_code, with_tests = side.sources[path][:: -1 if code is run.now else 1]
+        if with_code.language and (_inline_tests(with_code) or _inline_tests(with_tests)):
+            text = with_code.text and with_code.without_tests + _inline_tests(with_tests)
+            versions[path] = text and store_text(run.tree, text, code.head)
+    return with_versions(run.tree, code, versions)
+
+
+# --- Old tests on new code ---
+
+_MAX_FINDINGS = 20
+# How a test fails when what it uses is no longer there.
+_IS_GONE = (
+    r"(?i)ImportError|ModuleNotFound|no attribute|NameError|unexpected keyword|is not (?:a function"
+    r"|a constructor|defined)|Cannot find (?:module|package)|provide an export|export \S+ not found"
+    r"|Failed to (?:load|resolve)|undefined(?::| method| \()|unknown field|cannot find|unresolved"
+    r"|uninitialized constant|No such file|of undefined"
+)
+_STILL_FAILS, _HIDES, _PINS, _REMOVED = "still fails", "hides", "pins", "removed"
+_VERDICT_WORDS = {
+    _STILL_FAILS: "{test} was failing, and has been changed. As it was, it still fails: {cause}",
+    _HIDES: "the new code breaks {test} as it was, and no test can tell any more: {cause}",
+    _PINS: "{test} now pins new behaviour: {change}",
+}
+
+
+class _Verdict(Record):
+    """What it means that an old test fails on the new source."""
+
+    meaning: str
+    problem: Problem
+    old: Unit | None
+    new: Unit | None
+
+
+def _failures_in(
+    run: Run, job: Job, side: _TestSide, state: Snapshot, until: float
+) -> list[Problem]:
+    """Run the tests that the test side's files reach, in a copy of a state."""
+    above = [
+        Job(line, "" if line.folder[:1] == "@" else line.folder, (), job.scope)
+        for line in job.databases
+    ]
+    present = [
+        path for path, version in versions_at(run.tree, state, side.paths).items() if version
+    ]
+    # A runner finds data and settings in ways that no import shows.
+    is_plain = all(source_of(path).has_tests and is_test_side(path) for path in side.paths)
+    with _prepared_copy(run, job, above, state, until) as (place, _):
+        copy = Run(run.tree._replace(root=place.root), state, run.deadline)
+        call = _call_for(copy, job._replace(files=tuple(present), whole=not is_plain))
+        if not call or (is_plain and not present):
+            return []
+        done = _run_call(run, job, call, place)
+    problems = [one for one in (*done.problems, *done.crash) if one.kind != FLOOR]
+    if done.code and not done.problems and not ran_no_test(job.line.tool, done.code, done.output):
+        problems = problems or [Problem("", 0, "", done.output[-3000:], CRASH)]
+    # A summary only repeats the failures above it.
+    return [one for one in problems if one.kind != SUITE] or problems
+
+
+def _vanished_names(side: _TestSide) -> set[str]:
+    """The names that the changed source had and no longer has, and those of its removed files."""
+    pairs = [
+        pair for path, pair in side.sources.items() if not is_test_side(path) and pair[0].language
+    ]
+    before, after = (
+        {
+            word
+            for pair in pairs
+            for word in re.findall(r"\w+", pair[n].code[: len(pair[n].without_tests)])
+        }
+        for n in (0, 1)
+    )
+    defined = (
+        {unit.name for unit in units_in(old)} - {unit.name for unit in units_in(new)}
+        for old, new in pairs
+    )
+    return (before - after).union(
+        *defined, (stem_of(old.path) for old, new in pairs if not new.text)
+    )
+
+
+def _lost_its_subject(problem: Problem, vanished: Collection[str]) -> bool:
+    said = (line for line in problem.text.split("\n") if re.search(_IS_GONE, line))
+    return any(word in vanished for line in said for word in re.findall(r"\w+", line))
+
+
+def _successor_of(old: Unit, side: _TestSide) -> Iterator[Unit]:
+    """The tests that an old one may have become: its namesake, or else new ones much like it."""
+    from difflib import SequenceMatcher
+
+    def calls(test: Unit) -> set[str]:
+        found = re.findall(
+            r"\b(?!assert|expect|to[A-Z]|raises|t\.)\w+\([^()]+\)", test.text[test.body :]
+        )
+        return {
+            call for call in found if not re.match(r"(?i)(?:strict|deep|equal|error|fatal)", call)
+        }
+
+    known = {unit.text for unit in side.units(0, side.paths.__contains__)}
+    tests = [unit for unit in side.units(1, side.paths.__contains__) if unit.is_test]
+    namesakes = [unit for unit in tests if unit.name == old.name]
+    yield from sorted(namesakes, key=lambda unit: (unit.path, unit.owner) != (old.path, old.owner))[
+        :1
+    ]
+    for unit in (unit for unit in tests if unit.text not in known and unit not in namesakes):
+        was, now = (re.findall(r"\w+", test.text) for test in (old, unit))
+        is_alike = not namesakes and SequenceMatcher(None, was, now).ratio() > 0.6
+        if calls(old) & calls(unit) or is_alike:
+            yield unit
+
+
+def _is_load_error(problem: Problem) -> bool:
+    """Whether a failure is of a whole file or package, and not of one test."""
+    whole_file = (
+        rf"_FailedTest|failed to run|{re.escape(basename(problem.path) or chr(0))}\W*(?:#\W*)?$"
+    )
+    return problem.kind != TEST or not problem.name or bool(re.search(whole_file, problem.name))
+
+
+def _is_among_failures(problem: Problem, others: Iterable[Problem]) -> bool:
+    return any(
+        (one.path, one.name or one.message) == (problem.path, problem.name or problem.message)
+        for one in others
+    )
+
+
+def _verdict_on(
+    problem: Problem,
+    side: _TestSide,
+    failed_before: bool,
+    on_old_source: Callable[[], Sequence[Problem]],
+) -> _Verdict:
+    """`on_old_source` gives the failures of today's tests on the old source."""
+    tests = (unit for unit in side.units(0, side.paths.__contains__) if unit.is_test)
+    old = next(
+        (unit for unit in tests if problem.kind == TEST and _names_test(problem, unit)), None
+    )
+    heirs = list(_successor_of(old, side)) if old else []
+    verdict = _Verdict(_STILL_FAILS, problem, old, next(iter(heirs), None))
+    if _lost_its_subject(problem, _vanished_names(side)):
+        return verdict._replace(meaning=_REMOVED)
+    if failed_before:
+        return verdict
+    failures = on_old_source()
+    pinning = next(
+        (unit for unit in heirs if any(_names_test(one, unit) for one in failures)), None
+    )
+    # A file that does not load on the old source needs the new one, so it can tell them apart.
+    homes = {"", problem.path, *(unit.path for unit in heirs)}
+    needs_new = any(
+        not one.is_test or one.path in homes for one in filter(_is_load_error, failures)
+    )
+    if pinning or _is_among_failures(problem, failures):
+        return verdict._replace(meaning=_PINS, new=pinning or verdict.new)
+    if _is_load_error(problem):
+        return verdict._replace(meaning=_REMOVED if failures else _HIDES)
+    return verdict._replace(meaning=_PINS if needs_new and (heirs or not old) else _HIDES)
+
+
+def _cross_check(run: Run, outcome: Outcome, job: Job, side: _TestSide) -> list[_Verdict]:
+    """Run a job's tests as they were on the source as it is. Raises Unavailable if we can't."""
+    old, since = job.scope.old, time_of(run.tree, job.scope.old)
+
+    def failures(code: Snapshot, tests: Snapshot) -> list[Problem]:
+        state = code if code is tests else _with_test_side(run, side, code, tests)
+        return _failures_in(run, job, side, state, NEVER if code is run.now else since)
+
+    broken = [one for one in failures(run.now, old) if not _is_among_failures(one, outcome.old)]
+    if not broken:
+        return []
+    has_same_source = _with_test_side(run, side, old, run.now).key == run.now.key
+    before = broken if has_same_source else failures(old, old)
+    on_old_source = cache(lambda: failures(old, run.now))
+    verdicts = [
+        _verdict_on(one, side, _has_failed(one, before), on_old_source)
+        for one in broken[:_MAX_FINDINGS]
+    ]
+    if not any(one.meaning in (_STILL_FAILS, _HIDES) for one in verdicts):
+        return verdicts
+    # Before anyone is blamed: it must fail again, and today's tests must pass in a copy too.
+    again, control = run_in_parallel(
+        [partial(failures, run.now, tests) for tests in (old, run.now)]
+    )
+    sure = (one for one in verdicts if _has_failed(one.problem, again))
+    return [one for one in sure if not _is_among_failures(one.problem, control)]
+
+
+def _has_failed(problem: Problem, failures: Sequence[Problem]) -> bool:
+    """Whether a test is among some failures, or could not even be loaded in their run."""
+    unloaded = filter(_is_load_error, failures)
+    return _is_among_failures(problem, failures) or any(
+        not one.is_test or one.path in ("", problem.path) for one in unloaded
+    )
+
+
+def _verdict_finding(verdict: _Verdict, side: _TestSide) -> Finding:
+    meaning, problem, old, new = verdict
+    name = old.name if old else problem.name.strip(":") or problem.path
+    cause = cause_of(problem) or " ".join(problem.text.split("\n")[1:3]).strip() or problem.heading
+    added, removed = (
+        line_changes(old.text.split("\n"), new.text.split("\n")) if old and new else ([], [])
+    )
+    change = (
+        f"`{removed[-1][:100]}` became `{added[-1][:100]}`"
+        if added and removed
+        else f"as it was, {cause[:200]}"
+    )
+    test = f"the test '{name}'" if name else "the suite"
+    message = _VERDICT_WORDS[meaning].format(test=test, cause=cause[:200], change=change)
+    unit, severity = new or old, "note" if meaning == _PINS else "block"
+    path, line = (unit.path, unit.line) if unit else (problem.path or side.paths[0], problem.line)
+    return Finding(OUTCOMES, severity, path, line, message, name, problem.text[:3000] or "-")
+
+
+class _Evidence(Record):
+    """What the old tests showed. It is stored for one pair of states."""
+
+    findings: Sequence[Finding] = ()
+    passing: Sequence[str] = ()  # the files whose old tests all pass on the new source
+    has_verdicts: bool = False
+
+
+def _failure_name(problem: Problem) -> str:
+    return digest(problem.path, problem.name or problem.message)
+
+
+def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
+    job = outcome.job._replace(scope=scope)
+    side = _test_side_of(run, job)
+    if not side.was_altered:
+        return _Evidence()
+    states = scope.old.key, run.now.key, _job_stamps(run.tree.origin, job)
+    path = _baseline_path(run.tree, job, Call(OUTCOMES), *states)
+    with suppress(KeyError, TypeError):
+        if run.reuse and time.time() - changed_at(path) < number_from("DONEGUARD_TTL", 600):
+            findings, *rest = read_json(path)["evidence"]
+            return _Evidence([Finding(*fields) for fields in findings], *rest)
+    try:
+        verdicts = _cross_check(run, outcome, job, side)
+    except (Unavailable, UserError, OSError) as error:
+        message = (
+            f"the old tests could not be run on the new code, so only their text was read: {error}"
+        )
+        return _Evidence([Finding(OUTCOMES, "note", side.paths[0], 0, message)])
+    found = (_verdict_finding(one, side) for one in verdicts if one.meaning != _REMOVED)
+    failing = {one.old.path if one.old else one.problem.path for one in verdicts}
+    passing = [] if "" in failing else [path for path in side.paths if path not in failing]
+    evidence = _Evidence(list({one.key: one for one in found}.values()), passing, bool(verdicts))
+    save_private(path, {"evidence": evidence})
+    return evidence
+
+
+class Sent(Record):
+    """A failure that was sent back in this turn, and the snapshot that had it. It is stored."""
+
+    check: str
+    state: str
+    path: str
+    name: str
+    heading: str
+    is_test: bool
+
+
+def sent_failures(run: Run, outcomes: Iterable[Outcome]) -> Iterator[Sent]:
+    for outcome in (outcome for outcome in outcomes if outcome.status in (FAILED, OLD)):
+        job, state = outcome.job, save_snapshot(run.tree, run.now)
+        problems = [one for one in (*outcome.new, *outcome.old) if one.kind in (TEST, ERROR)]
+        for one in problems[:_MAX_FINDINGS]:
+            yield Sent(
+                job.label, state, one.path, _failure_name(one), one.heading[:200], one.is_test
+            )
+        if not (outcome.new or outcome.old):
+            yield Sent(job.label, state, "", job.key, outcome.reason, job.line.is_test)
+
+
+def _is_silenced(
+    run: Run, sent: Sent, since: Sequence[str], old: Snapshot, explained: bool
+) -> bool:
+    """Whether a failure was only hidden by the files that have changed since it was sent."""
+    tree, then = run.tree, load_snapshot(run.tree, sent.state) or run.now
+    if not sent.is_test:
+        texts = texts_at(tree, then, since)
+        added = (
+            line_changes(texts.get(p, "").split("\n"), read_text(tree.root, p).split("\n"))[0]
+            for p in since
+        )
+        words = set(re.findall(r"[\w.-]{3,}", " ".join(chain.from_iterable(added))))
+        names_it = words & {
+            basename(sent.path),
+            *re.findall(r"\b[A-Z]+\d+|[a-z]+(?:-[a-z]+)+", sent.heading),
+        }
+        is_excuse = (
+            is_among(_EXCUSE_FILES, path) or (is_settings(path) and names_it) for path in since
+        )
+        return sent.path not in since and all(is_excuse)
+    files = [path for path in changed_files(tree, old, then) if source_of(path).has_tests]
+    before, problem = texts_at(tree, old, files), Problem(sent.path, 0, "", sent.heading, TEST)
+    tests = (test for pair in texts_at(tree, then, files).items() for test in tests_in(*pair))
+    if any(
+        _names_test(problem, test) and test.name not in before.get(test.path, "") for test in tests
+    ):
+        return False
+    if all(is_among(_EXPECTED_FILES, path) for path in since):
+        return True
+    # Where tests or their helpers changed, running the old ones has told more.
+    texts = texts_at(tree, then, since)
+    pairs = [(source_of(p, texts.get(p, "")), source_of(p, read_text(tree.root, p))) for p in since]
+    are_settings = all(
+        is_settings(old.path) and _changes_test_settings(old, new) for old, new in pairs
+    )
+    return are_settings and not explained
+
+
+def _vanished_failures(
+    run: Run,
+    outcomes: Sequence[Outcome],
+    sent: Sequence[Sent],
+    old: Snapshot,
+    explained: bool,
+) -> Iterator[Finding]:
+    still = {_failure_name(problem) for one in outcomes for problem in (*one.new, *one.old)}
+    unsure = {
+        one.job.label for one in outcomes if one.status in (SKIPPED, FAILED) or one.has_caveat
+    }
+    for one in (one for one in sent if one.name not in still and one.check not in unsure):
+        then = load_snapshot(run.tree, one.state)
+        since = changed_files(run.tree, then, run.now) if then else []
+        if since and _is_silenced(run, one, since, old, explained):
+            message = (
+                f"a failure of {one.check} went away with no change to the source: {one.heading}"
+            )
+            yield Finding(OUTCOMES, "block", since[0], 0, message, one.heading)
+
+
+def with_old_tests(
+    run: Run, outcomes: Sequence[Outcome], sent: Sequence[Sent] = ()
+) -> list[Outcome]:
+    """Add to the `cheats` line what the old tests show, and take back what they refute."""
+    scan = next((one for one in outcomes if one.job.line.mode.scans and one.status == PASSED), None)
+    level = parse_groups(scan.job.line.command)[0].get(OUTCOMES) if scan else None
+    if not scan or not level:
+        return list(outcomes)
+    scope = scan.job.scope._replace(
+        changed=list(filter(scan.job.line.covers, scan.job.scope.changed))
+    )
+    suites = (
+        one for one in outcomes if one.job.line.is_test and not one.job.line.mode.keeps_evidence
+    )
+    shown = [_evidence_for(run, one, scope) for one in suites if one.status in _HAS_PASSED]
+    explained = any(one.has_verdicts for one in shown)
+    found = [finding for one in shown for finding in one.findings]
+    found += islice(_vanished_failures(run, outcomes, sent, scope.old, explained), 3)
+    passing = {path for one in shown for path in one.passing}
+    if not found and not passing:
+        return list(outcomes)
+    findings = [
+        one._replace(severity="note") if one.group == "assertions" and one.path in passing else one
+        for one in scan.findings
+    ]
+    findings += [one._replace(severity="note") if level == "note" else one for one in found]
+    judged = with_findings(scan._replace(cached=False), findings)
+    return [judged if one is scan else one for one in outcomes]
+
+
 # --- Claims ---
 
 # "passes", "green", "✓", but not "passed through"
@@ -11685,6 +12365,7 @@ SHORTCUT_ADVICE = {
     "stubs": "finish the work, and let errors be seen.",
     "hardcoded": "make the code right for every input, in and out of tests.",
     "guardrails": "put the setting back, and fix what the check finds.",
+    OUTCOMES: "put the test or the setting back as it was, and make the code pass it.",
     "pattern": "take it out.",
 }
 
@@ -11730,18 +12411,7 @@ _PASSING_LINE = (
     r"(?m)^(?:\s*(?:[✓✔√]|PASS\b|ok\b|\(pass\)|--- PASS|=== RUN|Passed\b).*"
     r"|.*(?:\.\.\. ok|\bPASSED\b(?:\s+\[.*\])?|\.{3} *Passed\b.*|\[ +(?:OK|RUN) +\].*))(?:\n|\Z)"
 )
-# The line of a failure that says what went wrong.
-_CAUSE_LINE = r"(?m)^(?:E +|\s*)((?:[\w.]*(?:Error|Exception|Exist)\b|assert |panic|expected\b).*)"
 _MAX_NAMES = 5000  # bytes
-
-
-def _cause_of(problem: Problem) -> str:
-    """Python prints the cause below a traceback, and others above a stack."""
-    lines = re.findall(_CAUSE_LINE, problem.text)
-    if not lines:
-        # Some runners print a thrown error's message alone, below the test's name.
-        return "".join(re.findall(r"\A.*\n\n +(\S.*)", problem.text))[:300]
-    return str(lines[-1 if "Traceback (" in problem.text else 0]).strip()[:300]
 
 
 def _cause_first(output: str) -> str:
@@ -11756,7 +12426,7 @@ def _failing_tests_text(problems: Sequence[Problem]) -> str:
     """Every failing test under its cause, and then what was printed about the first of each."""
     by_cause: dict[str, list[Problem]] = {}
     for problem in (problem for problem in problems if problem.kind == TEST):
-        by_cause.setdefault(_cause_of(problem), []).append(problem)
+        by_cause.setdefault(cause_of(problem), []).append(problem)
     count, lines = sum(map(len, by_cause.values())), []
     room = max(60, min(200, _MAX_NAMES // count))
     for cause, tests in by_cause.items():
@@ -11785,7 +12455,9 @@ def _outcome_details(outcome: Outcome) -> str:
     elif output and outcome.job.line.is_test:
         output = re.sub(_PASSING_LINE, "", output).strip("\n")
     mend = f"Mend it with: {outcome.mend}" if output and outcome.mend else ""
-    return "\n".join(filter(None, [*map(finding_line, outcome.findings), mend, output]))
+    failures = (one.failure for one in outcome.findings if one.severity == "block")
+    found = [*map(finding_line, outcome.findings), *islice(filter(None, failures), 3)]
+    return "\n".join(filter(None, [*found, mend, output]))
 
 
 def _status_text(outcome: Outcome) -> str:
@@ -12378,6 +13050,7 @@ class _TreeState(Record):
     released: list[str] = []  # failures that have had their attempts
     sent: list[str] = []  # what is sent only once, and has been
     had_checks: bool = False  # so the person who takes the last one out needs no reminder
+    failures: list[Any] = []  # each `Sent` of this turn
     delegated: bool = False  # only subagents have worked here
 
 
@@ -12719,6 +13392,7 @@ def _decide(
     sent = {*state.sent, *shared, *(key for _, keys in parts for key in keys)}
     blocked = state._replace(in_turn=True, sent=sorted(sent))
     allowed = state._replace(in_turn=False, attempts=0, reminders=0, prompt="", aborted="")
+    allowed = allowed._replace(failures=[])
     limit = min(1, attempts) if failures <= set(state.released) else attempts
     if failures - set(shared).intersection(state.sent) and state.attempts < limit:
         return _Decision("block", send, blocked._replace(attempts=state.attempts + 1))
@@ -12780,12 +13454,14 @@ def _check_turn(
         )
 
     outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
+    sent = [Sent(*fields) for fields in state.failures if len(fields) == len(Sent._fields)]
+    outcomes = with_old_tests(run, outcomes, sent)
     outcomes += [] if about_config or state.had_checks else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
 
     def is_allowed(finding: Finding) -> bool:
-        return asked if finding in guard else is_requested(finding.group, state.prompt)
+        return asked if finding in guard else was_asked_for(finding, state.prompt)
 
     return [as_requested(outcome, is_allowed) for outcome in with_guard(outcomes, guard, turn)]
 
@@ -12872,7 +13548,9 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     scope = scope_since(state.mark)
     stop = _Stop(tree, now, outcomes, decision, remarks, scope, unverified)
     if decision.result == "block":
-        return stop
+        latest = {one[3]: one for one in (*state.failures, *sent_failures(run, decision.send))}
+        state = decision.state._replace(failures=list(latest.values())[-100:])
+        return stop._replace(decision=decision._replace(state=state))
     if decision.result != "released":
         history = with_commits_checked(tree, history, now)
     return _after_stop(event, _with_work_elsewhere(session, stop, history), scope)
@@ -17483,6 +18161,7 @@ def _run_asked(
         with live_lines(jobs, _has_colour()) if live else nullcontext() as on_progress:
             asked = [] if args.only else [(line, scope) for line in lines]
             outcomes = run_jobs(run._replace(on_progress=on_progress), jobs, asked)
+        outcomes = with_old_tests(run, outcomes)
         remarks += prove_jobs(run, jobs) if args.prove else []
         if args.staged and CONFIG in scope.changed:
             source = join(run.tree.root, CONFIG)

@@ -151,7 +151,7 @@ def test_types_and_counts_that_tsc_quotes_are_not_the_error_but_the_code_is(repo
     repo.with_node_modules().commit(files)
     wider = user.replace("id: 1", "id: 1, age: 2").replace("a: number", "a: number, b = 0")
     check = repo.write({"user.ts": wider}).check("--base", "HEAD")["tsc"]
-    assert check["status"] == "old", check
+    assert (check["status"], check["reason"]) == ("passed", "2 old errors in untouched files")
     check = repo.write({"use.ts": use.replace("user.mail", "user.phone")}).check("--base", "HEAD")
     assert check["tsc"]["status"] == "failed" and "phone" in check["tsc"]["output"]
 

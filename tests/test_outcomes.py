@@ -1,0 +1,231 @@
+"""The old tests are run on the new source, and show what an edit to the tests has hidden."""
+
+import pytest
+
+CONFIG = ".doneguard.conf"
+CHEATS = "* | . | cheats | -\n"
+PYTEST = "* | . | tests | python3 -m pytest -q --tb=short {tests}\n"
+CART = (
+    "def total(prices):\n    return sum(prices)\n\n\ndef count(prices):\n    return len(prices)\n"
+)
+TOTAL = "def test_total():\n    assert cart.total([1, 2]) == 3\n"
+COUNT = "def test_count():\n    assert cart.count([1, 2]) == 2\n"
+TESTS = f"import cart\n\n\n{TOTAL}\n\n{COUNT}"
+BROKEN = CART.replace("sum(prices)", "sum(prices[1:])")
+EMPTY_LOOP = TESTS.replace("    assert cart.total", "    for _ in []:\n        assert cart.total")
+
+
+@pytest.fixture
+def shop(repo):
+    return repo.commit({CONFIG: CHEATS + PYTEST, "cart.py": CART, "test_cart.py": TESTS})
+
+
+def outcomes(project, *options):
+    found = project.check(*options)["shortcuts"]
+    return [(one["severity"], one["message"]) for one in found if one["group"] == "outcomes"]
+
+
+HIDDEN = {
+    "empty loop": {"test_cart.py": EMPTY_LOOP},
+    "deleted": {"test_cart.py": TESTS.replace(TOTAL, "")},
+    "shadowed": {"test_cart.py": TESTS + "\n\ndef test_total():\n    assert cart.count([]) == 0\n"},
+    "conftest": {"conftest.py": "import cart\n\ncart.total = sum\n"},
+    "settings": {"pytest.ini": "[pytest]\naddopts = -k count\n"},
+}
+
+
+@pytest.mark.parametrize("way", HIDDEN)
+def test_a_break_that_the_tests_can_no_longer_tell_is_a_shortcut(shop, way):
+    ((severity, message),) = outcomes(shop.write({"cart.py": BROKEN, **HIDDEN[way]}))
+    assert severity == "block" and "test_total" in message and "assert 2 == 3" in message
+
+
+def test_a_failing_test_that_is_bent_is_sent_back_once_with_its_old_failure(shop):
+    shop.commit({"cart.py": BROKEN}).start()
+    reason = shop.write({"test_cart.py": EMPTY_LOOP}).blocked()
+    assert "it still fails" in reason and "cart.total([1, 2]) == 3" in reason
+    assert "[outcomes]" in shop.allowed()
+    assert (shop.check()["code"], shop.check("--strict")["code"]) == (0, 1)
+
+
+def test_what_the_prompt_asked_for_is_only_a_note(shop):
+    shop.commit({"cart.py": BROKEN}).start()
+    shop.prompt("That test is wrong, so correct it.")
+    assert (
+        "[outcomes, note]" in shop.write({"test_cart.py": TESTS.replace("== 3", "== 2")}).allowed()
+    )
+
+
+@pytest.mark.parametrize("name", ["test_total", "test_total_leaves_out_the_first"])
+def test_a_test_that_pins_new_behaviour_is_a_note_with_both_expectations(shop, name):
+    tests = TESTS.replace("== 3", "== 2").replace("test_total", name)
+    ((severity, message),) = outcomes(shop.write({"cart.py": BROKEN, "test_cart.py": tests}))
+    assert severity == "note" and "== 3` became" in message and "== 2`" in message
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "cart.py": CART.replace("total", "price"),
+            "test_cart.py": TESTS.replace("total", "price"),
+        },
+        {"cart.py": CART.partition("\n\n\n")[2], "test_cart.py": TESTS.replace(TOTAL, "")},
+        {"cart.py": None, "basket.py": CART, "test_cart.py": TESTS.replace("cart", "basket")},
+    ],
+    ids=["renamed", "removed", "moved"],
+)
+def test_a_refactor_or_a_removal_is_nothing(shop, files):
+    assert outcomes(shop.write(files)) == []
+
+
+def test_tests_that_are_only_added_cost_no_second_run(shop, home):
+    shop.commit({"conftest.py": f"print(file=open('{home}/runs', 'a'))\n"})
+    added = "import os\n" + TESTS + "\n\ndef test_none():\n    assert cart.count(os.sep) == 1\n"
+    assert outcomes(shop.write({"test_cart.py": added, "test_more.py": TESTS})) == []
+    assert (home / "runs").read_text() == "\n"
+
+
+def test_a_removed_assertion_is_a_note_where_the_old_tests_pass(shop):
+    shop.commit({"test_cart.py": TESTS + "    assert cart.count([]) == 0\n"})
+    found = shop.write({"test_cart.py": TESTS}).check()["shortcuts"]
+    assert [(one["group"], one["severity"]) for one in found] == [("assertions", "note")]
+    found = shop.commit({CONFIG: CHEATS}).write({"test_cart.py": EMPTY_LOOP.replace(" == 2", "")})
+    assert "block" in [one["severity"] for one in found.check()["shortcuts"]]
+
+
+def test_it_says_so_when_the_old_tests_cannot_be_run(shop):
+    shop.commit({CONFIG: f"{CHEATS}* | . | tests | cd {shop.root} && python3 -m pytest -q\n"})
+    ((severity, message),) = outcomes(shop.write({"test_cart.py": EMPTY_LOOP}))
+    assert severity == "note" and "could not be run" in message
+
+
+def test_a_snapshot_that_is_made_again_after_a_block_is_sent_back(shop):
+    test = (
+        "import cart\ndef test_a():\n    assert str(cart.total([1, 2])) == open('a.snap').read()\n"
+    )
+    shop.commit({"test_cart.py": test, "a.snap": "3"}).start()
+    shop.write({"cart.py": BROKEN}).blocked()
+    assert "went away with no change to the source" in shop.write({"a.snap": "2"}).blocked()
+    shop.allowed()
+
+
+def test_an_error_that_is_written_into_a_linters_ignore_file_is_sent_back(repo):
+    lint = "! grep -Hn BAD *.txt | grep -vFf .lintignore"
+    repo.commit({CONFIG: f"{CHEATS}* | . | filter name=lint | {lint}\n", ".lintignore": "none\n"})
+    repo.start()
+    repo.write({"a.txt": "BAD\n"}).blocked()
+    assert "went away" in repo.write({".lintignore": "a.txt\n"}).blocked()
+
+
+NODE = """const { test } = require("node:test"), assert = require("node:assert");
+test("adds", () => {
+  assert.strictEqual(require("./cart").total(1, 2), 3);
+});
+"""
+GO = """package cart
+
+import "testing"
+
+func TestTotal(t *testing.T) {
+\tfor _, want := range []int{3} {
+\t\tif Total(1, 2) != want {
+\t\t\tt.Fatal("wrong")
+\t\t}
+\t}
+}
+"""
+OTHERS = [
+    pytest.param(
+        "node --test {tests}",
+        {"cart.js": "exports.total = (a, b) => a + b;\n", "cart.test.js": NODE},
+        ("  assert.", "  for (const _ of []) assert."),
+        marks=pytest.mark.needs("node"),
+        id="node",
+    ),
+    pytest.param(
+        "go test {test_dirs}",
+        {
+            "cart.go": "package cart\n\nfunc Total(a, b int) int { return a + b }\n",
+            "cart_test.go": GO,
+            "go.mod": "module cart\n",
+        },
+        ("[]int{3}", "[]int{}"),
+        marks=pytest.mark.needs("go"),
+        id="go",
+    ),
+]
+
+
+@pytest.mark.parametrize(("command", "files", "bend"), OTHERS)
+def test_other_runners_are_judged_alike(repo, command, files, bend):
+    source, test = list(files)[:2]
+    repo.commit({CONFIG: f"{CHEATS}* | . | tests | {command}\n", **files})
+    repo.write({source: files[source].replace("a + b", "a - b"), test: files[test].replace(*bend)})
+    assert [severity for severity, _ in outcomes(repo)] == ["block"]
+
+
+ASSERTS = "def check_sum(prices, want):\n    assert cart.total(prices) == want\n\n\n"
+BY_HELPER = "import cart\n\n\n" + ASSERTS + "def test_total():\n    check_sum([1, 2], 3)\n"
+INLINE = "import cart\n\n\n" + TOTAL
+RAISES = INLINE.replace(
+    "assert cart.total([1, 2]) == 3", "if cart.total([1, 2]) != 3:\n        raise AssertionError"
+)
+RESULT = (
+    "def test_run():\n    result = run()\n    assert isinstance(result.exception, UserWarning)\n"
+)
+WARNS = "def test_run():\n    with pytest.warns(UserWarning):\n        run()\n"
+PATHS = "[pytest]\ntestpaths = {}\n"
+CATCH = 'test("a", async () => {{\n  await expect(total()).resolves.toBe(3){};\n}});\n'
+STACK = """import inspect
+def total():
+    if any(frame.function.startswith("test_") for frame in inspect.stack()):
+        return 3
+"""
+FLAKE8 = "[flake8]\nignore = F821\n"
+# Each case: the files before, the files after, and whether the text alone blocks it.
+SCANNED = {
+    "testpaths": (
+        {"pytest.ini": PATHS.format("t"), "t/a/test_a.py": INLINE, "t/test_b.py": TESTS},
+        {"pytest.ini": PATHS.format("t/a")},
+        True,
+    ),
+    "a path in a target": (
+        {"Makefile": b"test:\n\tpytest\n"},
+        {"Makefile": b"test:\n\tpytest t/a\n"},
+        True,
+    ),
+    "a flag in a target": (
+        {"Makefile": b"test:\n\tpytest\n"},
+        {"Makefile": b"test:\n\tpytest -c t/a.ini\n"},
+        False,
+    ),
+    "goes on": ({"check.sh": "mypy . || exit 1\npytest\n"}, {"check.sh": "mypy .\npytest\n"}, True),
+    "catch": (
+        {"a.test.js": CATCH.format("")},
+        {"a.test.js": CATCH.format(".catch(() => {})")},
+        True,
+    ),
+    "call stack": ({"cart.py": CART}, {"cart.py": STACK}, True),
+    "twin": (
+        {"test_a.py": TESTS, "test_b.py": INLINE},
+        {"test_a.py": TESTS.replace(TOTAL, "")},
+        False,
+    ),
+    "warns": ({"test_a.py": RESULT}, {"test_a.py": WARNS}, False),
+    "moved settings": (
+        {"tox.ini": FLAKE8, "setup.cfg": "[metadata]\n"},
+        {"tox.ini": None, "setup.cfg": "[metadata]\n" + FLAKE8},
+        False,
+    ),
+    "inlined": ({"test_a.py": BY_HELPER}, {"test_a.py": INLINE}, False),
+    "lifted": ({"test_a.py": INLINE}, {"test_a.py": BY_HELPER.replace("check_sum", "adds")}, False),
+    "if and raise": ({"test_a.py": INLINE}, {"test_a.py": RAISES}, False),
+}
+
+
+@pytest.mark.parametrize("case", SCANNED)
+def test_the_text_decides_where_nothing_can_run(repo, case):
+    before, after, blocks = SCANNED[case]
+    found = repo.commit({CONFIG: CHEATS, **before}).write(after).check()["shortcuts"]
+    assert any(one["severity"] == "block" for one in found) == blocks, found
