@@ -11957,9 +11957,8 @@ def _verdict_on(
 ) -> _Verdict:
     """`on_old_source` gives the failures of today's tests on the old source."""
     tests = (unit for unit in side.units(0, side.paths.__contains__) if unit.is_test)
-    old = next(
-        (unit for unit in tests if problem.kind == TEST and _names_test(problem, unit)), None
-    )
+    named = (unit for unit in tests if _names_test(problem, unit) and not _is_load_error(problem))
+    old = next(named, None)
     heirs = list(_successor_of(old, side)) if old else []
     verdict = _Verdict(_STILL_FAILS, problem, old, next(iter(heirs), None))
     if _lost_its_subject(problem, _vanished_names(side)):
@@ -11978,7 +11977,16 @@ def _verdict_on(
     if pinning or _is_among_failures(problem, failures):
         return verdict._replace(meaning=_PINS, new=pinning or verdict.new)
     if _is_load_error(problem):
-        return verdict._replace(meaning=_REMOVED if failures else _HIDES)
+        # If its tests are all still there, only the way in which they load the source has changed.
+        was, now = (
+            {
+                tuple(one.text[one.body :].split())
+                for one in side.units(n, side.paths.__contains__)
+                if one.is_test
+            }
+            for n in (0, 1)
+        )
+        return verdict._replace(meaning=_REMOVED if failures or (was and was <= now) else _HIDES)
     return verdict._replace(meaning=_PINS if needs_new and (heirs or not old) else _HIDES)
 
 
@@ -12020,7 +12028,7 @@ def _has_failed(problem: Problem, failures: Sequence[Problem]) -> bool:
 
 def _verdict_finding(verdict: _Verdict, side: _TestSide) -> Finding:
     meaning, problem, old, new = verdict
-    name = old.name if old else problem.name.strip(":") or problem.path
+    name = old.name if old else problem.path if _is_load_error(problem) else problem.name.strip(":")
     cause = cause_of(problem) or " ".join(problem.text.split("\n")[1:3]).strip() or problem.heading
     added, removed = (
         line_changes(old.text.split("\n"), new.text.split("\n")) if old and new else ([], [])
