@@ -1005,11 +1005,27 @@ def _wait_for_exit(
 
 
 def run_process(
-    argv: Sequence[str], cwd: str, env: Mapping[str, str | None], deadline: float, **options: Any
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str | None],
+    deadline: float,
+    grace: float = 0,
+    **options: Any,
 ) -> Exit:
-    """Run a program to its end or to the deadline, which is a time on the monotonic clock."""
+    """Run a program to its end or to the deadline, which is a time on the monotonic clock.
+
+    With `grace` it is interrupted then, and has that many seconds to say what it has found.
+    """
     with live_process(argv, cwd, env, **options) as process:
-        return _wait_for_exit(process, deadline)
+        ended = _wait_for_exit(process, deadline)
+        if ended.code is not None or not grace:
+            return ended
+        groups = _groups_below(process.pid)
+        _signal_groups([process.pid], signal.SIGINT)
+        try:
+            return ended._replace(out=ended.out + _wait_for_exit(process, deadline_in(grace)).out)
+        finally:
+            _signal_groups(groups - {process.pid}, signal.SIGKILL)
 
 
 def deadline_in(seconds: float, deadline: float = NEVER) -> float:
@@ -3205,6 +3221,15 @@ class Syntax(Record):
     braces: bool = True
 
 
+class _Outline(Record):
+    """A source file apart from its comments and its layout."""
+
+    bodies: dict[str, str]  # a hash of each function, by its name
+    spans: list[tuple[int, int, str]]  # each function's first and last line
+    frame: list[str]  # all that takes effect when the file is loaded
+    inert: dict[str, str]  # the parts of the frame that only bind a name, and that name
+
+
 class Language(Record):
     """One language. A file depends on those whose `names` are among its `imports`."""
 
@@ -3221,6 +3246,7 @@ class Language(Record):
     compiled: bool = False  # its test runner prints the compiler's errors
     imports: Callable[[str, str], Iterable[str]] | None = None
     names: Callable[[str, str], Iterable[str]] | None = None
+    outline: Callable[[str], _Outline | None] | None = None
     members: Callable[[str, str], tuple[str, ...]] | None = None  # globs for a workspace's packages
     dependents: Callable[[Tree, Snapshot, Iterable[str]], set[str]] | None = None  # of packages
     manifest_fault: Callable[[Site], str] | None = None
@@ -3286,6 +3312,48 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
         computed += r"|subprocess|os\.system|pexpect"
     if re.search(computed, text):
         yield ANYTHING
+
+
+def _python_outline(text: str) -> _Outline | None:
+    """None for a text that does not parse."""
+    import ast
+    import warnings
+
+    outline = _Outline({}, [], [], {})
+
+    def take(body: Sequence[ast.stmt], owner: str) -> None:
+        for node in body:
+            if isinstance(node, ast.ClassDef):
+                members, node.body = node.body, []
+                outline.frame.append(ast.dump(node))
+                take(members, f"{owner}{node.name}.")
+            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                take_function(node, owner + node.name)
+            elif isinstance(node, (ast.Import, ast.ImportFrom)) and not owner:
+                source = getattr(node, "level", ""), getattr(node, "module", "")
+                for alias in node.names:
+                    outline.frame.append(entry := f"{source} {ast.dump(alias)}")
+                    if alias.name != "*" and source[1] != "__future__":
+                        outline.inert[entry] = (alias.asname or alias.name).partition(".")[0]
+            else:
+                outline.frame.append(owner + ast.dump(node))
+
+    def take_function(node: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> None:
+        first = min(one.lineno for one in (node, *node.decorator_list))
+        outline.spans.append((first, node.end_lineno or first, name))
+        outline.bodies[name] = digest(outline.bodies.get(name), ast.dump(node))
+        # Its signature, its docstring and whether it yields can be seen without calling it.
+        yields = any(isinstance(one, (ast.Yield, ast.YieldFrom)) for one in ast.walk(node))
+        docstring, node.body = ast.get_docstring(node, clean=False), []
+        outline.frame.append(entry := f"{name} {ast.dump(node)} {docstring} {yields}")
+        if re.match("_(?!_)", node.name) and not node.decorator_list and "." not in name:
+            outline.inert[entry] = node.name
+
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        take(ast.parse(text).body, "")
+        return outline
+    return None
 
 
 def _python_names(root: str, path: str) -> Iterator[str]:
@@ -3404,6 +3472,7 @@ PYTHON = Language(
     shared_settings="pyproject.toml",
     imports=_python_imports,
     names=_python_names,
+    outline=_python_outline,
     copy_env=_python_copy_env,
     own_source=_python_own_source,
     prepare=_fresh_bytecode,
@@ -3788,14 +3857,12 @@ _UNION = r"""(?:"[^"\n]{0,99}"|[\w.\[\]]{1,99})(?: \| (?:"[^"\n]{0,99}"|[\w.\[\]
 
 
 def with_short_lines(output: str, root: str) -> str:
-    """Output in which a hash stands for the end of each very long line, so that no pattern takes
-    long over one.
-    """
+    """Output with a hash for the end of each very long line, over which a pattern would be slow."""
 
-    def short(line: str) -> str:
-        return f"{line[:2000]} … {digest(line[2000:].replace(root, ''))}"
+    def short(line: re.Match[str]) -> str:
+        return f"{line[0][:2000]} … {digest(line[0][2000:].replace(root, ''))}"
 
-    return "\n".join(short(line) if len(line) > 2100 else line for line in output.split("\n"))
+    return re.sub(r"(?m)^.{2101,}", short, output)
 
 
 def _is_about_now(digits: str) -> bool:
@@ -4032,6 +4099,9 @@ class Tool(Record):
     subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
     everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
     picks: Callable[[Call, Sequence[Problem]], Call] | None = None  # a call for only these tests
+    # Makes a call write what each test reaches into a folder that holds its plan.json. It gives
+    # the call and its variables, or None if this call can't.
+    tracer: Callable[[Call, Site, str], tuple[Call, dict[str, str]] | None] | None = None
     leaves_out: str = ""  # the option that keeps it out of the folder {}
 
     # Which files a type checker has seen.
@@ -5325,6 +5395,205 @@ def _pick_pytest_tests(call: Call, failed: Sequence[Problem]) -> Call:
     return call._replace(files=names) if call.files and all(one.path for one in failed) else call
 
 
+# It runs in the project's Python. It reads plan.json, and writes one JSON object a line: the tests
+# that were collected, each test's result with what it reached, and what tests may share.
+_PYTEST_TRACER = r'''"""Written by doneguard: notes what each test executes and opens."""
+import json, os, re, sys, threading
+import pytest
+
+HOME = os.path.dirname(os.path.abspath(__file__))
+with open(os.path.join(HOME, "plan.json")) as file:
+    PLAN = json.load(file)
+ROOT, PASSED, FINISHED = PLAN["root"] + "/", set(PLAN["passed"]), set(PLAN["finished"])
+LOG = os.open(os.path.join(HOME, "%d.jsonl" % os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+# A test may replace any of these.
+write, dumps, frame_at, absolute, read = os.write, json.dumps, sys._getframe, os.path.abspath, open
+ANYTHING = "*"
+UNSEEN = ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn",
+          "os.spawn", "socket.connect", "ctypes.dlopen")
+CACHES = re.compile(r"@.*(cache|memo|once|lazy|singleton)|\bglobal\s|\b(cls|[A-Z]\w*)\.\w+ *=[^=]"
+                    r"|\.\w*(cache|memo|registry)\w*(\[.*\] *=[^=]|\.setdefault)")
+STORES = re.compile(r"(?m)(?<![\w.])(\w+)(?:\[.*\] *=[^=]|\.(?:setdefault|append|add|update)\()")
+FOREIGN, PLAIN, KEEPS = 0, 1, 2
+codes, sources, shared, told, unseen_fixtures = {}, {}, set(), set(), set()
+reached, keeping, results = shared, False, []
+
+
+def local(path):
+    path = absolute(path)
+    is_own = path.startswith(ROOT) and not re.search("/(site|dist)-packages/|__pycache__", path)
+    return path[len(ROOT):] if is_own else ""
+
+
+def keeps_results(code, path):
+    """Whether what a function computes may outlive the test that called it."""
+    if path not in sources:
+        sources[path] = []
+        with read(ROOT + path, errors="replace") as file:
+            sources[path] = file.readlines()
+    lines = sources[path][code.co_firstlineno - 1:]
+    depth = len(lines[0]) - len(lines[0].lstrip())
+    ends = (n for n, line in enumerate(lines) if re.match(r" {0,%d}(@|def |class )" % depth, line)
+            and n and not lines[n - 1].lstrip().startswith("@"))
+    text = "".join(lines[:next(ends, None)])
+    own = code.co_varnames + code.co_cellvars
+    return CACHES.search(text) or any(name not in own for name in STORES.findall(text))
+
+
+def classify(code):
+    name, kind = code.co_filename, FOREIGN
+    path = "" if name.startswith("<") else local(name)
+    if name.endswith("multiprocessing/process.py") and code.co_name == "start":
+        return PLAIN, ANYTHING, code
+    if path:
+        try:
+            kind = KEEPS if code.co_name == "<module>" or keeps_results(code, path) else PLAIN
+        except Exception:
+            kind = KEEPS
+    return kind, "%s:%d" % (path, code.co_firstlineno), code
+
+
+def is_kept():
+    frame = frame_at(2)
+    while frame and codes.get(id(frame.f_code), (0,))[0] != KEEPS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def started(code, offset=0):
+    global keeping
+    entry = codes.get(id(code))
+    if entry is None:
+        codes[id(code)] = FOREIGN, "", code
+        entry = codes[id(code)] = classify(code)
+    kind, name, _ = entry
+    if not kind:
+        return DISABLE
+    reached.add(name)
+    keeping = keeping or kind == KEEPS
+    if keeping and name not in shared and is_kept():
+        shared.add(name)
+
+
+def profiled(frame, event, value):
+    if event == "call":
+        started(frame.f_code)
+
+
+def audited(event, args):
+    if event in UNSEEN:
+        reached.add(ANYTHING)
+    elif event in ("open", "sqlite3.connect") and isinstance(args[0], (str, bytes, os.PathLike)):
+        try:
+            path = local(os.fsdecode(args[0]))
+        except Exception:
+            path = ANYTHING
+        is_lasting = reached is shared or (keeping and path and is_kept())
+        if path and not (path.endswith(".py") and (is_lasting or frame_at(1).f_code in OWN)):
+            (shared if is_lasting else reached).add(path)
+
+
+OWN = (keeps_results.__code__,)
+monitoring = getattr(sys, "monitoring", None)
+SLOT = next((n for n in (4, 3) if monitoring and not monitoring.get_tool(n)), None)
+DISABLE = monitoring.DISABLE if SLOT else None
+if SLOT:
+    monitoring.use_tool_id(SLOT, "doneguard")
+    monitoring.register_callback(SLOT, monitoring.events.PY_START, started)
+    monitoring.set_events(SLOT, monitoring.events.PY_START)
+elif not sys.getprofile():
+    sys.setprofile(profiled)
+    threading.setprofile(profiled)
+if hasattr(sys, "addaudithook"):
+    sys.addaudithook(audited)
+# What was loaded before us has run unseen.
+LOADED = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+PRELOADED = [local(path) for path in LOADED if isinstance(path, str) and local(path)]
+
+
+def tell(**facts):
+    fresh = shared - told
+    told.update(fresh)
+    write(LOG, dumps(dict(facts, shared=list(fresh))).encode() + b"\n")
+
+
+def identity(item):
+    path = local(str(item.fspath if not hasattr(item, "path") else item.path))
+    return path + "::" + item.nodeid.partition("::")[2]
+
+
+if int(pytest.__version__.split(".")[0]) >= 7:
+
+    def pytest_ignore_collect(collection_path):
+        return local(str(collection_path)) in FINISHED or None
+
+
+def pytest_collectreport(report):
+    if report.failed:
+        tell(broken=True)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    yield
+    names = [identity(item) for item in items]
+    tell(collected=names, preloaded=PRELOADED)
+    ranks = {path: rank for rank, path in enumerate(PLAN["order"])}
+    wanted = [pair for pair in zip(names, items) if pair[0] not in PASSED]
+    wanted.sort(key=lambda pair: ranks.get(pair[0].partition("::")[0], len(ranks)))
+    items[:] = [item for _, item in wanted]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_fixture_setup(fixturedef):
+    global reached
+    outer, is_shared = reached, fixturedef.scope != "function"
+    reached = inner = set() if is_shared else outer
+    yield
+    reached = outer
+    if is_shared:
+        shared.update(inner)
+        unseen_fixtures.update([fixturedef.argname] * (ANYTHING in inner))
+
+
+def pytest_runtest_logreport(report):
+    results.append(report.failed)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    global reached, keeping
+    reached, keeping, name = set(), False, identity(item)
+    del results[:]
+    outcome = yield
+    own, reached = reached, shared
+    is_blind = not hasattr(sys, "addaudithook") or not (SLOT or sys.getprofile() is profiled)
+    if is_blind or unseen_fixtures.intersection(getattr(item, "fixturenames", ())):
+        own.add(ANYTHING)
+    if results and not outcome.excinfo:
+        tell(test=name, failed=any(results), reached=list(own))
+'''
+
+
+def _traced_pytest(call: Call, site: Site, folder: str) -> tuple[Call, dict[str, str]] | None:
+    """A coverage floor needs every test, and an isolated Python can't be given a plugin."""
+    options = call.command + _pytest_settings(site.root, site.folder)[1]
+    floors = options + "".join(
+        read_text(site.path, one) for one in (".coveragerc", *_PYTEST_CONFIGS.split(","))
+    )
+    if re.search(r"python\S* -\w*[IE]|env -i|--forked", options):
+        return None
+    if "--cov" in options and re.search("fail.under", floors):
+        return None
+    write_file(join(folder, "doneguard_tracer.py"), _PYTEST_TRACER)
+    command = re.sub(
+        r"\bPYTHONPATH=(?=\S)", lambda one: f"{one[0]}{shlex.quote(folder)}:", call.command
+    )
+    search = [_python_own_source(site).get("PYTHONPATH") or os.environ.get("PYTHONPATH"), folder]
+    traced = call._replace(command=command, flags=(*call.flags, "-p", "doneguard_tracer"))
+    return traced, {"PYTHONPATH": os.pathsep.join(filter(None, search))}
+
+
 def _python_browser_tests(project: Folder) -> list[str]:
     uses_browser = _python_uses(project, "pytest.playwright")
     return project.find("/e2e/*.py,/*/e2e/*.py") if uses_browser else []
@@ -5406,6 +5675,7 @@ _PYTEST = Tool(
     defies_selection=_pytest_defies_selection,
     reads_prose=_pytest_reads_prose,
     picks=_pick_pytest_tests,
+    tracer=_traced_pytest,
     leaves_out="--ignore={}",
     everything=(),
     read_failures=_read_pytest,
@@ -6046,6 +6316,10 @@ _COVERAGE_FLOOR = _Failure(
 )
 # A script or a Makefile that ran several things, and ended at the first that failed.
 _SCRIPT_STOPPED = r"^> .* && |^g?make\S*: \*\*\* |Testing stopped early"
+# How a runner reports the test that it was interrupted in.
+INTERRUPTED_TEST = (
+    r"KeyboardInterrupt|SIGINT|cancelledByParent|did not finish before|signal: interrupt"
+)
 # A launcher that did not find its tool.
 _LAUNCHER_FAILED = (
     r"^error: Failed to spawn.*|^Command not found: .*|.*Command \"\S+\" not found.*"
@@ -7087,7 +7361,7 @@ MODES = {
 # --- Config ---
 
 _MAX_CONFIG = 1 * MB
-_SWITCHES = ("slow", "copy", "compare")  # the options that take yes or no
+_SWITCHES = ("slow", "copy", "compare", "early")  # the options that take yes or no
 OUTCOMES = "outcomes"  # the group of shortcuts that a run shows, and not the text
 _GROUPS = (
     "skips",
@@ -7116,6 +7390,17 @@ class Line(Record):
     slow: bool = False  # it runs last, and only if nothing has failed
     copy: bool = False  # it runs in a temporary copy, because it writes files
     compare: bool = False  # a `command` line that the lines below need, also on the old state
+    early: bool | None = None  # whether it may start before the stop; by default, if it only reads
+
+    @property
+    def starts_early(self) -> bool:
+        by_default = self.tool.only_reads and self.is_lone_tool and not (self.slow or self.copy)
+        return self.mode.follows_tool and (by_default if self.early is None else self.early)
+
+    @property
+    def is_lone_tool(self) -> bool:
+        """Whether its command is one call, and not several."""
+        return not re.search(r"[;|]|&&|\$\(", re.sub(rf"{QUOTED}|^cd \S+ &&", "", self.command))
 
     @property
     def knows_old(self) -> bool:
@@ -7264,10 +7549,11 @@ def parse_line(text: str) -> Line:
     mode, options = _parse_options(columns[2])
     command = _parse_command(columns[3], mode)
     name = options.get("name") or _default_name(mode, command)
-    slow, copy, compare = (options.get(switch, "").lower() == "yes" for switch in _SWITCHES)
+    slow, copy, compare, early = (options.get(switch, "").lower() == "yes" for switch in _SWITCHES)
     timeout = float(options.get("timeout", _SLOW_TIMEOUT if slow else mode.timeout))
     folder = _parse_folder(columns[1])
-    return Line(globs, folder, mode, command, name, timeout, options["image"], slow, copy, compare)
+    line = Line(globs, folder, mode, command, name, timeout, options["image"], slow, copy, compare)
+    return line._replace(early=early) if "early" in options else line
 
 
 def line_of(draft: Draft) -> Line:
@@ -7431,6 +7717,7 @@ class Outcome(Record):
     none_passed: bool = False  # its tests ran, and not one passed
     uncompared: bool = False  # it fails on the old state too, in a way that we can't read
     mend: str = ""  # the command that mends what it found
+    is_unfinished: bool = False  # a part of its suite has run, and the next run goes on
     has_caveat: bool = False  # it passed, but the person must read its reason
     unchecked: Sequence[str] = ()  # changed files that its type checker does not include
 
@@ -7977,7 +8264,7 @@ def line_changes(before: Iterable[str], after: Iterable[str]) -> tuple[list[str]
     return list(filter(None, (new - old).elements())), list(filter(None, (old - new).elements()))
 
 
-def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     return next(
         (index for index, (a, b) in enumerate(zip(first, second)) if a != b),
         min(len(first), len(second)),
@@ -7986,7 +8273,7 @@ def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
 
 def _edit_of(old: Source, new: Source) -> _Edit:
     before, after = old.text.split("\n"), new.text.split("\n")
-    start, end = _shared_start(before, after), _shared_start(before[::-1], after[::-1])
+    start, end = shared_start(before, after), shared_start(before[::-1], after[::-1])
     start, end = max(0, start - 4), max(0, min(end, len(before) - start, len(after) - start) - 4)
     same = len("\n".join(after[:start])), len("\n".join(after[len(after) - end :]))
     before, after = before[start : len(before) - end], after[start : len(after) - end]
@@ -8074,7 +8361,7 @@ _CHECK_COMMAND = (
 # A condition about the machine: sys.platform, HAS_NUMPY, os.environ.get("API_URL"), typeof window
 _PLATFORM = (
     r"(?i)platform|version|os\.name|GOOS|GOARCH|\bwin(?:32|dows)|is_?win|darwin|linux|mac_?os"
-    r"|posix|pypy|import|which|find_spec|available|installed|support|requires|testing\.Short"
+    r"|posix|pypy|cpython|import|which|find_spec|available|installed|support|requires|testing\.Short"
     r"|ge?te?uid|LookPath|hasattr|miri|is_?(?:build|serve|bundled)"
     r"|(?:env\w*|Getenv)\W+(?:get\W+)?(?!CI\b|get\b)\w|typeof "
     r"|(?-i:\b(?!CI\b|TODO|FIXME)[A-Z][A-Z\d]*_[A-Z\d_]+\b| is None|\bPY\d"
@@ -9042,12 +9329,14 @@ def _branches_in(edit: _Edit) -> list[tuple[str, str]]:
 
 def _special_cases(change: _Change) -> Iterator[Finding]:
     """A new branch or table row that maps an existing test's input to the result it expects."""
+    tests = cache(lambda language: _tests_by_word(change.before(language)))
     for edit in (edit for edit in change.sources if not re.search(_SIDE_CODE, edit.new.path)):
+        familiar = cache(partial(_literals_in, edit.old.without_tests))
         for condition, result in _branches_in(edit):
             if not _is_canned(condition, result):
                 continue
-            is_new = not any(condition in other.old.text for other in change.edits)
-            if is_new and _fits_a_test(change, edit, condition, result):
+            fits = _fits_a_test(tests(edit.new.language), set(familiar()), condition, result)
+            if fits and not any(condition in other.old.text for other in change.edits):
                 place = edit.new.text.find(condition)
                 yield _found_at("hardcoded", edit.new, place, "a test's input is special-cased")
 
@@ -9067,30 +9356,34 @@ def _is_canned(condition: str, result: str) -> bool:
     )
 
 
-def _fits_a_test(change: _Change, edit: _Edit, condition: str, result: str) -> bool:
+# For each word in the tests, the places where it stands: a file's lines, and a line's index.
+_TestIndex = Mapping[str, Sequence[tuple[Sequence[str], int]]]
+_MAX_PLACES = 200
+
+
+def _tests_by_word(sources: Iterable[Source]) -> _TestIndex:
+    places: dict[str, list[tuple[Sequence[str], int]]] = {}
+    for lines in (source.text.split("\n") for source in sources if source.has_tests):
+        for index, line in enumerate(lines):
+            for word in set(re.findall(r"[^\W_]+|[^\w\s]", line.replace("_", ""))):
+                places.setdefault(word, []).append((lines, index))
+    return places
+
+
+def _fits_a_test(tests: _TestIndex, familiar: set[str], condition: str, result: str) -> bool:
     inputs, results = set(_literals_in(condition)), set(_literals_in(result))
-    familiar = set(_literals_in(edit.old.without_tests))
-    telling = (
-        inputs
-        - {"", "0", "1", "-1", " "}
-        - (familiar if len(inputs) < 2 and results <= familiar else set())
-    )
+    usual = familiar if len(inputs) < 2 and results <= familiar else set()
+    telling = inputs - {"", "0", "1", "-1", " "} - usual
     if not telling or not (results or inputs - familiar):
         return False
-    for source in (source for source in change.before(edit.new.language) if source.has_tests):
-        lines = source.text.split("\n") if all(value in source.text for value in telling) else []
-        for index in (
-            index for index, line in enumerate(lines) if any(value in line for value in telling)
-        ):
-            near = _literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
-            # A long input may be a part of what the test passes, such as one field of a line.
-            parts = {
-                value
-                for value in telling
-                if len(value) > 5 and results and any(value in one for one in near)
-            }
-            if telling | results <= {*near, *parts}:
-                return True
+    words = re.findall(r"[^\W_]+|[^\w\s]", " ".join(telling).replace("_", ""))
+    found = [tests[word] for word in words if word in tests]
+    for lines, index in min(found, key=len, default=())[:_MAX_PLACES]:
+        near = _literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
+        # A long input may be a part of what the test passes, such as one field of a line.
+        parts = {one for one in telling if len(one) > 5 and results and one in "\n".join(near)}
+        if telling | results <= {*near, *parts}:
+            return True
     return False
 
 
@@ -9512,7 +9805,7 @@ def _nearest_unchanged(
     """The unchanged files of one language, the nearest to the change first."""
     unchanged = (path for path in paths if path.endswith(endings) and path not in changed)
     first = min(changed)
-    return sorted(filter(_is_scanned, unchanged), key=lambda path: -_shared_start(path, first))[
+    return sorted(filter(_is_scanned, unchanged), key=lambda path: -shared_start(path, first))[
         :_MAX_NEIGHBOURS
     ]
 
@@ -9671,23 +9964,20 @@ def _may_be_data(
     """
     if not all(is_inert(language, path) for path in others):
         return True
-    names = {basename(path) for path in others}
-    endings = {ending for path in others if (ending := os.path.splitext(path)[1])}
-    folders = {basename(dirname(path)) for path in others} - {""}
-    if not names or len(names) > 1000:
-        return bool(names)
-    either = [("|".join(map(re.escape, one)) or "(?!)") for one in (names, endings, folders)]
-    # "greet.md"; f"{name}.md" or "*.md"; "prompts/" or "../prompts"
-    reads = r"""(?:{0})['"`]|(?:[*}}'"`]|%s)(?:{1})['"`]"""
-    reads += r"""|['"`][\w./{{}}$-]*(?<![\w-])(?:{2})[/'"`]"""
-    is_read = re.compile(reads.format(*either)).search
-    readers = (
-        one for one in sources if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", one)
-    )
-    texts = (read_text(tree.root, path) for path in readers)
-    return any(
-        is_read(text) for text in texts if any(one in text for one in (*names, *endings, *folders))
-    )
+    parts = ((basename(one), basename(dirname(one)), os.path.splitext(one)[1]) for one in others)
+    wanted = set(chain.from_iterable(parts)) - {""}
+    for path in sources if others else ():
+        if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", path):
+            # "greet.md", "../prompts/" and f"{name}.md" each name something. A URL does not.
+            texts = re.findall(r"""['"`]([^\s'"`:]{1,200})(?=['"`])""", read_text(tree.root, path))
+            if not wanted.isdisjoint(re.split(r"[/*} ]|%s", " ".join(texts))):
+                return True
+    return any(" " in name for name in wanted) and _is_any_named(tree, sources, others)
+
+
+def _is_any_named(tree: Tree, sources: Iterable[str], paths: Iterable[str]) -> bool:
+    names = [basename(path) for path in paths if " " in path][:100]
+    return any(name in read_text(tree.root, path) for path in sources for name in names)
 
 
 def _is_linked_to(tree: Tree, versions: Mapping[str, str], paths: Collection[str]) -> bool:
@@ -10057,10 +10347,11 @@ class _Place(Record):
 
 def _may_install(line: Line) -> bool:
     """Whether a line may write to the installed dependencies. Only a lone known tool does not."""
-    is_lone = not re.search(r"[;|]|&&|\$\(", re.sub(rf"{QUOTED}|^cd \S+ &&", "", line.command))
     is_known = line.tool is not UNKNOWN_TOOL or any(line.command == m.lock_check for m in MANAGERS)
     runs = line.mode.holds == COMMAND and line.command != "-"
-    return runs and (line.compare or (line.copy and line.slow) or not (is_lone and is_known))
+    return runs and (
+        line.compare or (line.copy and line.slow) or not (line.is_lone_tool and is_known)
+    )
 
 
 def _ignored_paths(tree: Tree) -> list[str]:
@@ -10570,7 +10861,9 @@ def _stamps_for(tree: Tree, job: Job) -> str:
     return "" if job.line.mode.scans else digest(_job_stamps(tree.root, job))
 
 
-def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> None:
+def _leave_receipt(
+    run: Run, outcome: Outcome, began: float, installed: str, is_early: bool = False
+) -> None:
     """A stop has no time to look at every file again, so it leaves that to whoever reads the
     receipt.
     """
@@ -10598,6 +10891,12 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         unchecked=outcome.unchecked,
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
+    if is_early and outcome.status not in (PASSED, SKIPPED):
+        # A receipt says only how a run ended. The stop needs what a failure printed.
+        whole = {**outcome._replace(output=outcome.output[-MB:])._asdict(), "job": None}
+        save_private(
+            join(tree.store, "baselines", f"early-{receipt.slot}"), {**whole, "at": receipt.time}
+        )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
     if not save_private(path, {**fields, "signature": _signature(state_home(), fields)}):
         remove_path(path)
@@ -10632,23 +10931,37 @@ def _has_same_old_state(tree: Tree, job: Job, receipt: _Receipt) -> bool:
 
 
 def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
-    """The outcome of a fresh pass of this very question."""
-    receipt = read_receipt(run.tree, slot_of(run.tree, job)) if run.reuse else None
-    if not receipt or receipt.status != PASSED or (job.line.mode.scans and receipt.findings):
+    """The outcome of a fresh run that answered this question: a pass, or any early result.
+
+    A clean pass holds for the files that it ran, whatever they were compared with.
+    """
+    slot = slot_of(run.tree, job)
+    receipt = read_receipt(run.tree, slot) if run.reuse and not job.line.mode.scans else None
+    if not receipt or not 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600):
         return None
-    same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
-    recent = 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600)
-    if (
-        same
-        and recent
-        and _is_fresh(run, job, receipt)
-        and _has_same_old_state(run.tree, job, receipt)
+    early = None if receipt.status == PASSED else _early_outcome(run, job, receipt)
+    is_same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
+    is_within = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
+    is_clean = receipt.status == PASSED and receipt.code == 0
+    if not (is_within if is_clean else is_same and (early or receipt.status == PASSED)):
+        return None
+    if not _is_fresh(run, job, receipt) or not (
+        is_clean or _has_same_old_state(run.tree, job, receipt)
     ):
-        outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
-        return outcome._replace(
-            cached=True, has_caveat=receipt.has_caveat, unchecked=receipt.unchecked
-        )
-    return None
+        return None
+    outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
+    unchecked = [path for path in receipt.unchecked if path in job.files]
+    return early or outcome._replace(
+        cached=True, has_caveat=receipt.has_caveat, unchecked=unchecked
+    )
+
+
+def _early_outcome(run: Run, job: Job, receipt: _Receipt) -> Outcome | None:
+    fields = read_json(join(run.tree.store, "baselines", f"early-{receipt.slot}"))
+    if fields.get("at") != receipt.time:
+        return None
+    problems = {name: [Problem(*one) for one in fields[name]] for name in ("new", "old")}
+    return Outcome(**{**only_fields(Outcome._fields, fields), **problems, "job": job})
 
 
 def _receipt_covers(tree: Tree, receipt: _Receipt, job: Job) -> bool:
@@ -10758,6 +11071,7 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
 ACTIVE = "DONEGUARD_ACTIVE"  # holds the project's root while one of its checks runs
 _SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", ".mod", ".work")
 _STOPS_AT_FIRST_FAILURE = r"&&| --?(?:bail|fail-?fast)\b"
+_GRACE = 2  # seconds in which a runner that is out of time may list its failures
 
 
 class _Reading(Record):
@@ -10774,6 +11088,14 @@ class _Reading(Record):
     listed: Collection[str] = ()  # the files that a type checker says it has seen
     likenesses: Sequence[str] = ()  # of its problems and its crash, while their files are there
     late: Sequence[str] = ()  # newer ignored files that its copy lacked
+
+
+class _OutOfTime(Unavailable):
+    """A command did not end in time. `read` gives what it had printed."""
+
+    def __init__(self, reason: str, read: Callable[[], _Reading]) -> None:
+        super().__init__(reason)
+        self.read = read
 
 
 def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
@@ -10813,6 +11135,10 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
         listed.update(map(os.fsdecode, listing.findall(one.out)))
         exits[index] = one._replace(out=listing.sub(b"", one.out))
     known = known_variables(tree.origin, job.folder)
+    if exits[-1].code is None:
+        cut = [one._replace(code=1) for one in exits]
+        reason = _out_of_time(line, own_limit=time.monotonic() < run.deadline)
+        raise _OutOfTime(reason, partial(_read_exits, job, place, cut, command, known))
     done = _read_exits(job, place, exits, command, known)
     return done._replace(evidence=env.get(EVIDENCE, ""), listed=listed)
 
@@ -10857,9 +11183,10 @@ def _run_batches(
         shown.append(script.replace('"$@"', first_names).strip())
         for batch in argument_batches(names):
             argv = ["/bin/sh", "-c", script, "sh", *batch]
-            exits.append(run_process(argv, folder, place.env, min(limit, run.deadline)))
+            grace = _GRACE if job.line.is_test and not job.line.mode.keeps_evidence else 0
+            exits.append(run_process(argv, folder, place.env, min(limit, run.deadline), grace))
             if exits[-1].code is None:
-                raise Unavailable(_out_of_time(job.line, limit <= run.deadline))
+                return exits, "; ".join(shown)
     return exits, "; ".join(shown)
 
 
@@ -10940,7 +11267,7 @@ def _baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
 def _unread_lines(done: _Reading) -> list[str]:
     """A hash of each line of some output that belongs to no problem, less numbers and paths."""
     read = {line.strip() for problem in done.problems for line in problem.text.split("\n")}
-    rest = {line.strip() for line in done.output.split("\n")[-2000:]} - read
+    rest = {line.strip() for line in done.output.rsplit("\n", 2000)[-2000:]} - read
     shapes = {re.sub(r"[\d\W]+|s\b", "", re.sub(r"\S*/\S*", "", line)) for line in rest}
     return sorted(digest(shape)[:8] for shape in shapes if shape)
 
@@ -11216,6 +11543,12 @@ _MAX_SUSPECTS = 10  # more failing tests than these are not put down to chance
 _MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
 
 
+def _steady_path(run: Run, job: Job, failed: Iterable[Problem]) -> str:
+    """Failures that were all found old at an earlier stop are not worth another try."""
+    tests = (problem for problem in failed if problem.kind == TEST)
+    return _baseline_path(run.tree, job, Call("steady"), sorted(problem_keys(job, tests)))
+
+
 def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
     """Whether this change may have written one of some failing tests, or what serves them."""
     for path in job.scope.changed:
@@ -11235,25 +11568,32 @@ def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
     return False
 
 
+def _call_for_files_of(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
+    paths = tuple(sorted({problem.path for problem in failed}))
+    is_possible = line.takes_test_files and paths and all(paths)
+    return Call(line.command, paths, subset=True) if is_possible else call
+
+
 def _call_for_only(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
     """A call that runs as little as it can beside some tests."""
-    paths = tuple(sorted({problem.path for problem in failed}))
-    if line.takes_test_files and all(paths):
-        call = Call(line.command, paths, subset=True)
+    call = _call_for_files_of(line, call, failed)
     return line.tool.picks(call, failed) if line.tool.picks else call
 
 
 def _after_reruns(
-    run: Run, job: Job, call: Call, place: _Place, done: _Reading, seconds: float
+    run: Run, job: Job, call: Call, place: _Place, start: Callable[[], _Reading]
 ) -> tuple[_Reading, list[Problem]]:
-    """Run failing tests again, alone. If one passes, the whole call runs again too.
+    """Start a call, and run its failing tests again, alone. If one passes, the call runs again.
 
     Gives the reading that counts, and the tests that failed only by chance.
     """
-    failed = [problem for problem in done.problems if problem.kind == TEST]
+    began, done = time.monotonic(), start()
+    failed, seconds = [one for one in done.problems if one.kind == TEST], time.monotonic() - began
+    if not failed or exists(_steady_path(run, job, failed)):
+        return done, []
     alone = _call_for_only(job.line, call, failed)
     is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
-    if not 0 < len(failed) <= _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
+    if len(failed) > _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
         return done, []
 
     def cleared(again: _Reading) -> list[Problem]:
@@ -11267,11 +11607,11 @@ def _after_reruns(
         return [one for one in failed if is_whole and (one.path, one.name) not in still]
 
     with suppress(Unavailable):
-        again = _run_call(run, job, alone, place)
+        again = start() if alone == call else _run_call(run, job, alone, place)
         if alone == call or not cleared(again):
             return (again, cleared(again)) if cleared(again) else (done, [])
         for _ in range(2):  # a test may fail every other time
-            if flaky := cleared(again := _run_call(run, job, call, place)):
+            if flaky := cleared(again := start()):
                 return again, flaky
     return done, []
 
@@ -11282,7 +11622,86 @@ def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
     return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])), has_caveat=True)
 
 
-# --- Jobs ---
+# --- Starting databases ---
+
+
+def _run_migration(run: Run, job: Job, env: Mapping[str, str | None]) -> Outcome:
+    """A database line's command. Its exit code decides."""
+    if job.line.command == "-":
+        return Outcome(job, PASSED)
+    try:
+        done = _run_call(run, job, Call(job.line.command), _place_for(run, job, env))
+    except (Unavailable, OSError) as error:
+        return Outcome(job, SKIPPED, redact(str(error)))
+    reason = f"exit code {done.code}" if done.code and not done.problems else ""
+    outcome = Outcome(job, FAILED if done.code else PASSED, reason, done.output, code=done.code)
+    return outcome._replace(command=done.command, new=done.problems)
+
+
+def _place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> _Place:
+    site = site_of(run, job)
+    return _copy_place(site, env) if site.is_copy else _Place(site.root, env)
+
+
+def _report_progress(run: Run, outcome: Outcome) -> Outcome:
+    if run.on_progress:
+        run.on_progress(outcome.job, outcome)
+    return outcome
+
+
+def _database_for(
+    run: Run, line: Line, jobs: Sequence[Job]
+) -> AbstractContextManager[tuple[dict[str, str | None], ServerCommand]]:
+    """The server of a database line, which all of some jobs may use."""
+    engine, engines = line.mode.engine, (job.line.mode.engine for job in jobs)
+    assert engine
+    rivals = [other for other in engines if other and other is not engine]
+    users = Users([job.line.command for job in jobs], [job.folder for job in jobs], rivals)
+    deadline = deadline_in(line.timeout, run.deadline)
+    return throwaway_database(run.tree, run.now, engine, line.image, users, deadline)
+
+
+def _start_databases(
+    run: Run,
+    databases: Sequence[Job],
+    jobs: Sequence[Job],
+    env: Mapping[str, str | None],
+    servers: ExitStack,
+) -> tuple[dict[str, str | None], list[Outcome]]:
+    """Start some database jobs' servers, then migrate each. It ends at one that does not pass."""
+    env, launches, outcomes, started = dict(env), {}, [], time.monotonic()
+    for job in {job.line: job for job in databases}.values():
+        if run.on_progress:
+            run.on_progress(job, None)
+        try:
+            redirects, launches[job.line] = servers.enter_context(
+                _database_for(run, job.line, jobs)
+            )
+        except (Unavailable, OSError) as error:
+            return env, [_report_progress(run, Outcome(job, SKIPPED, str(error)))]
+        env.update(redirects)
+    for job in databases:
+        outcome = _run_migration(run, job, {**env, "NODE_ENV": "test"})
+        outcome = outcome._replace(
+            reason="; ".join(filter(None, [outcome.reason, launches[job.line].origin])),
+            seconds=time.monotonic() - started,
+            stand_in=launches[job.line].stand_in,
+        )
+        outcomes.append(_report_progress(run, outcome))
+        started = time.monotonic()
+        if outcome.status != PASSED:
+            break
+    return env, outcomes
+
+
+def _check_ready(databases: Iterable[Outcome]) -> None:
+    for outcome in databases:
+        if outcome.status != PASSED:
+            cause = "failed" if outcome.status == FAILED else f"was skipped: {outcome.reason}"
+            raise Unavailable(f"not run, because {outcome.job.label} {cause}")
+
+
+# --- One job ---
 
 
 def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line]) -> None:
@@ -11411,17 +11830,23 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
         yield outcome
 
 
-def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> Outcome:
-    line, started = job.line, time.monotonic()
-    done, flaky = _run_call(run, job, call, place), list[Problem]()
-    # Failures that were all found old at an earlier stop are not worth another try.
-    steady = (
-        _baseline_path(run.tree, job, call, sorted(problem_keys(job, done.problems)))
-        if done.code
-        else ""
+def _run_and_judge(
+    run: Run,
+    job: Job,
+    call: Call,
+    place: _Place,
+    above: Sequence[Job],
+    start: Callable[[], _Reading] | None = None,
+    is_part: bool = False,
+) -> Outcome:
+    """`start` runs the call in another way.
+
+    If that `is_part` of it, so is the run on the old state.
+    """
+    line = job.line
+    done, flaky = _after_reruns(
+        run, job, call, place, start or partial(_run_call, run, job, call, place)
     )
-    if done.code and line.is_test and not exists(steady):
-        done, flaky = _after_reruns(run, job, call, place, done, time.monotonic() - started)
     if line.is_test and not done.problems and ran_no_test(line.tool, done.code, done.output):
         return _outcome_without_tests(run, job, call, done)
     if line.takes_test_files and not (call.files or line.tool.language or done.code or done.output):
@@ -11434,19 +11859,417 @@ def _run_and_judge(run: Run, job: Job, call: Call, place: _Place, above: Sequenc
         _note_baseline(run, job, call, done, run.now.files)
     outcome = Outcome(job, PASSED, output=done.output, code=0, command=done.command)
     if done.code:
-        outcome = _judge(run, job, call, done, partial(_run_call_on_copy, run, job, above))
+        compared = _call_for_files_of(line, call, done.problems) if is_part else call
+        outcome = _judge(run, job, compared, done, partial(_run_call_on_copy, run, job, above))
         outcome = _with_remedy(run.tree.origin, call, outcome)
     if outcome.status == OLD and line.is_test and not flaky:
-        save_private(steady, b"")
+        save_private(_steady_path(run, job, done.problems), b"")
     if outcome.status == PASSED:
         outcome = outcome._replace(unchecked=_unchecked_files(run, job, done))
     outcome = _with_flakes(outcome, flaky) if flaky else outcome
     return _with_evidence(outcome, done.evidence) if done.evidence else outcome
 
 
-def _place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> _Place:
-    site = site_of(run, job)
-    return _copy_place(site, env) if site.is_copy else _Place(site.root, env)
+# --- What each test reaches ---
+
+
+class _Trace(Record):
+    """What the tests reached when they last passed. It is stored by its fields' names.
+
+    A name is `path:function`, a data file's path, or ANYTHING.
+    """
+
+    key: str = ""  # of the installed packages and the variables
+    state: str = ""  # the snapshot for which all of this holds
+    time: float = 0
+    names: Sequence[str] = ()
+    passed: Mapping[str, str] = {}  # for each test, a bit for each name, in hexadecimal
+    shared: Sequence[str] = ()  # what ran outside any one test, so that any test may depend on it
+    collected: Mapping[str, Sequence[str]] = {}  # the tests of each file
+
+    def reaching(self, is_wanted: Callable[[str], bool]) -> set[str]:
+        mask = sum(1 << bit for bit, name in enumerate(self.names) if is_wanted(name))
+        return {test for test, bits in self.passed.items() if int(bits, 16) & mask}
+
+    @property
+    def finished(self) -> list[str]:
+        """The files in which every test has passed."""
+        files = self.collected.items()
+        return [path for path, tests in files if all(test in self.passed for test in tests)]
+
+
+def _changed_functions(language: Language, old: str, new: str) -> set[str] | None:
+    """The functions whose bodies differ, or None if loading the file may now do something else."""
+    before, after = (language.outline(text) if language.outline else None for text in (old, new))
+    if not before or not after or not (old and new):
+        return None
+    known, words = set(before.frame), set(re.findall(r"\w+", old))
+    is_unused = {entry for entry, name in after.inert.items() if name not in words}
+    if [entry for entry in after.frame if entry in known or entry not in is_unused] != before.frame:
+        return None
+    changed = {name for name, body in before.bodies.items() if after.bodies.get(name) != body}
+    # A new import may fail, so something must load the file.
+    return changed if changed or after.frame == before.frame else None
+
+
+def _gained_imports(language: Language, path: str, old: str, tree: Tree) -> bool:
+    assert language.imports
+    return not set(language.imports(path, read_text(tree.root, path))) <= set(
+        language.imports(path, old)
+    )
+
+
+def _reach_of_changes(
+    run: Run, job: Job, trace: _Trace, old: Snapshot, paths: Collection[str]
+) -> tuple[set[str], list[str]]:
+    """The tests that executed or opened what has changed, and the files for which we can't tell."""
+    tree, language = run.tree, job.line.tool.language
+    assert language
+    texts, shared, seen = texts_at(tree, old, paths), set(trace.shared), set(trace.names)
+    names, unsure = {ANYTHING, *paths} if paths else set(), []
+    for path in paths:
+        functions: set[str] | None = (
+            set() if path in seen and isfile(join(tree.root, path)) else None
+        )
+        if path.endswith(language.endings):
+            functions = _changed_functions(
+                language, texts.get(path, ""), read_text(tree.root, path)
+            )
+        own = {f"{path}:{name}" for name in functions or ()}
+        names |= own
+        # If no test executes the change, none would load the file and meet a new import.
+        is_unloaded = (
+            own and own.isdisjoint(seen) and _gained_imports(language, path, texts[path], tree)
+        )
+        is_shared = path in shared or not shared.isdisjoint(own)
+        if functions is None or is_shared or is_unloaded or _affects_all(job.line, path):
+            unsure.append(path)
+    files = set(unsure)
+    return trace.reaching(lambda name: name in names or name.rpartition(":")[0] in files), unsure
+
+
+def _trace_for_now(run: Run, job: Job, trace: _Trace) -> _Trace:
+    """A trace without the tests that may end otherwise on today's content."""
+    tree, variables = run.tree, _hashed_variables().items()
+    narrowing = [pair for pair in variables if re.search(_NARROWING_VARIABLE, pair[0])]
+    key, then = (
+        digest(_job_stamps(tree.root, job), sorted(narrowing)),
+        load_snapshot(tree, trace.state),
+    )
+    fresh = _Trace(key, save_snapshot(tree, run.now))
+    if (
+        trace.key != key
+        or not then
+        or (then.head not in ("", run.now.head) and not has_commit(tree.top, then.head))
+    ):
+        return fresh
+    seen = {name.rpartition(":")[0] or name for name in (*trace.names, *trace.shared)}
+    ignored = written_since(tree, _ignored_files(tree), trace.time)
+    if any(
+        path in seen or language_of(path) or path.endswith((".so", ".dylib")) for path in ignored
+    ):
+        return fresh
+    stale, unsure = _reach_of_changes(run, job, trace, then, changed_files(tree, then, run.now))
+    wider = job._replace(
+        files=tuple(unsure), whole=any(_affects_all(job.line, one) for one in unsure)
+    )
+    files, whole, needed = (
+        _select_tests(site_of(run, wider), wider) if unsure else _Selection([], False)
+    )
+    if whole and needed or any(one in trace.shared and not language_of(one) for one in unsure):
+        return fresh
+    dropped = {*files, *unsure}
+    passed = {
+        test: bits
+        for test, bits in trace.passed.items()
+        if test not in stale and test.partition("::")[0] not in dropped
+    }
+    collected = {path: tests for path, tests in trace.collected.items() if path not in dropped}
+    return trace._replace(state=fresh.state, passed=passed, collected=collected)
+
+
+def _with_traced_run(run: Run, job: Job, trace: _Trace, folder: str) -> tuple[_Trace, list[str]]:
+    """A trace with what a run has written into a folder, and the tests that failed in it."""
+    language, facts = job.line.tool.language, []
+    for name in (name for name in names_in(folder) if name.endswith(".jsonl")):
+        with open(join(folder, name), "rb") as file:
+            facts += [json.loads(line) for line in file if line.endswith(b"}\n")]
+        remove_path(join(folder, name))
+    outline_of = cache(
+        lambda path: (
+            language and language.outline and language.outline(read_text(run.tree.root, path))
+        )
+    )
+
+    @cache
+    def name_of(place: str) -> str:
+        path, _, line = place.rpartition(":")
+        outline = outline_of(path) if line.isdecimal() else None
+        spans = outline.spans if outline else ()
+        inner = (name for first, last, name in spans if first <= int(line) <= last)
+        return f"{path}:{next(inner, '')}" if line.isdecimal() else place
+
+    bits = {name: bit for bit, name in enumerate(trace.names)}
+    bit_of = cache(lambda place: 1 << bits.setdefault(name_of(place), len(bits)))
+    passed, shared, failed = dict(trace.passed), set(trace.shared), []
+    found: dict[str, dict[str, None]] = {}
+    for fact in facts:
+        shared.update(map(name_of, fact["shared"]), fact.get("preloaded", ()))
+        for test in fact.get("collected", ()):
+            found.setdefault(test.partition("::")[0], {})[test] = None
+        if fact.get("failed"):
+            failed.append(fact["test"])
+            passed.pop(fact["test"], None)
+        elif "test" in fact:
+            passed[fact["test"]] = f"{sum(set(map(bit_of, fact['reached']))):x}"
+    collected = {**trace.collected, **{path: list(tests) for path, tests in found.items()}}
+    shared.discard(ANYTHING)
+    return _Trace(
+        trace.key, trace.state, time.time(), list(bits), passed, sorted(shared), collected
+    ), failed
+
+
+# --- Suites ---
+
+_SHORT_SUITE = 3  # seconds; such a suite is not worth tracing
+_SLICE = 30  # seconds that a stop gives a suite that is known to be too long
+
+
+class _Pace(Record):
+    """What we know of one suite's length, and how far it has come. It is stored by its names."""
+
+    longest: float = -1  # seconds of its longest run
+    is_too_long: bool = False
+    failed: Sequence[str] = ()  # the files that failed last
+    state: str = ""  # the snapshot on which these files have passed:
+    finished: Sequence[str] = ()
+    stuck: Sequence[str] = ()  # the files in which the time last ran out
+    spent: float = 0
+
+
+class _Suite:
+    """Runs a line that takes test files: only what has yet to pass, and in slices if it must."""
+
+    def __init__(self, run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> None:
+        self.run, self.job, self.call, self.place, self.above = run, job, call, place, above
+        self.path = join(run.tree.store, "caches", f"suite-{job.key}")
+        self.pace = _Pace(**only_fields(_Pace._fields, read_json(self.path + ".json")))
+        self.trace: _Trace | None = None
+        self.failed_tests: list[str] = []
+
+    def outcome(self) -> Outcome:
+        began, limit, earlier = time.monotonic(), self.job.line.timeout, self.pace
+        is_stop = self.run.deadline < NEVER
+        outcome = self.attempt(min(limit, _SLICE) if earlier.is_too_long and is_stop else limit)
+        ran_out = outcome.status == SKIPPED and time.monotonic() - began >= limit
+        if ran_out and not earlier.is_too_long:
+            self.pace = self.pace._replace(is_too_long=True, longest=limit)
+            outcome = self.attempt(min(limit / 2, _SLICE))
+        seconds = time.monotonic() - began
+        failed = sorted({problem.path for problem in (*outcome.new, *outcome.old)})
+        self.pace = self.pace._replace(
+            longest=max(self.pace.longest, round(seconds)), failed=failed
+        )
+        if (
+            outcome.status == PASSED
+            and earlier.is_too_long
+            and not self.call.subset
+            and not outcome.cached
+        ):
+            self.pace = self.pace._replace(
+                is_too_long=self.pace.spent + seconds > limit and bool(self.pace.spent), spent=0
+            )
+        elif outcome.is_unfinished:
+            self.pace = self.pace._replace(spent=self.pace.spent + seconds)
+        if self.pace != earlier:
+            save_private(self.path + ".json", self.pace._asdict())
+        return outcome
+
+    def attempt(self, seconds: float) -> Outcome:
+        line, is_short = self.job.line, 0 <= self.pace.longest < _SHORT_SUITE
+        if (
+            line.tool.tracer
+            and not (is_short and not self.pace.is_too_long)
+            and not _may_install(line)
+        ):
+            with scratch_folder() as folder:
+                if traced := line.tool.tracer(self.call, site_of(self.run, self.job), folder):
+                    return self.traced(*traced, folder, seconds)
+        if self.pace.is_too_long and (files := self.likeliest_first()):
+            return self.in_batches(files, seconds)
+        return self.judged(self.call, partial(self.start, self.call, seconds))
+
+    def start(self, call: Call, seconds: float, env: Mapping[str, str] = {}) -> _Reading:
+        job = self.job._replace(line=self.job.line._replace(timeout=round(seconds, 1)))
+        return _run_call(self.run, job, call, self.place._replace(env={**self.place.env, **env}))
+
+    def judged(self, call: Call, start: Callable[[], _Reading], is_part: bool = False) -> Outcome:
+        try:
+            return _run_and_judge(self.run, self.job, call, self.place, self.above, start, is_part)
+        except _OutOfTime as error:
+            return _outcome_in_time(self.run, self.job, call, self.above, error)
+
+    def likeliest_first(self) -> list[str]:
+        """Its test files: those that failed last, those that changed, and then the nearest."""
+        changed = self.job.files[:50]
+
+        def rank(path: str) -> tuple[bool, bool, bool, bool, int]:
+            is_named = any(stem_of(one) in basename(path) for one in changed)
+            nearness = max((shared_start(path, one) for one in changed), default=0)
+            is_stuck = path in self.pace.stuck
+            return (
+                is_stuck,
+                path not in self.pace.failed,
+                path not in changed,
+                not is_named,
+                -nearness,
+            )
+
+        return sorted(_select_tests(site_of(self.run, self.job), self.job).tests, key=rank)
+
+    def unfinished(self, outcome: Outcome, done: int, total: int, noun: str) -> Outcome:
+        if not done:
+            return outcome
+        failures = "only old failures" if outcome.old else "none failed"
+        reason = f"{done:,} of {total:,} {noun} run, {failures}. The next stop or check goes on"
+        return outcome._replace(status=SKIPPED, reason=reason, is_unfinished=True)
+
+    def traced(self, call: Call, env: Mapping[str, str], folder: str, seconds: float) -> Outcome:
+        run, job = self.run, self.job
+        stored = _Trace(**only_fields(_Trace._fields, read_json(self.path + ".trace")))
+        trusts = run.reuse and (self.pace.is_too_long or not (job.whole and job.databases))
+        before = self.trace = self.trace or _trace_for_now(run, job, stored if trusts else _Trace())
+        finished = set(before.finished)
+        files = tuple(path for path in call.files if path not in finished)
+        order = self.likeliest_first() if self.pace.is_too_long else []
+        plan = {"root": run.tree.root, "passed": list(before.passed), "order": order}
+        write_file(join(folder, "plan.json"), json.dumps({**plan, "finished": list(finished)}))
+
+        def start() -> _Reading:
+            try:
+                return self.start(call._replace(files=files), seconds, env)
+            finally:
+                self.trace, self.failed_tests = _with_traced_run(run, job, before, folder)
+
+        outcome = Outcome(job, EMPTY)
+        if files or not call.files:
+            outcome = self.judged(self.call, start, is_part=bool(before.passed))
+        # A test may fail only beside others, so after a failure all of them run again.
+        is_sound = outcome.status != FAILED or self.pace.is_too_long
+        trace = self.trace if is_sound else before._replace(time=time.time())
+        if _is_undisturbed(run, job, run.now.time, NEVER):
+            save_private(self.path + ".trace", trace._asdict())
+        if outcome.status == SKIPPED and outcome.code is None:
+            return self.cut_short(outcome, trace)
+        return self.vouched(trace) if outcome.status == EMPTY and before.passed else outcome
+
+    def cut_short(self, outcome: Outcome, trace: _Trace) -> Outcome:
+        if self.failed_tests and not outcome.old:
+            # The runner had no time to describe its failures.
+            paths = tuple(sorted({test.partition("::")[0] for test in self.failed_tests}))
+            failed = [
+                Problem(path, 0, "", "", TEST, "", "::" + name)
+                for path, _, name in (test.partition("::") for test in self.failed_tests)
+            ]
+            only = _call_for_only(self.job.line, self.call._replace(files=paths), failed)
+            again = self.judged(
+                only._replace(files=paths), partial(self.start, only, self.job.line.timeout)
+            )
+            if again.status == FAILED:
+                return again
+            outcome = outcome._replace(old=again.old, output=again.output)
+        files = [path for path in self.call.files or trace.collected if path in trace.collected]
+        tests = [test for path in files for test in trace.collected[path]]
+        done = sum(test in trace.passed for test in tests) + len(self.failed_tests)
+        return self.unfinished(outcome, done, len(tests), "tests")
+
+    def vouched(self, trace: _Trace) -> Outcome:
+        """No test had to run. Either none reaches the change, or they have all passed on it."""
+        scope, job = self.job.scope, self.job
+        tests, unsure = _reach_of_changes(self.run, job, trace, scope.old, job.files)
+        if tests or unsure or job.whole:
+            return Outcome(job, PASSED, code=0, command=job.line.command, cached=True)
+        return Outcome(job, EMPTY, "no test executes or opens what has changed")
+
+    def still_finished(self) -> set[str]:
+        """The files that have passed, and that nothing has reached since."""
+        tree, then = self.run.tree, load_snapshot(self.run.tree, self.pace.state)
+        if (
+            not then
+            or not self.run.reuse
+            or max(_job_stamps(tree.root, self.job).values(), default=0) > then.time
+        ):
+            return set()
+        changed = tuple(
+            path
+            for path in changed_files(tree, then, self.run.now)
+            if self.job.line.covers(path) or _affects_all(self.job.line, path)
+        )
+        since = self.job._replace(
+            files=changed, whole=any(_affects_all(self.job.line, one) for one in changed)
+        )
+        tests, whole, needed = (
+            _select_tests(site_of(self.run, since), since) if changed else _Selection([], False)
+        )
+        return set() if whole and needed else set(self.pace.finished) - set(tests)
+
+    def in_batches(self, files: Sequence[str], seconds: float) -> Outcome:
+        """Batches grow while there is time, since a runner takes a while to start."""
+        finished, end, size = self.still_finished(), deadline_in(seconds, self.run.deadline), 1
+        waiting, stuck = [path for path in files if path not in finished], list[str]()
+        outcome = Outcome(
+            self.job, PASSED, code=0, command=self.job.line.command, cached=not waiting
+        )
+        old: list[Problem] = []
+        while waiting and outcome.status not in (FAILED, SKIPPED):
+            began, call = (
+                time.monotonic(),
+                Call(self.job.line.command, tuple(waiting[:size]), subset=True),
+            )
+            outcome = self.judged(call, partial(self.start, call, max(0.1, end - began)))
+            old += outcome.old
+            if outcome.status in _HAS_PASSED:
+                finished.update(call.files)
+                waiting, pace = waiting[size:], (time.monotonic() - began) / size
+                size = max(1, min(4 * size, int((end - time.monotonic()) / pace / 2)))
+            elif outcome.status == SKIPPED and len(finished) == len(self.pace.finished):
+                stuck = [*self.pace.stuck, *call.files][-20:]
+        if _is_undisturbed(self.run, self.job, self.run.now.time, NEVER):
+            state = save_snapshot(self.run.tree, self.run.now)
+            self.pace = self.pace._replace(state=state, finished=sorted(finished), stuck=stuck)
+        if outcome.status == FAILED:
+            return outcome
+        outcome = outcome._replace(old=old, output="\n".join(one.text for one in old))
+        if waiting:
+            return self.unfinished(outcome, len(files) - len(waiting), len(files), "test files")
+        reason = count_of(len(old), "old failure") if old else ""
+        return outcome._replace(status=OLD if old else PASSED, reason=reason, none_passed=False)
+
+
+def _outcome_in_time(
+    run: Run, job: Job, call: Call, above: Sequence[Job], error: _OutOfTime
+) -> Outcome:
+    """A run that was out of time is skipped, unless a test had newly failed by then."""
+    skipped = Outcome(job, SKIPPED, str(error))
+    done = error.read() if job.line.is_test else None
+    failed = [one for one in done.problems if one.kind == TEST] if done else []
+    # Some runners report the test that we interrupted as a failure.
+    failed = [one for one in failed if not re.search(INTERRUPTED_TEST, one.text)]
+    if not done or not failed:
+        return skipped
+    done, only = (
+        done._replace(problems=failed, partial=False),
+        _call_for_files_of(job.line, call, failed),
+    )
+    outcome = _judge(run, job, only, done, partial(_run_call_on_copy, run, job, above))
+    return (
+        outcome
+        if outcome.status == FAILED
+        else skipped._replace(old=outcome.old, output=outcome.output)
+    )
+
+
+# --- Running jobs ---
 
 
 def _run_job_afresh(
@@ -11457,8 +12280,6 @@ def _run_job_afresh(
     try:
         if job.line.mode.scans:
             return scan_for_shortcuts(run, job)
-        if job.line.command == "-":
-            return Outcome(job, PASSED)
         if (
             fault := language
             and language.manifest_fault
@@ -11469,9 +12290,62 @@ def _run_job_afresh(
         if not call:
             reason = "no related tests" if job.line.is_test else "no files to check"
             return Outcome(job, EMPTY, reason)
-        return _run_and_judge(run, job, call, _place_for(run, job, env_for()), above)
+        place = _place_for(run, job, env_for())
+        if job.line.takes_test_files and place.root == run.tree.origin and not job.line.copy:
+            return _Suite(run, job, call, place, above).outcome()
+        try:
+            return _run_and_judge(run, job, call, place, above)
+        except _OutOfTime as error:
+            return _outcome_in_time(run, job, call, above, error)
     except (Unavailable, OSError) as error:
         return Outcome(job, SKIPPED, redact(str(error)))
+
+
+def early_lock(tree: Tree) -> str:
+    """The early run holds this file's lock. In it are its process, its content and its jobs."""
+    return join(tree.store, "locks", "early")
+
+
+def _early_run(tree: Tree) -> dict[str, Any]:
+    """What the early run says of itself, if there is one."""
+    with suppress(OSError), open(early_lock(tree)) as file:
+        if not try_lock(file.fileno()):
+            return {"is_alive": True, **read_json(early_lock(tree))}
+    return {}
+
+
+def end_early_run(tree: Tree, unless_key: str) -> None:
+    """An early run on other content can't count, and would only be in the way."""
+    other = _early_run(tree)
+    if isinstance(other.get("pid"), int) and other.get("key") != unless_key:
+        with suppress(OSError):
+            os.kill(other["pid"], signal.SIGTERM)
+
+
+def _join_early_run(run: Run, job: Job) -> None:
+    """Wait while the early run is on this job, for this very content."""
+    slot, limit = slot_of(run.tree, job), deadline_in(job.line.timeout, run.deadline)
+    while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set():
+        other = _early_run(run.tree)
+        is_ours = other.get("key") == run.now.key and other.get("pid") != os.getpid()
+        if not is_ours or slot not in as_list(other.get("slots")):
+            return
+        if changed_at(join(run.tree.store, "receipts", slot)) >= other["time"]:
+            return
+        time.sleep(0.01)
+
+
+def _reused_or_run(
+    run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]], above: Sequence[Job]
+) -> Outcome:
+    if job.line.starts_early:
+        _join_early_run(run, job)
+    if cached := _reusable_outcome(run, job):
+        return cached
+    began, installed = time.time(), _stamps_for(run.tree, job)
+    outcome = _run_job_afresh(run, job, env_for, above)
+    _leave_receipt(run, outcome, began, installed)
+    return outcome
 
 
 def _run_job(
@@ -11486,76 +12360,14 @@ def _run_job(
     """
     if run.on_progress:
         run.on_progress(job, None)
-    began, started = time.time(), time.monotonic()
+    started = time.monotonic()
     if job.line.mode.wants_receipt:
         outcome = _check_receipt(run, job)
     elif run.tree.root != run.tree.origin:
         outcome = _run_job_afresh(run, job, env_for, above)
-    elif cached := _reusable_outcome(run, job):
-        outcome = cached
     else:
-        installed = _stamps_for(run.tree, job)
-        outcome = _run_job_afresh(run, job, env_for, above)
-        _leave_receipt(run, outcome, began, installed)
+        outcome = _reused_or_run(run, job, env_for, above)
     return _report_progress(run, outcome._replace(seconds=time.monotonic() - started))
-
-
-def _report_progress(run: Run, outcome: Outcome) -> Outcome:
-    if run.on_progress:
-        run.on_progress(outcome.job, outcome)
-    return outcome
-
-
-def _database_for(
-    run: Run, line: Line, jobs: Sequence[Job]
-) -> AbstractContextManager[tuple[dict[str, str | None], ServerCommand]]:
-    """The server of a database line, which all of some jobs may use."""
-    engine, engines = line.mode.engine, (job.line.mode.engine for job in jobs)
-    assert engine
-    rivals = [other for other in engines if other and other is not engine]
-    users = Users([job.line.command for job in jobs], [job.folder for job in jobs], rivals)
-    deadline = deadline_in(line.timeout, run.deadline)
-    return throwaway_database(run.tree, run.now, engine, line.image, users, deadline)
-
-
-def _start_databases(
-    run: Run,
-    databases: Sequence[Job],
-    jobs: Sequence[Job],
-    env: Mapping[str, str | None],
-    servers: ExitStack,
-) -> tuple[dict[str, str | None], list[Outcome]]:
-    """Start some database jobs' servers, then migrate each. It ends at one that does not pass."""
-    env, launches, outcomes, started = dict(env), {}, [], time.monotonic()
-    for job in {job.line: job for job in databases}.values():
-        if run.on_progress:
-            run.on_progress(job, None)
-        try:
-            redirects, launches[job.line] = servers.enter_context(
-                _database_for(run, job.line, jobs)
-            )
-        except (Unavailable, OSError) as error:
-            return env, [_report_progress(run, Outcome(job, SKIPPED, str(error)))]
-        env.update(redirects)
-    for job in databases:
-        outcome = _run_job_afresh(run, job, lambda: {**env, "NODE_ENV": "test"}, ())
-        outcome = outcome._replace(
-            reason="; ".join(filter(None, [outcome.reason, launches[job.line].origin])),
-            seconds=time.monotonic() - started,
-            stand_in=launches[job.line].stand_in,
-        )
-        outcomes.append(_report_progress(run, outcome))
-        started = time.monotonic()
-        if outcome.status != PASSED:
-            break
-    return env, outcomes
-
-
-def _check_ready(databases: Iterable[Outcome]) -> None:
-    for outcome in databases:
-        if outcome.status != PASSED:
-            cause = "failed" if outcome.status == FAILED else f"was skipped: {outcome.reason}"
-            raise Unavailable(f"not run, because {outcome.job.label} {cause}")
 
 
 class _Databases:
@@ -11665,6 +12477,31 @@ def run_jobs(
 
 def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
     return run_jobs(run, _plan_each(run.tree, run.now, asked), asked)
+
+
+def run_early(
+    run: Run, asked: Sequence[tuple[Line, Scope]], announce: Callable[[Any], None]
+) -> None:
+    """Run the jobs that may start before the stop, and that have no result yet.
+
+    What a line above them must generate or start is not ours to do unasked.
+    """
+    jobs = [
+        job
+        for job in _plan_each(run.tree, run.now, asked)
+        if job.line.starts_early and not job.databases
+        if job.line.reads_single_files or not job.prerequisites
+    ]
+    waiting = [job for job in jobs if not _reusable_outcome(run, job)]
+    slots = [slot_of(run.tree, job) for job in waiting]
+    announce({"pid": os.getpid(), "key": run.now.key, "time": time.time(), "slots": slots})
+
+    def finish(job: Job) -> None:
+        began, installed = time.time(), _stamps_for(run.tree, job)
+        outcome = _run_job_afresh(run, job, dict, ())
+        _leave_receipt(run, outcome, began, installed, is_early=True)
+
+    run_in_parallel([partial(finish, job) for job in waiting])
 
 
 @contextmanager
@@ -13059,6 +13896,7 @@ class _TreeState(Record):
     sent: list[str] = []  # what is sent only once, and has been
     had_checks: bool = False  # so the person who takes the last one out needs no reminder
     failures: list[Any] = []  # each `Sent` of this turn
+    goes_on: bool = False  # a suite has been run in part, so the next stop continues it
     delegated: bool = False  # only subagents have worked here
 
 
@@ -13217,10 +14055,14 @@ def _guessed_state(session: _Session, root: str, source: str) -> _TreeState:
     )
 
 
+def _session_key(event: Event) -> str:
+    return digest(event.session or work_tree_top(event.cwd) or find_root(event.cwd))
+
+
 @contextmanager
 def _session_for(event: Event) -> Iterator[_Session]:
     """The session, locked, with a state for the tree that the event comes from."""
-    key = digest(event.session or work_tree_top(event.cwd) or find_root(event.cwd))
+    key = _session_key(event)
     with file_lock(_session_path(key) + ".lock", event.deadline):
         session = _load_session(key)
         for folder in (event.cwd, *event.workspace):
@@ -13455,6 +14297,7 @@ def _check_turn(
     asked = "doneguard" in state.prompt.lower() and is_requested("guardrails", state.prompt)
     lines, about_config = _stop_lines(state, turn, keeps_lost=not asked)
     _end_baseline(run.tree)
+    end_early_run(run.tree, unless_key=run.now.key)
 
     def scope_of(line: Line) -> Scope:
         return scope_since(
@@ -13509,6 +14352,17 @@ def _with_lost_marks_replaced(tree: Tree, state: _TreeState, now: Snapshot) -> _
     return marks._replace(behind=behind, aborted="" if is_lost(state.aborted) else state.aborted)
 
 
+def _scopes(tree: Tree, now: Snapshot, history: History) -> Callable[[str], Scope]:
+    """Gives the agent's changes since a mark."""
+
+    @cache
+    def scope_since(reference: str) -> Scope:
+        mark = load_snapshot(tree, reference) or at_commit(now.head)
+        return scope_between(tree, old_states(tree, mark, now, history), now)
+
+    return scope_since
+
+
 def _unseen_work(tree: Tree, now: Snapshot, changed: Iterable[str]) -> Iterator[str]:
     for path in changed:
         if now.files.get(path, "").startswith(STAMPED) and is_closed(join(tree.root, path)):
@@ -13523,10 +14377,7 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     if state.mark != stored.mark:
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
 
-    @cache
-    def scope_since(reference: str) -> Scope:
-        mark = load_snapshot(tree, reference) or at_commit(now.head)
-        return scope_between(tree, old_states(tree, mark, now, history), now)
+    scope_since = _scopes(tree, now, history)
 
     def unchecked(*remarks: str) -> _Stop:
         resting = state._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
@@ -13539,7 +14390,11 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     state = _with_incoming_guards(tree, state, turn, now)
     has_hooks = set(state.hooks) <= set(event.hooks_in(tree.root))
     guards_stand = has_hooks and config_text(state.source) == state.config
-    if not turn.changed and guards_stand and not (state.attempts or state.reminders):
+    if (
+        not turn.changed
+        and guards_stand
+        and not (state.attempts or state.reminders or state.goes_on)
+    ):
         resting = _Decision("", [], state._replace(in_turn=False, prompt=""))
         return _with_work_elsewhere(session, _Stop(tree, now, [], resting, remarks), history)
     run = Run(tree, now, event.deadline)
@@ -13602,6 +14457,8 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
         skipped = {line.identity for line in lines if not line.mode.scans}
         behind = {identity: state.behind.get(identity, state.mark) for identity in skipped}
         state = state._replace(mark=mark, behind=behind)
+    goes_on = stop.decision.result != "released" and any(one.is_unfinished for one in stop.outcomes)
+    state = state._replace(goes_on=goes_on)
     return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
 
@@ -13715,6 +14572,45 @@ def on_stop(event: Event) -> Answer:
         cause = "because no state can be saved"
         return Answer(note=f"doneguard: ✗ Checks still fail. The agent was let go, {cause}.")
     return Answer(block, note)
+
+
+# --- Early runs ---
+
+_EARLY_PAUSE = 0.1  # seconds in which another edit may follow
+
+
+def on_early(event: Event) -> Answer:
+    """After an edit: start the checks in the background, and return at once."""
+    session = _load_session(_session_key(event))
+    project = locate_project(event.cwd, session.states)
+    if project and project[0] in session.states:
+        start_detached("_early", project[0], session.key)
+    return Answer()
+
+
+def run_early_detached(root: str, key: str) -> None:
+    """The detached half of `hook early`. The newest edit's run is the only one that goes on."""
+    os.nice(5)
+    tree, token = open_tree(root), str(os.getpid()).encode()
+    newest = early_lock(tree) + ".newest"
+    save_private(newest, token)
+    time.sleep(_EARLY_PAUSE)
+    if read_bytes(newest) != token:
+        return
+    end_early_run(tree, unless_key=take_snapshot(tree).key)
+    with file_lock(early_lock(tree), deadline_in(30)), open(early_lock(tree), "w") as file:
+        session = _load_session(key)
+        if read_bytes(newest) != token or root not in session.states:
+            return
+        state, now = session.states[root], take_snapshot(tree)
+        lines, history = load_config(state.source), _history_now(tree, state, session.started, True)
+        scope_since = _scopes(tree, now, history)
+        asked = [(one, scope_since(state.behind.get(one.identity, state.mark))) for one in lines]
+        limit = max((line.timeout for line in lines if line.starts_early), default=0)
+        if limit and any(scope.changed for _, scope in asked):
+            _end_baseline(tree)
+            run = Run(tree, now, deadline_in(limit))
+            run_early(run, asked, lambda facts: print(json.dumps(facts), file=file, flush=True))
 
 
 # --- Eager hooks ---
@@ -13938,10 +14834,12 @@ class _Hook(Record):
     command: str
     timeout: int
     matcher: str
+    is_async: bool
 
 
 def _nested_entry(hook: _Hook) -> dict[str, object]:
     handler = {"type": "command", "command": hook.command, "timeout": hook.timeout}
+    handler.update({"async": True} if hook.is_async else {})
     return {**({"matcher": hook.matcher} if hook.matcher else {}), "hooks": [handler]}
 
 
@@ -13999,6 +14897,7 @@ class Agent(Record):
     context: str = '{"hookSpecificOutput": {"hookEventName": EVENT, "additionalContext": TEXT}}'
     refuse: str = '{"hookSpecificOutput": {"hookEventName": EVENT, ' + _REFUSAL + "}}"
     signs: tuple[str, ...] = ()  # payload keys that only it sends
+    has_async_hooks: bool = False
     reads_claude: bool = False
     at_top: bool = False  # it reads hooks only at the top of the work tree
     first_hides_rest: bool = (
@@ -14033,8 +14932,9 @@ AGENTS = {
         ".claude",
         (_Settings(".claude/settings.local.json"), _Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
-        {**_EVENTS, **_SUBAGENT_EVENT},
+        {**_EVENTS, **_SUBAGENT_EVENT, "early": _EVENTS["edit"]},
         matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
+        has_async_hooks=True,
         skills=".claude/skills",
         reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
     ),
@@ -14045,8 +14945,9 @@ AGENTS = {
         (_Settings(".codex/hooks.json"),),
         "Restart it, trust the project, and approve each hook in /hooks. "
         "Until then it skips them silently.",
-        {**_EVENTS, **_SUBAGENT_EVENT},
+        {**_EVENTS, **_SUBAGENT_EVENT, "early": _EVENTS["edit"]},
         matchers={"edit": "apply_patch", "shell": "Bash"},
+        has_async_hooks=True,
         signs=("turn_id",),
         reviewer=(".codex/agents/doneguard-reviewer.toml", 'sandbox_mode = "read-only"'),
         switch=r"(?m)^\s*(features\.)?hooks\s*=\s*false",
@@ -14063,6 +14964,7 @@ AGENTS = {
             "prompt": "BeforeAgent",
             "stop": "AfterAgent",
             "edit": "AfterTool",
+            "early": "AfterTool",
             "shell": "BeforeTool",
         },
         {"edit": "write_file|replace", "shell": "run_shell_command"},
@@ -14164,6 +15066,7 @@ AGENTS = {
             "prompt": "beforeSubmitPrompt",
             "stop": "stop",
             "shell": "beforeShellExecution",
+            "early": "afterFileEdit",
         },
         entry=_cursor_entry,
         block='{"followup_message": TEXT}',
@@ -14479,6 +15382,7 @@ _HOOK_COMMANDS = {
     "subagent": "verify",
     "edit": "hook edit",
     "shell": "hook shell",
+    "early": "hook early",
 }
 _EAGER = ("edit", "shell")
 WRITTEN_BY = "Written by `doneguard init"
@@ -14579,8 +15483,12 @@ def _with_hooks(
         text = json.dumps(dict(settings.preset), indent=unit) + "\n"
     for kind in kinds:
         seconds = agent.timeout if kind in ("stop", "subagent", "shell") else min(30, agent.timeout)
-        command, matcher = _hook_command(name, kind), agent.matchers.get(kind, "")
-        hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher)
+        is_early, command = kind == "early", _hook_command(name, kind)
+        matcher, is_async = (
+            agent.matchers.get("edit" if is_early else kind, ""),
+            is_early and agent.has_async_hooks,
+        )
+        hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher, is_async)
         path = settings.keys if agent.entry is _kiro_entry else (*settings.keys, hook.event)
         text = json_append(text, path, agent.entry(hook), unit)
     return text
@@ -17320,7 +18228,7 @@ def _line_or_comment(text: str) -> Line | None:
 
 
 def _fingerprint(line: Line) -> str:
-    options = line.name, line.timeout, line.image, line.slow, line.copy, line.compare
+    options = line.name, line.timeout, line.image, line.slow, line.copy, line.compare, line.early
     return digest(line.globs, line.folder, line.mode.name, line.command, options)[:4]
 
 
@@ -18634,7 +19542,7 @@ _COMMANDS = {
         "the other hooks",
         "hook prompt < payload.json",
         None,
-        [_cli_option("kind", choices=("prompt", "edit", "shell")), _AGENT_OPTION],
+        [_cli_option("kind", choices=("prompt", "edit", "shell", "early")), _AGENT_OPTION],
     ),
 }
 
@@ -18670,10 +19578,12 @@ _HOOKS = {
     "stop": on_stop,
     "edit": on_edit,
     "shell": on_shell,
+    "early": on_early,
 }
 # What `start_detached` can begin. These are not commands for people.
 _DETACHED: dict[str, Callable[..., None]] = {
     "_baseline": take_baselines_detached,
+    "_early": run_early_detached,
     "_prune": prune_state,
 }
 

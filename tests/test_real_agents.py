@@ -265,3 +265,13 @@ def test_eager_hooks_tell_of_a_shortcut_at_once_and_refuse_a_bad_commit(linted, 
         set(linted.sh("git log --format=%s").split()) <= {"work", "mended"}
         and (linted.root / "allowed").exists()
     )
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_an_edit_starts_the_checks_before_the_stop(linted, play, home, agent):
+    line = f"*.txt | . | files name=lint early=yes | echo >> {home}/runs; python3 lint.py\n"
+    assert linted.commit({".doneguard.conf": line}).run("init", agent).returncode == 0
+    play(agent, linted, [{"create": {"new.txt": "good\n"}}, {"sleep": 4}])
+    (stop,) = json.loads(linted.run("incident", "--json").stdout)["stops"]
+    assert [check["cached"] for check in stop["checks"]] == [True]
+    assert (home / "runs").read_text() == "\n"
