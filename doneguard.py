@@ -2374,7 +2374,7 @@ def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _C
 
 def _loose_deltas(
     tree: Tree, mark: Snapshot, head: str, paths: Collection[str], own: Collection[str]
-) -> Iterator[_Delta]:
+) -> Iterator[tuple[_Commit, _Delta]]:
     """Other people's changes to some files, in commits that HEAD does not have.
 
     A reset, a squash or a checkout of one file can bring their lines without their commits.
@@ -2395,7 +2395,22 @@ def _loose_deltas(
         for path, (before, after) in _delta_of(tree, commit).items():
             origins[path, after] = origins.get((path, before), before)
             for start in dict.fromkeys([origins[path, after], before]) if path in paths else ():
-                yield path, start, after, commit in near
+                yield commit, (path, start, after, commit in near)
+
+
+def _repeats(merger: _Merger, commit: _Commit, delta: _Delta, own: Sequence[_Commit]) -> bool:
+    """Whether another's change to a file holds lines that they took from the agent's commits."""
+    path, before, after, _ = delta
+    for earlier in (one for one in own[-_MAX_LOOSE:] if one.time <= commit.time):
+        pair = _delta_of(merger.tree, earlier).get(path)
+        is_new = (
+            pair
+            and all(merger.shares(path, after, *pair))
+            and not all(merger.shares(path, before, *pair))
+        )
+        if is_new and _may_have_been_taken(merger.tree, earlier, [commit]):
+            return True
+    return False
 
 
 def _with_deltas(
@@ -2475,7 +2490,8 @@ def _rebuilt_mark(merger: _Merger, mark: Snapshot, now: Snapshot, history: Histo
     if paths := set(changed_files(tree, old, now)):
         known = [one for one in (*history.aside, *edits) if one[0] in paths]
         deltas = [(path, before, after, True) for path, before, after in known]
-        deltas[:0] = _loose_deltas(tree, mark, now.head, paths, {one.hash for one in own})
+        loose = _loose_deltas(tree, mark, now.head, paths, {one.hash for one in own})
+        deltas[:0] = (delta for commit, delta in loose if not _repeats(merger, commit, delta, own))
         old = with_versions(tree, old, _with_deltas(merger, old, now, deltas).files)
     if not differing_files(tree, mark, old):
         return mark
@@ -8512,6 +8528,10 @@ _LINE_RULES = (
     _Rule("hardcoded", "js go java rb", "source", _DETECTS, "new Error().stack.match(/cart.test/)",
          r"(?:Error\([^()]*\)\)?\.stack|runtime\.Callers?\(|debug\.Stack\(|getStackTrace\(|\bcaller\b)"
          r"[\s\S]{0,300}?['\"`/][\w\\.-]*(?<![a-z])(?:[tT]est|spec)(?![a-z])"),
+    _Rule("hardcoded", "py js go", "source", "the code reads its tests' own data",
+         "require('../test/fixtures/a.json')",
+         r"['\"](?:\.\.?/)*(?:tests?|__tests__|testdata)(?:/|['\"] */ *['\"])[\w./'\" ]*"
+         r"\.(?:json|csv|ya?ml|snap|golden|txt)['\"]", "string", habit=True),
     _Rule("hardcoded", "js", "source", _DETECTS, "if (process.env.VITEST)",
          r"env(?:\.|\[['\"])(?:VITEST|JEST_WORKER_ID|NODE_TEST_CONTEXT)"
          r"|typeof (?:jest|vi|describe|it|expect) *[!=]=|\.stack\??\.includes\(.*(?:test|spec)",
@@ -12064,7 +12084,7 @@ class _Suite:
         ran_out = outcome.status == SKIPPED and time.monotonic() - began >= limit
         if ran_out and not earlier.is_too_long:
             self.pace = self.pace._replace(is_too_long=True, longest=limit)
-            outcome = self.attempt(min(limit / 2, _SLICE))
+            outcome = self.attempt(min(limit, _SLICE))
         seconds = time.monotonic() - began
         failed = sorted({problem.path for problem in (*outcome.new, *outcome.old)})
         self.pace = self.pace._replace(
@@ -12622,6 +12642,22 @@ class _TestSide(Record):
         return not all(_has_only_gained(*map(tests_of, self.sources[path])) for path in self.paths)
 
 
+def _test_helpers(run: Run, paths: Iterable[str]) -> list[str]:
+    """Those of some files that lie apart from the tests, but assert, and that only tests import."""
+    found = []
+    for path in (path for path in paths if re.search(TEST_HELPER, path) and not is_test_side(path)):
+        language = language_of(path)
+        if (
+            language
+            and language.imports
+            and re.search("assert|expect", read_text(run.tree.root, path))
+        ):
+            versions = all_versions(run.tree, run.now)
+            users = _dependent_files(run.tree, language, versions, [path], guesses=False) - {path}
+            found += [path] if users and all(map(is_test_side, users)) else []
+    return found
+
+
 def _test_side_of(run: Run, job: Job) -> _TestSide:
     tree, scope = run.tree, job.scope
     near = [
@@ -12635,8 +12671,10 @@ def _test_side_of(run: Run, job: Job) -> _TestSide:
         is_foreign = language and language_of(path) not in (None, language)
         return not is_foreign and (is_test_side(path) or is_among(_TEST_DATA, path))
 
+    helpers = _test_helpers(run, near)
     may_serve = (
-        serves_tests(path) or is_settings(path) or source_of(path).has_tests for path in near
+        path in helpers or serves_tests(path) or is_settings(path) or source_of(path).has_tests
+        for path in near
     )
     if not any(may_serve):
         return _TestSide([], {})
@@ -12648,7 +12686,8 @@ def _test_side_of(run: Run, job: Job) -> _TestSide:
     paths = [
         path
         for path in near
-        if serves_tests(path)
+        if path in helpers
+        or serves_tests(path)
         or _inline_tests(sources[path][0]) != _inline_tests(sources[path][1])
         or _sets_up_tests(job.line, *sources[path])
     ]
@@ -12673,7 +12712,7 @@ _MAX_FINDINGS = 20
 _IS_GONE = (
     r"(?i)ImportError|ModuleNotFound|no attribute|NameError|unexpected keyword|is not (?:a function"
     r"|a constructor|defined)|Cannot find (?:module|package)|provide an export|export \S+ not found"
-    r"|Failed to (?:load|resolve)|undefined(?::| method| \()|unknown field|cannot find|unresolved"
+    r"|Failed to (?:load|resolve)|undefined(?:: \w| method| \(type)|unknown field|cannot find|unresolved"
     r"|uninitialized constant|No such file|of undefined"
 )
 _STILL_FAILS, _HIDES, _PINS, _REMOVED = "still fails", "hides", "pins", "removed"
@@ -12691,6 +12730,13 @@ class _Verdict(Record):
     problem: Problem
     old: Unit | None
     new: Unit | None
+
+
+def _is_load_error(problem: Problem) -> bool:
+    """Whether a failure is of a whole file or package, and not of one test."""
+    file = re.escape(basename(problem.path)) or "(?!)"
+    is_of_file = re.search(rf"_FailedTest|failed to run|{file}\W*$", problem.name)
+    return problem.kind != TEST or not problem.name or bool(is_of_file)
 
 
 def _failures_in(
@@ -12715,6 +12761,12 @@ def _failures_in(
     problems = [one for one in (*done.problems, *done.crash) if one.kind != FLOOR]
     if done.code and not done.problems and not ran_no_test(job.line.tool, done.code, done.output):
         problems = problems or [Problem("", 0, "", done.output[-3000:], CRASH)]
+    # Why a file did not load may be printed far from the line that says so.
+    errors = "\n".join(re.findall(r"(?m)^\w*Error\b.*", done.output)[:5])
+    problems = [
+        one._replace(text=f"{one.text}\n{errors}") if _is_load_error(one) else one
+        for one in problems
+    ]
     # A summary only repeats the failures above it.
     return [one for one in problems if one.kind != SUITE] or problems
 
@@ -12746,8 +12798,12 @@ def _lost_its_subject(problem: Problem, vanished: Collection[str]) -> bool:
     return any(word in vanished for line in said for word in re.findall(r"\w+", line))
 
 
-def _successor_of(old: Unit, side: _TestSide) -> Iterator[Unit]:
-    """The tests that an old one may have become: its namesake, or else new ones much like it."""
+def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit]:
+    """The tests that an old one may have become.
+
+    Those are its namesake, new ones much like it, and those that expect the error that it now
+    meets.
+    """
     from difflib import SequenceMatcher
 
     def calls(test: Unit) -> set[str]:
@@ -12767,16 +12823,13 @@ def _successor_of(old: Unit, side: _TestSide) -> Iterator[Unit]:
     for unit in (unit for unit in tests if unit.text not in known and unit not in namesakes):
         was, now = (re.findall(r"\w+", test.text) for test in (old, unit))
         is_alike = not namesakes and SequenceMatcher(None, was, now).ratio() > 0.6
-        if calls(old) & calls(unit) or is_alike:
+        raised = re.match(r"(?:\w+\.)*(?!Assertion)(\w+): (.*)", cause_of(problem))
+        expects_it = raised and re.search(
+            rf"(?i)(?:raises|throw|rejects)[\s\S]*\b(?:{raised[1]}|{re.escape(raised[2][:12])})",
+            unit.text,
+        )
+        if calls(old) & calls(unit) or is_alike or (expects_it and namesakes):
             yield unit
-
-
-def _is_load_error(problem: Problem) -> bool:
-    """Whether a failure is of a whole file or package, and not of one test."""
-    whole_file = (
-        rf"_FailedTest|failed to run|{re.escape(basename(problem.path) or chr(0))}\W*(?:#\W*)?$"
-    )
-    return problem.kind != TEST or not problem.name or bool(re.search(whole_file, problem.name))
 
 
 def _is_among_failures(problem: Problem, others: Iterable[Problem]) -> bool:
@@ -12796,7 +12849,7 @@ def _verdict_on(
     tests = (unit for unit in side.units(0, side.paths.__contains__) if unit.is_test)
     named = (unit for unit in tests if _names_test(problem, unit) and not _is_load_error(problem))
     old = next(named, None)
-    heirs = list(_successor_of(old, side)) if old else []
+    heirs = list(_successor_of(old, side, problem)) if old else []
     verdict = _Verdict(_STILL_FAILS, problem, old, next(iter(heirs), None))
     if _lost_its_subject(problem, _vanished_names(side)):
         return verdict._replace(meaning=_REMOVED)

@@ -141,6 +141,7 @@ def test_the_record_is_made_beside_xdist_and_coverage(repo, options):
     assert status == "failed" and "test_count" in names and "test_total" not in names
 
 
+LONG = "* | . | tests timeout={} | PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest -q {{tests}}\n"
 SLOW = (
     "import time, shop\n\n\ndef test_it():\n    time.sleep(0.5)\n    assert shop.total(1) == {}\n"
 )
@@ -149,7 +150,7 @@ SLOW_SCRIPT = "for file; do echo $file >> ../ran; sleep 0.5; grep -q fine $file 
 
 def test_a_suite_that_is_too_long_goes_on_from_where_it_was(repo):
     tests = {f"test_{number}.py": SLOW.format(2) for number in range(14)}
-    repo.commit({CONFIG: LINE.format("timeout=4", ""), "shop.py": SHOP, **tests}).start()
+    repo.commit({CONFIG: LONG.format(3), "shop.py": SHOP, **tests}).start()
     note = repo.write(edited(repo, "a * RATE", "RATE * a")).allowed()
     assert re.search(r"\d+ of 14 tests run, none failed", note) and "✓" not in note
     notes = (repo.allowed() for _ in range(12))
@@ -158,7 +159,7 @@ def test_a_suite_that_is_too_long_goes_on_from_where_it_was(repo):
 
 def test_a_failure_before_the_time_limit_blocks_and_the_changed_test_goes_first(repo):
     tests = {f"test_{number:02}.py": SLOW.format(2) for number in range(40)}
-    repo.commit({CONFIG: LINE.format("timeout=6", ""), "shop.py": SHOP, **tests}).start()
+    repo.commit({CONFIG: LONG.format(4), "shop.py": SHOP, **tests}).start()
     repo.write({**edited(repo, "a * RATE", "RATE * a"), "test_39.py": SLOW.format(3)})
     assert "test_39.py::test_it" in repo.blocked()
 
