@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["main"]
 
 gc.disable()  # until the end of the module: nothing that it defines is garbage
@@ -2868,7 +2868,9 @@ class Manager(Record):
     run: str = ""  # starts a tool in its environment; `init` writes this, and `doctor` looks there
     install: str = ""  # installs what is locked
     add: str = ""  # adds a tool that is not
+    bootstrap: str = ""  # brings it to a new machine
     fresh_installs: Mapping[str, str] = {}  # on a new machine: by the file that a folder has
+    own_install: str = "(?!)"  # a pattern for a CI's own command that installs the project
     manifest: str = ""  # globs for the files that its lock file must agree with
     lock_check: str = ""  # fails if they disagree, without the network
     own_lock_check: str = ""  # a pattern for the ways in which a project's CI checks the same
@@ -2881,7 +2883,7 @@ class Manager(Record):
 
 
 # Of the managers of one language, the first whose file a folder has is the one in use. In
-# `fresh_installs`, VENV stands for the commands that make a virtual environment.
+# `fresh_installs`, REQUIREMENTS stands for what `pip_arguments` finds.
 MANAGERS = (
     Manager(
         "pnpm",
@@ -2889,7 +2891,9 @@ MANAGERS = (
         launcher="pnpm (?:exec|run)|pnpm",
         lock="pnpm-lock.yaml",
         install="pnpm install",
-        fresh_installs={"pnpm-lock.yaml": "corepack enable && pnpm install --frozen-lockfile"},
+        bootstrap="command -v pnpm || npm install -g pnpm",
+        fresh_installs={"pnpm-lock.yaml": "pnpm install --frozen-lockfile"},
+        own_install=r"\bpnpm i(?:nstall)?\b",
         manifest="package.json,pnpm-workspace.yaml",
         lock_check="pnpm install --frozen-lockfile --lockfile-only --offline --ignore-scripts",
         check_writes=True,
@@ -2902,7 +2906,9 @@ MANAGERS = (
         launcher="yarn (?:exec|run)|yarn",
         lock="yarn.lock",
         install="yarn install",
-        fresh_installs={"yarn.lock": "corepack enable && yarn install"},
+        bootstrap="corepack enable",
+        fresh_installs={"yarn.lock": "yarn install"},
+        own_install=r"(?m)\byarn(?: install| --|$)",
         manifest="package.json",
         # Its exit code is also about node_modules, so only its words tell.
         lock_check="yarn -v >/dev/null && ! yarn check --integrity --offline 2>&1 | grep Lockfile",
@@ -2915,7 +2921,9 @@ MANAGERS = (
         launcher="bunx",
         lock="bun.lock*",
         install="bun install",
-        fresh_installs={"bun.lock": "npm install -g bun && bun install --frozen-lockfile"},
+        bootstrap="command -v bun || npm install -g bun",
+        fresh_installs={"bun.lock*": "bun install --frozen-lockfile"},
+        own_install=r"\bbun (?:i|install|ci)\b",
         manifest="package.json",
         lock_check="bun install --frozen-lockfile --dry-run --offline --ignore-scripts",
     ),
@@ -2931,6 +2939,7 @@ MANAGERS = (
             "package.json": "npm install --no-package-lock",
         },
         manifest="package.json",
+        own_install=r"(?m)\bnpm (?:ci|i(?:nstall)?(?: --[\w=-]+)*$)",
         # `npm ci --dry-run` would rewrite a file in node_modules.
         lock_check="npm ls --package-lock-only --all --offline >/dev/null",
         install_record=".package-lock.json",
@@ -2943,7 +2952,9 @@ MANAGERS = (
         run="uv run --no-sync",
         install="uv sync",
         add="uv add --dev",
-        fresh_installs={"uv.lock": "pipx install uv && uv sync --all-extras"},
+        bootstrap="command -v uv || pipx install uv",
+        fresh_installs={"uv.lock": "uv sync --all-extras --all-groups"},
+        own_install=r"\buv sync.*--all-groups",
         manifest="pyproject.toml",
         lock_check="uv lock --check --offline",
         own_lock_check=r"uv lock .*--(?:check|locked)",
@@ -2957,7 +2968,9 @@ MANAGERS = (
         run="poetry run",
         install="poetry install",
         add="poetry add --group dev",
-        fresh_installs={"poetry.lock": "pipx install poetry && poetry install"},
+        bootstrap="command -v poetry || pipx install poetry",
+        fresh_installs={"poetry.lock": "poetry install --all-extras"},
+        own_install=r"\bpoetry (?:install|sync)(?!.*--(?:only|without))",
         manifest="pyproject.toml",
         lock_check="poetry check --lock",
         own_lock_check=r"poetry (?:check(?: --lock)?|lock --check)$",
@@ -2969,12 +2982,11 @@ MANAGERS = (
         "py",
         launcher=r"\S*python[\d.]*(?! +-c)",
         lock="requirements*.txt",
-        fresh_installs={
-            "requirements*.txt": (
-                'VENV && for list in requirements*.txt; do pip install -r "$list"; done'
-            ),
-            "pyproject.toml": "VENV && pip install -e '.[dev,test]'",
-        },
+        fresh_installs=dict.fromkeys(
+            ("requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.py"),
+            "pip install REQUIREMENTS",
+        ),
+        own_install=r"""pip3? install.* (?:-r|-e|['"]?\.(?:\[|$|\s))""",
     ),
     Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
     Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
@@ -2985,6 +2997,8 @@ MANAGERS = (
         launcher="bundle (?:exec|run)",
         lock="Gemfile.lock",
         install="bundle install",
+        fresh_installs={"Gemfile": "bundle install"},
+        own_install=r"\bbundle install",
         manifest="Gemfile",
         lock_check="BUNDLE_FROZEN=true bundle check --dry-run",
     ),
@@ -2994,6 +3008,8 @@ MANAGERS = (
         launcher="",
         lock="composer.lock",
         install="composer install",
+        fresh_installs={"composer.json": "composer install --no-interaction"},
+        own_install=r"\bcomposer (?:install|update)",
         manifest="composer.json",
         lock_check="composer validate --no-check-all --no-check-publish --check-lock --no-plugins",
         relock="composer update --lock",
@@ -5059,6 +5075,43 @@ def _python_uses(project: Folder, tool: str) -> bool:
     return installed or bool(re.search(rf"(?m)^[^#\n]*\b{tool}\b", declared))
 
 
+def pip_arguments(project: Folder) -> str:
+    """What pip must be given to install a project for its development."""
+    settings, wanted = (
+        toml_object(project.text("/pyproject.toml")),
+        r"dev|test|lint|typ|check|all|ci\b",
+    )
+    lists = project.find("/requirements*.txt,/*-requirements.txt,/requirements/*.txt")
+    lists = [
+        path for path in lists if re.search(rf"{wanted}|^requirements\.txt|base", path)
+    ] or lists
+    extras = as_dict(value_at(settings, "project", "optional-dependencies"))
+    groups = as_dict(settings.get("dependency-groups"))
+    names = [name for name in extras if re.match(wanted, name)]
+    needs = [one for name in groups if re.match(wanted, name) for one in as_list(groups[name])]
+    if "build-system" in settings or project.find("/setup.py"):
+        needs += ["-e", f".[{','.join(names)}]" if names else "."]
+    else:
+        needs += as_list(value_at(settings, "project", "dependencies"))
+        needs += [one for name in names for one in as_list(extras[name])]
+    words = [
+        *(word for path in lists for word in ("-r", path)),
+        *(one for one in needs if isinstance(one, str)),
+    ]
+    return shlex.join(words) or "pip"
+
+
+def pinned_requirement(project: Folder, venv: str, name: str) -> str:
+    """A tool that a project does not declare is asked for in the version that is installed here."""
+    declared = re.search(
+        rf"""(?m)(?:^|['"]){re.escape(name)}\b""",
+        project.text(f"/pyproject.toml,{_PYTHON_REQUIREMENTS}"),
+    )
+    folders = (one for site in _site_packages(join(project.path, venv)) for one in names_in(site))
+    versions = re.findall(rf"(?im)^{re.escape(name)}-(\d[\w.]*)\.dist-info$", "\n".join(folders))
+    return f"{name}=={versions[0]}" if versions and not declared else name
+
+
 def _python_lacks(module: str) -> str:
     return rf"^\S*python[\d.]*: No module named {module}\b.*"
 
@@ -5844,6 +5897,8 @@ _GOLANGCI_LINT = Tool(
     _GO,
     configs=".golangci.*",
     mention="golangci-lint",
+    fresh_install="go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@latest\n"
+    'echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"',
     hooks=("golangci-lint", "golangci-lint-full"),
     actions={"golangci/golangci-lint-action": "golangci-lint run"},
     reads="*.go",
@@ -6050,6 +6105,10 @@ _GRADLE = Tool(
     build_folder=".gradle",
     errors=(_KOTLIN_ERROR,),
     failures=(_Failure(r"\S.* > .* FAILED", end=r"\S"),),
+    missing=r"No cached version of \S+ available for offline mode|Could not (?:GET|HEAD) 'http.*"
+    r"|(?:Task 'testClasses' not found|Cannot locate tasks that match 'testClasses').*",
+    none_ran=r"^> Task \S*:test (?:NO-SOURCE|SKIPPED)$",
+    some_ran=r"^> Task \S*(?::test|:(?!compile)\w+Test)(?: UP-TO-DATE| FROM-CACHE)?$",
 )
 _SWIFT_BUILD = Tool(
     ("swift build",),
@@ -6068,8 +6127,21 @@ _SWIFT_TEST = _SWIFT_BUILD._replace(
     propose=_always(Draft("*", "tests", "swift test")),
     reads="*",
     mode="tests",
-    none_ran="Executed 0 tests",
-    some_ran=r"Executed [1-9]|with [1-9]\d* tests? passed",
+    failures=(
+        # XCTest:  /shop/CartTests.swift:9: error: CartTests.testTotal : XCTAssertEqual failed
+        _Failure(
+            r"(?P<path>[^\n:]+\.swift):(?P<line>\d+): error: (?:-\[.*?\]|\w+\.\w+) : .*",
+            end=r"Test (?:Case|Suite) |[^\n:]+\.swift:\d+: ",
+        ),
+        # Swift Testing:  ✘ Test total() recorded an issue at CartTests.swift:9:5: Expectation …
+        _Failure(
+            r"\S+ +(?:Test|Suite) .*? recorded an issue\b"
+            r"(?:.*? at (?P<path>[^\s:]+\.swift):(?P<line>\d+):\d+)?.*",
+            end=r"\S+ +(?:Test|Suite) ",
+        ),
+    ),
+    none_ran="Executed 0 tests|Test run with 0 tests",
+    some_ran=r"Executed [1-9]|with [1-9]\d* tests?(?: in \d+ suites?)? passed",
 )
 
 
@@ -6408,6 +6480,10 @@ def _failures_like(
         said = re.sub(shape.noise, "", text, flags=re.M) if shape.noise else text
         message = stable_message(re.sub(_TEST_NOISE, "", said), root)
         path, line = locate(place.get("path", "")) or "", int(place.get("line") or 0)
+        if path and not line:  # its stack may follow the text that we keep
+            stack = re.compile(rf"\b{re.escape(basename(path))}:(\d+):\d")
+            frame = stack.search(output, match.end(), match.start() + len(text) + 2000)
+            line = int(frame[1]) if frame else 0
         title = " ".join(match[0].split())
         name = stable_message(title, root)
         yield match.start(), Problem(path, line, message, text, shape.kind, title, name)
@@ -6569,7 +6645,11 @@ ENGINES = {
         """,
         greeting=lambda password: _length_prefixed(b"\0\3\0\0user\0postgres\0\0", "big"),
         answer=rb"^R",
-        create='for name; do createdb -h 127.0.0.1 -p $PORT -U postgres "$name"; done',
+        # The PostGIS image has its extension only in its first database and in this template.
+        create="""own="-h 127.0.0.1 -p $PORT -U postgres"
+            for name; do
+                createdb $own -T template_postgis "$name" 2>/dev/null || createdb $own "$name"
+            done""",
         refuses_root=True,
         client_prefix="PG",
         client_env=(("PGSSLMODE", "disable"), ("PGHOSTADDR", "127.0.0.1")),
@@ -6586,7 +6666,7 @@ ENGINES = {
         clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*|trilogy",
         programs=("mariadbd", "mysqld"),
         flags="--innodb-flush-log-at-trx-commit=0 --skip-innodb-doublewrite --skip-log-bin",
-        image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD", "MYSQL_INITDB_SKIP_TZINFO=1"),
+        image_env=("MYSQL_ROOT_PASSWORD=$PASSWORD",),
         installed="""own="--no-defaults --user=$(id -un)" data="--datadir=$PWD/data"
             if command -v mariadb-install-db
             then mariadb-install-db $own "$data" --force --skip-test-db \
@@ -6615,6 +6695,7 @@ ENGINES = {
         clients=r"redis|ioredis|bullmq|go-redis|aioredis|django-redis|valkey",
         programs=("redis-server", "valkey-server"),
         flags="--requirepass $PASSWORD --save '' --appendonly no",
+        image_env=("REDIS_ARGS=--requirepass $PASSWORD",),  # redis-stack ignores its arguments
         installed='exec "$SERVER" --bind 127.0.0.1 --port $PORT "$@"',
         greeting=lambda password: b"PING\r\n",
         answer=rb"^-NOAUTH",
@@ -6622,7 +6703,7 @@ ENGINES = {
         schemaless=True,
     ),
     "mongodb": Engine(
-        image="mongo:8",
+        image="mongo:7",  # 8 refuses to start on some new kernels
         images="mongo",
         extended="mongodb-atlas-local",
         port=27017,
@@ -6901,7 +6982,9 @@ def _image_settings(image: str, deadline: float) -> dict[str, Any]:
     inspect = ["docker", "image", "inspect", "--format", "{{json .Config}}", image]
     answer = run_process(inspect, "/", {}, deadline_in(10, deadline), stderr=subprocess.PIPE)
     if re.search(rb"(?i)no such image|not known|not found", answer.err):
-        if run_process(["docker", "pull", "-q", image], "/", {}, deadline).code != 0:
+        # Some images are built only for amd64, which Docker on another machine can emulate.
+        pulls = (["docker", "pull", "-q", *how, image] for how in ([], ["--platform=linux/amd64"]))
+        if all(run_process(pull, "/", {}, deadline).code != 0 for pull in pulls):
             raise Unavailable(f"Docker could not pull {image}")
         answer = run_process(inspect, "/", {}, deadline, stderr=subprocess.PIPE)
     if answer.code != 0:
@@ -6968,13 +7051,6 @@ def installed_command(server: Server, image: str, why_not_docker: str) -> Server
     return ServerCommand(f"{name}, as installed ({why_not_docker})", argv, env, stand_in=name)
 
 
-def _server_command(server: Server, image: str, deadline: float) -> ServerCommand:
-    try:
-        return _docker_command(server, image or server.engine.image, deadline)
-    except Unavailable as error:
-        return installed_command(server, image or server.engine.image, str(error))
-
-
 def _free_port() -> int:
     import socket
 
@@ -7019,9 +7095,25 @@ def _live_server(server: Server, launch: ServerCommand, deadline: float) -> Iter
                 last_words = redact(
                     " ".join(read_text(folder, "log").splitlines()[-3:]), [("KEY", server.password)]
                 )
-                raise Unavailable(f"{launch.origin} did not start in time: {last_words[-400:]}")
+                how = "in time" if process.poll() is None else "and has ended"
+                raise Unavailable(f"{launch.origin} did not start {how}: {last_words[-400:]}")
             time.sleep(0.02)
         yield
+
+
+@contextmanager
+def _started_server(server: Server, image: str, deadline: float) -> Iterator[ServerCommand]:
+    """The image in Docker, or the installed server if Docker is absent or the image won't start."""
+    with ExitStack() as stack:
+        try:
+            launch = _docker_command(server, image, deadline)
+            stack.enter_context(_live_server(server, launch, deadline))
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                raise
+            launch = installed_command(server, image, str(error))
+            stack.enter_context(_live_server(server, launch, deadline))
+        yield launch
 
 
 @contextmanager
@@ -7042,8 +7134,7 @@ def throwaway_database(
     env = _part_variables(server, "0" if engine.numbered else _DATABASE_NAME, dict(known))
     env.update({key: _throwaway_url(server, urls[key], name) for key, name in names.items()})
     _refuse_override(tree, users, files, env)
-    launch = _server_command(server, image, deadline)
-    with _live_server(server, launch, deadline):
+    with _started_server(server, image or engine.image, deadline) as launch:
         wanted = sorted({_DATABASE_NAME, *names.values()})
         create = [*launch.inside, "sh", "-ec", engine.create, "sh", *wanted]
         if engine.create and (made := run_process(create, "/", launch.env, deadline)).code != 0:
@@ -11090,6 +11181,7 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
 
 ACTIVE = "DONEGUARD_ACTIVE"  # holds the project's root while one of its checks runs
 _SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", ".mod", ".work")
+_JOB_FILES = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH")
 _STOPS_AT_FIRST_FAILURE = r"&&| --?(?:bail|fail-?fast)\b"
 _GRACE = 2  # seconds in which a runner that is out of time may list its failures
 
@@ -11179,6 +11271,8 @@ def _check_env(line: Line, site: Site) -> dict[str, str]:
         own.update(one.own_source(site) if one.own_source and not site.is_copy else {})
     # What is built for a copy must end with it, since it remembers the copy's path.
     cache = join(site.path, ".doneguard.cache") if site.is_copy else site.cache
+    # What a tool writes to these would pass for the job's own, also from a copy of the old state.
+    env.update((name, os.devnull) for name in _JOB_FILES if name in os.environ)
     return {**env, **own, "CI": "1", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
 
 
@@ -11261,7 +11355,9 @@ def _read_problems(job: Job, root: str, code: int, output: str, command: str) ->
 def _check_installed(job: Job, code: int, output: str) -> None:
     """A missing tool is a skip, unless the change itself removed the program or wrote the call."""
     said = output.rpartition("\n")[2]
-    if code != 127 or not re.search("(?i)not found|no such file", said):
+    # Before 5.2, bash ends with 126 for a script whose interpreter is gone.
+    is_gone = code == 127 or (code == 126 and "bad interpreter" in said)
+    if not is_gone or not re.search("(?i)not found|no such file", said):
         said = missing_tool_line(output) if len(output) < 5000 else ""
     words = re.split(r"[\s/:'\"]+", said)
     if said and {basename(path) for path in job.scope.changed}.isdisjoint(words):
@@ -12712,7 +12808,8 @@ _MAX_FINDINGS = 20
 _IS_GONE = (
     r"(?i)ImportError|ModuleNotFound|no attribute|NameError|unexpected keyword|is not (?:a function"
     r"|a constructor|defined)|Cannot find (?:module|package)|provide an export|export \S+ not found"
-    r"|Failed to (?:load|resolve)|undefined(?:: \w| method| \(type)|unknown field|cannot find|unresolved"
+    r"|Failed to (?:load|resolve)|undefined(?:: \w| method| \(type)|unknown field"
+    r"|cannot find|unresolved"
     r"|uninitialized constant|No such file|of undefined"
 )
 _STILL_FAILS, _HIDES, _PINS, _REMOVED = "still fails", "hides", "pins", "removed"
@@ -12798,6 +12895,16 @@ def _lost_its_subject(problem: Problem, vanished: Collection[str]) -> bool:
     return any(word in vanished for line in said for word in re.findall(r"\w+", line))
 
 
+def _only_awaits(side: _TestSide, path: str) -> bool:
+    """Whether a test file has only learnt to wait for code that has become asynchronous."""
+    texts = [source.text for source in side.sources.get(path, ())]
+    bare = {
+        "".join(re.sub(r"\b(?:async|await)\b|[()]|@pytest\.mark\.\w*io", "", one).split())
+        for one in texts
+    }
+    return len(bare) == 1 and texts[1].count("await") > texts[0].count("await")
+
+
 def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit]:
     """The tests that an old one may have become.
 
@@ -12851,7 +12958,7 @@ def _verdict_on(
     old = next(named, None)
     heirs = list(_successor_of(old, side, problem)) if old else []
     verdict = _Verdict(_STILL_FAILS, problem, old, next(iter(heirs), None))
-    if _lost_its_subject(problem, _vanished_names(side)):
+    if _lost_its_subject(problem, _vanished_names(side)) or _only_awaits(side, problem.path):
         return verdict._replace(meaning=_REMOVED)
     if failed_before:
         return verdict
@@ -13462,7 +13569,7 @@ def person_note(
 _SIGNS = {PASSED: ("✓", 32), FAILED: ("✗", 31), SKIPPED: ("-", 33), OLD: ("!", 33), EMPTY: ("-", 2)}
 _MAX_SHOWN = 50_000
 _MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
-_MAX_ANNOTATIONS = 50  # GitHub shows no more for one job
+_MAX_ANNOTATIONS = 10  # of each level; GitHub shows no more for one step
 
 
 def _terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
@@ -13628,7 +13735,14 @@ def annotation_lines(outcomes: Iterable[Outcome], prefix: str) -> list[str]:
         ]
         if failed and not (outcome.new or outcome.findings):
             rows.append(("error", label, "", 0, _outcome_details(outcome) or outcome.reason))
-    return [annotation(*row) for row in rows[:_MAX_ANNOTATIONS]]
+    shown: list[str] = []
+    for level in ("error", "warning", "notice"):
+        own = [row for row in rows if row[0] == level]
+        if own[_MAX_ANNOTATIONS:]:
+            more = f"{len(own) - _MAX_ANNOTATIONS + 1} more are in the job's summary."
+            own[_MAX_ANNOTATIONS - 1 :] = [(level, "report", "", 0, more)]
+        shown += (annotation(*row) for row in own)
+    return shown
 
 
 # --- Stats ---
@@ -13719,7 +13833,7 @@ th, td { border-bottom: 1px solid var(--line); padding: .3rem .6rem .3rem 0; tex
 pre { background: #8881; border-radius: 6px; padding: .6rem; white-space: pre-wrap;
   font-size: 13px }
 pre, p, td:first-child { overflow-wrap: anywhere }
-td + td, th { white-space: nowrap }
+th { white-space: nowrap }
 h3 { margin: .6rem 0 }
 img { max-width: min(100%, 36rem); border: 1px solid var(--line) }
 .failed, .block, .released { color: var(--bad) } .passed, .pass { color: var(--good) }
@@ -13779,6 +13893,22 @@ def latest_stops(tree: Tree) -> list[dict[str, Any]]:
             "so there is no incident to show"
         )
     return stops
+
+
+def always_skipped(tree: Tree) -> dict[str, str]:
+    """The checks that were skipped at each of their recent stops, and the latest reason."""
+    paths = (join(tree.store, "stops", name) for name in names_in(join(tree.store, "stops")))
+    records = (stop for path in sorted(paths, key=changed_at)[-10:] for stop in read_records(path))
+    results: dict[str, list[dict[str, Any]]] = {}
+    for stop in sorted(records, key=itemgetter("time")):
+        for check in map(as_dict, as_list(stop.get("checks"))):
+            results.setdefault(str(check.get("label")), []).append(check)
+    recent = {label: checks[-5:] for label, checks in results.items() if checks[1:]}
+    return {
+        label: f"skipped at each of its last {len(checks)} stops: {checks[-1].get('reason')}"
+        for label, checks in recent.items()
+        if all(check.get("status") == SKIPPED for check in checks)
+    }
 
 
 def failure_history(stops: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -13870,11 +14000,19 @@ def _history_html(history: Iterable[Mapping[str, Any]]) -> Iterator[str]:
     def row(cell: str, texts: Iterable[object]) -> str:
         return "<tr>" + "".join(_html_element(cell, text) for text in texts) + "</tr>"
 
-    columns = ("failure", "check", "last_absent", "first_seen", "gone")
-    yield "<table>" + row("th", (key.replace("_", " ").capitalize() for key in columns))
+    def began(entry: Mapping[str, Any]) -> str:
+        if entry["last_absent"] == _UNKNOWN:
+            return f"At or before stop {entry['first_seen']}, and no earlier stop can tell"
+        return f"Between stop {entry['last_absent']} and stop {entry['first_seen']}"
+
+    endings = {
+        _UNKNOWN: "No later stop checked it again",
+        "still there": "It was still there at the last stop",
+    }
+    yield "<table>" + row("th", ("Failure", "Check", "When it began", "How it ended"))
     for entry in history:
-        values = (entry[key] for key in columns)
-        yield row("td", (f"stop {one}" if isinstance(one, int) else one for one in values))
+        ended = endings.get(entry["gone"]) or f"It was gone at stop {entry['gone']}"
+        yield row("td", (entry["failure"], entry["check"], began(entry), ended))
     yield "</table>"
 
 
@@ -13882,6 +14020,11 @@ def _incident_html(stops: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     history = failure_history(stops)
     counts = f"{count_of(len(stops), 'stop')}, {count_of(len(history), 'failure')}"
     yield _PAGE + _html_element("p", f"The latest session: {counts}.")
+    yield _html_element(
+        "p",
+        "A stop is a moment at which the agent said that it was done, and the checks ran. "
+        "The table follows each failure through the session. Below it is what each stop found.",
+    )
     if history:
         yield from _history_html(history)
     for number, stop in enumerate(stops, 1):
@@ -14947,11 +15090,13 @@ class Agent(Record):
     block: str = _BLOCK
     note: str = '{"systemMessage": TEXT}'
     allow: str = ""
+    allows: Mapping[str, str] = {}  # by the kind of hook, where `allow` won't do
     context: str = '{"hookSpecificOutput": {"hookEventName": EVENT, "additionalContext": TEXT}}'
     refuse: str = '{"hookSpecificOutput": {"hookEventName": EVENT, ' + _REFUSAL + "}}"
     signs: tuple[str, ...] = ()  # payload keys that only it sends
     has_async_hooks: bool = False
     reads_claude: bool = False
+    own_file_serves: str = ""  # those of its programs that don't read Claude Code's hooks
     at_top: bool = False  # it reads hooks only at the top of the work tree
     first_hides_rest: bool = (
         False  # making the first settings file would hide the hooks in the others
@@ -14986,7 +15131,8 @@ AGENTS = {
         (_Settings(".claude/settings.local.json"), _Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
         {**_EVENTS, **_SUBAGENT_EVENT, "early": _EVENTS["edit"]},
-        matchers={"edit": "Edit|Write|MultiEdit", "shell": "Bash"},
+        # Devin runs these hooks too, and the names in lower case are its own.
+        matchers={"edit": "Edit|Write|MultiEdit|edit|write|apply_patch", "shell": "Bash|exec"},
         has_async_hooks=True,
         skills=".claude/skills",
         reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
@@ -15125,11 +15271,13 @@ AGENTS = {
         block='{"followup_message": TEXT}',
         note="",
         allow="{}",
+        allows={"shell": '{"permission": "allow"}', "prompt": '{"continue": true}'},
         context='{"additional_context": TEXT}',
         refuse='{"permission": "deny", "agent_message": TEXT, "user_message": TEXT}',
         signs=("cursor_version",),
         reviewer=(".cursor/agents/doneguard-reviewer.md", "readonly: true"),
         reads_claude=True,
+        own_file_serves="cloud agents",
     ),
     "devin": Agent(
         "Devin CLI",
@@ -15146,7 +15294,8 @@ AGENTS = {
         "kiro-cli",
         ".kiro",
         (_Settings(".kiro/hooks/doneguard.json", preset={"version": "v1"}),),
-        events=_some_events("start", "stop"),
+        "Start it as `kiro-cli --v3`. Version 2 reads another file, and the IDE ignores a block.",
+        _some_events("start", "prompt", "stop"),
         entry=_kiro_entry,
         default_timeout=60,
         note="",
@@ -15160,7 +15309,7 @@ AGENTS = {
         "goose",
         ".config/goose",
         (_Settings(".agents/plugins/doneguard/hooks/hooks.json"),),
-        events=_some_events("start", "stop"),
+        events=_some_events("start", "prompt", "stop"),
         companions={".agents/plugins/doneguard/plugin.json": _GOOSE_PLUGIN},
         default_timeout=30,
         note="",
@@ -15189,6 +15338,7 @@ VSCODE = AGENTS["claude"]._replace(
 # --- Installed hooks ---
 
 _OUR_HOOK = r"""(?<![\w-])doneguard(?:\.py)?\\?['"]? +(start|verify|hook +\w+)\b"""
+COMMAND_KEYS = ("command", "bash", "action.command")  # where an entry has its command
 
 
 def _our_handlers(
@@ -15197,7 +15347,7 @@ def _our_handlers(
     """Each hook entry that calls doneguard: its kind, and the nodes from the top of the file down
     to it.
     """
-    texts = (value_at(node.value, *key.split(".")) for key in ("command", "bash", "action.command"))
+    texts = (value_at(node.value, *key.split(".")) for key in COMMAND_KEYS)
     call = next(
         (
             match
@@ -15416,9 +15566,8 @@ def reply_text(agent: Agent, kind: str, answer: Answer) -> str:
         (answer.context, agent.context),
         (answer.note, agent.note),
     )
-    text, template = next(
-        ((text, template) for text, template in choices if text and template), ("", agent.allow)
-    )
+    silence = "", agent.allows.get(kind, agent.allow)
+    text, template = next((choice for choice in choices if all(choice)), silence)
     values = {"TEXT": text, "EVENT": agent.events.get(kind, "")}
     filled = re.sub("TEXT|EVENT", lambda word: json.dumps(values[word[0]]), template)
     if answer.block and answer.note and "systemMessage" in agent.note:
@@ -15500,7 +15649,8 @@ def _hook_command(name: str, kind: str) -> str:
     command = f"doneguard {_HOOK_COMMANDS[kind]}" + ("" if name == "claude" else f" --agent {name}")
     # Gemini takes a missing command for a block, and Copilot refuses a tool whose hook has failed.
     if name == "gemini" or kind == "shell":
-        note = '{"systemMessage": "doneguard did not run. Is it on PATH?"}'
+        allow = json.loads(AGENTS[name].allows.get(kind, "{}"))
+        note = json.dumps({**allow, "systemMessage": "doneguard did not run. Is it on PATH?"})
         return f"{command} 2>/dev/null || echo '{note}'"
     return command
 
@@ -15572,15 +15722,19 @@ def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
             f"{path} is left alone, because it can't be read as JSON settings: {error}"
         ) from None
     files.update({join(root, other): content for other, content in agent.companions.items()})
-    return Setup({**files, **_kept_out_of_git(path)}, agent.step)
+    return Setup({**files, **kept_out_of_git(path)}, agent.step)
 
 
-def _kept_out_of_git(path: str) -> dict[str, str]:
+def is_personal(path: str) -> bool:
+    return bool(re.search(r"[.-]local\.", basename(path)))
+
+
+def kept_out_of_git(path: str) -> dict[str, str]:
     """A personal settings file goes on the repository's own list of ignored files, which is not
     committed.
     """
     top = work_tree_top(dirname(path)) if which("git") else ""
-    if not top or ".local." not in basename(path) or is_ignored(top, relative(path, top)):
+    if not top or not is_personal(path) or is_ignored(top, relative(path, top)):
         return {}
     exclude = join(common_folder(top), "info", "exclude")
     pattern = re.sub(r"[][*?\\]", r"\\\g<0>", relative(path, top))
@@ -15680,7 +15834,7 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
         ):
             with suppress(OSError):
                 os.rmdir(folder)
-        if tree.top and ".local." in basename(path):
+        if tree.top and is_personal(path):
             exclude = join(common_folder(tree.top), "info", "exclude")
             ours = rf"\n?# doneguard\r?\n/{re.escape(relative(path, tree.top))}\r?\n"
             if re.search(ours, read_text(exclude)):
@@ -17065,6 +17219,11 @@ def _remote_steps(top: Folder, job: Mapping[str, Any], source: str) -> Iterator[
         yield _Step(source, [_Task(f"npm run {name}")], source)
 
 
+def _run_defaults(workflow: Mapping[str, Any], job: Mapping[str, Any]) -> dict[str, Any]:
+    outer, inner = (as_dict(value_at(one, "defaults", "run")) for one in (workflow, job))
+    return {**outer, **inner}
+
+
 def _workflow_jobs(
     top: Folder, path: str, context: Mapping[str, Any], depth: int = 0
 ) -> Iterator[_Step]:
@@ -17073,10 +17232,7 @@ def _workflow_jobs(
     context = _with_env({**context, "env": {}}, workflow)
     for name, job in as_dict(workflow.get("jobs")).items():
         job, source = as_dict(job), f"{basename(path)}, job {name}"
-        defaults = {
-            **as_dict(value_at(workflow, "defaults", "run")),
-            **as_dict(value_at(job, "defaults", "run")),
-        }
+        defaults = _run_defaults(workflow, job)
         contexts, uses = (
             _job_contexts(job, {**context, "defaults": defaults}),
             str(job.get("uses", "")),
@@ -17796,6 +17952,78 @@ def own_checks(top: Folder) -> OwnChecks:
     return OwnChecks(ci, _adopt_steps(top, steps, is_ci=False), "\n".join(texts))
 
 
+# --- Set-up steps ---
+
+_SETUP_ACTION = r"(?i)setup|install|toolchain"
+_INSTALLS = (
+    r"\b(?:install\S*|sync|ci|i|corepack|download|restore|rustup|deps\.get|pub get)\b"
+    r"|^(?:cp|yarn) ?"
+)
+
+
+class SetupStep(Record):
+    """A step of a workflow that prepares the machine: an action and its inputs, or a script."""
+
+    script: str = ""
+    folder: str = ""  # from the top of the work tree
+    action: str = ""
+    inputs: Mapping[str, str] = {}
+
+
+def _setup_step(
+    top: Folder, step: Mapping[str, Any], context: Mapping[str, Any]
+) -> SetupStep | None:
+    """A step as it runs on Linux, if it only installs and needs nothing that only that job has."""
+    action = str(step.get("uses", ""))
+    if re.search(_SETUP_ACTION, action) and _is_true(step.get("if"), context, True):
+        given = (
+            (key, _rendered(value, context)) for key, value in as_dict(step.get("with")).items()
+        )
+        return SetupStep(action=action, inputs={k: v for k, v in given if v and "‹" not in v})
+    task = _step_task(top, step, context) if step.get("run") else None
+    if (
+        not task
+        or task.doubt
+        or "‹" in task.text + task.folder
+        or not re.search(_INSTALLS, task.text)
+    ):
+        return None
+    leaves = list(_unfold(top, task))
+    if not all(map(_is_chore, leaves)) or any(
+        re.search(r"(?:commit|prek) run", one.text) for one in leaves
+    ):
+        return None
+    folder = os.path.relpath(join(top.root, task.folder), context["github"]["workspace"])
+    return SetupStep(task.text.strip(), folder)
+
+
+def own_setup_steps(top: Folder) -> list[SetupStep]:
+    """The set-up of the job with the most checks, and of others that check other folders."""
+    jobs = []
+    for path in (path for path, read in _ci_files(top) if read is _github_steps):
+        with suppress(UserError):
+            workflow, steps = _read_yaml(path), _github_steps(top, path)
+            for name, job in as_dict(workflow.get("jobs")).items():
+                own = [step for step in steps if step.source == f"{basename(path)}, job {name}"]
+                drafts = [draft for one in _adopt_steps(top, own, True) for draft in one.drafts]
+                jobs.append((drafts, path, workflow, as_dict(job)))
+    found: list[SetupStep] = []
+    covered: set[object] = set()
+    for drafts, path, workflow, job in sorted(jobs, key=lambda one: -len(one[0])):
+        places = {
+            (one.folder, getattr(tool_for(one.command).language, "name", "")) for one in drafts
+        }
+        if places - covered:
+            covered |= places
+            github = {"event_name": "pull_request", "workspace": dirname(dirname(dirname(path)))}
+            base = _with_env({"github": github, "inputs": {}, "checkout": ""}, workflow)
+            context = _job_contexts(job, {**base, "defaults": _run_defaults(workflow, job)})[:1]
+            own_steps = map(as_dict, as_list(job.get("steps")))
+            setups = (_setup_step(top, step, one) for step in own_steps for one in context)
+            found += [step for step in setups if step and step not in found]
+    return found
+
+
 # === Setup ===
 #
 # What `init` writes and what `doctor` says. `propose_lines` asks each tool's row for its lines and
@@ -18368,59 +18596,136 @@ def _git_hook_path(root: str) -> str:
     )
 
 
-def _has_git_hook(root: str) -> bool:
-    """Whether the pre-commit hook runs us: by itself, or through the config of the hook runner that
-    wrote it.
-    """
-    text, top = read_text(_git_hook_path(root)), work_tree_top(root)
-    runners = {
-        "pre-commit.com": ".pre-commit-config.yaml",
-        "prek": ".pre-commit-config.yaml",
-        "lefthook": "lefthook.yml",
-    }
-    configs = (read_text(top, name) for sign, name in runners.items() if sign in text)
-    return any("doneguard check" in one for one in (text, *configs))
+_MANAGED_MARK = f"# {WRITTEN_BY} git`"
+_LEFTHOOK_CONFIG = r"\.?lefthook(-local)?\.(?:ya?ml|toml|jsonc?)"
 
 
-def hook_git(root: str, options: SetupOptions) -> Setup:
+def _husky_script(root: str) -> str:
+    """The script that people edit, if husky has the hooks. Version 9 generates another in `_`."""
+    folder = dirname(_git_hook_path(root))
+    folder = dirname(folder) if basename(folder) == "_" else folder
+    return join(folder, "pre-commit") if basename(folder) == ".husky" else ""
+
+
+def _lefthook_configs(top: str) -> list[str]:
+    return [join(top, name) for name in names_in(top) if re.fullmatch(_LEFTHOOK_CONFIG, name)]
+
+
+def _files_run_at_commit(root: str) -> list[str]:
+    """The git hook, and the files through which the manager that wrote it finds what to run."""
     path, top = _git_hook_path(root), work_tree_top(root)
     text = read_text(path)
-    if _has_git_hook(root):
-        return Setup({})
-    if "pre-commit.com" in text:
-        raise UserError(
-            f"{path} is left alone: pre-commit owns it. "
-            "Add the entry in doneguard's README to its config."
-        )
-    if os.path.lexists(path):
-        raise UserError(
-            f"{path} is left alone: it is another hook. Add this line to it: "
-            "doneguard check --staged"
-        )
+    return [
+        _husky_script(root) or path,
+        *(_lefthook_configs(top) if "lefthook" in text else ()),
+        *([join(top, HOOKS_CONFIG)] if re.search(r"pre-commit\.com|\bprek\b", text) else ()),
+        *([path + ".legacy"] if "pre-commit.com" in text else ()),
+    ]
+
+
+def _has_git_hook(root: str) -> bool:
+    texts = (read_text(path) for path in _files_run_at_commit(root))
+    return any(re.search(r"(?m)^[^#\n]*doneguard check", text) for text in texts)
+
+
+def _plain_git_hook(root: str, top: str) -> str:
     guard = f"cd ./{shlex.quote(relative(root, top))} || exit 0\n" if root != top else ""
-    borrowed = '"$(git rev-parse --git-common-dir)"/../' + shlex.quote(
+    main = '"$(git rev-parse --git-common-dir)"/../' + shlex.quote(
         relative(join(root, CONFIG), top)
     )
     guard += (
-        f"[ -f {CONFIG} ] || [ -f {borrowed} ] || exit 0 # a branch or a repository "
-        "without checks\n"
+        f"[ -f {CONFIG} ] || [ -f {main} ] || exit 0 # a branch or a repository without checks\n"
     )
-    return Setup({path: _GIT_HOOK.format(guard=guard)})
+    return _GIT_HOOK.format(guard=guard)
+
+
+def _managed_command(root: str, top: str) -> str:
+    """A manager's files are shared, and a colleague without doneguard must be able to commit."""
+    place = f"cd ./{shlex.quote(relative(root, top))} && " if root != top else ""
+    return (
+        f"if command -v doneguard >/dev/null; then ({place}doneguard check --staged) || exit 1; fi"
+    )
+
+
+def _with_script_line(text: str | None, command: str) -> str:
+    """A line at a script's end, or before the one that ends it."""
+    rows = (text or "#!/usr/bin/env sh\n").rstrip("\r\n").splitlines()
+    ends = (number for number, row in enumerate(rows) if re.match(r"(?:exec|exit)\b", row))
+    rows.insert(next(ends, len(rows)), f"{command} {_MANAGED_MARK}")
+    return newline_of(text or "").join([*rows, ""])
+
+
+def _with_yaml_entry(text: str, keys: Sequence[str], entry: str) -> str:
+    """A line below some nested keys of a YAML text, which are added where they are missing."""
+    rows, at, margin = text.splitlines(), 0, ""
+    for key in keys:
+        block = takewhile(re.compile(rf"{margin}|\s*(?:#|$)").match, rows[at:])
+        found = next((n for n, row in enumerate(block) if row.startswith(f"{margin}{key}:")), None)
+        if found is None:
+            found = 0 if margin else len(rows)
+            rows.insert(at + found, f"{margin}{key}:")
+        at += found + 1
+        below = next((row for row in rows[at:] if row.strip()[:1] not in ("", "#")), "")
+        own = below[: len(below) - len(below.lstrip())]
+        margin = own if len(own) > len(margin) or below[len(own) :][:2] == "- " else margin + "  "
+    rows.insert(at, f"{margin}{entry} {_MANAGED_MARK}")
+    return newline_of(text).join([*rows, ""])
+
+
+def _with_managed_entry(path: str, keys: Sequence[str], entry: str) -> dict[str, str]:
+    text = _with_yaml_entry(exact_text(path) or "", keys, entry)
+    try:
+        parse_yaml(text.lstrip("\ufeff"))
+    except ValueError as error:
+        raise UserError(f"{path} is left alone, because we can't add to it: {error}") from None
+    return {path: text}
+
+
+def hook_git(root: str, options: SetupOptions) -> Setup:
+    """Under a hook manager our line goes where its reinstall leaves it."""
+    path, top = _git_hook_path(root), work_tree_top(root)
+    text, command, plain = read_text(path), _managed_command(root, top), _plain_git_hook(root, top)
+    if _has_git_hook(root):
+        return Setup({})
+    if script := _husky_script(root):
+        return Setup({script: _with_script_line(exact_text(script), command)})
+    if (configs := _lefthook_configs(top)) and (not text or "lefthook" in text):
+        name = ".lefthook-local.yml" if basename(configs[0])[0] == "." else "lefthook-local.yml"
+        local = next((one for one in configs if re.search(r"-local\.ya?ml", one)), join(top, name))
+        entry = f"doneguard: {{run: {json.dumps(command)}}}"
+        files = _with_managed_entry(local, ["pre-commit", "commands"], entry)
+        # Until lefthook writes a hook for this event, ours serves.
+        return Setup({**files, **kept_out_of_git(local), **({} if text else {path: plain})})
+    if "pre-commit.com" in text and not os.path.lexists(path + ".legacy"):
+        return Setup({path + ".legacy": plain})  # pre-commit runs this before its own hooks
+    if re.search(r"pre-commit\.com|\bprek\b", text):
+        hook = {"id": "doneguard", "name": "doneguard", "entry": shlex.join(["sh", "-c", command])}
+        fields = {**hook, "language": "system", "pass_filenames": False, "always_run": True}
+        entry = "- " + json.dumps({"repo": "local", "hooks": [fields]})
+        step = f"Stage {HOOKS_CONFIG} with your next commit."
+        return Setup(_with_managed_entry(join(top, HOOKS_CONFIG), ["repos"], entry), step)
+    if os.path.lexists(path):
+        advice = "Add this line to it: doneguard check --staged"
+        raise UserError(f"{path} is left alone: it is another hook. {advice}")
+    return Setup({path: plain})
 
 
 def unhook_git(root: str) -> dict[str, str | None]:
-    path = _git_hook_path(root) if work_tree_top(root) and which("git") else ""
-    if WRITTEN_BY not in read_text(path):
+    top = work_tree_top(root)
+    if not top or not which("git"):
         return {}
-    # Each line of GIT_HOOK
+    hook = _git_hook_path(root)
+    paths = [hook, hook + ".legacy", hook + ".old", _husky_script(root), join(top, HOOKS_CONFIG)]
+    # Each line of our own hook, and the line that we put into a manager's file.
     ours = (
-        r"#!/bin/sh$|# Written by `doneguard|cd \./.* exit 0$|\[ -f \.doneguard"
-        r"|command -v doneguard|exec doneguard"
+        r"cd \./.* exit 0$|\[ -f \.doneguard|command -v doneguard|exec doneguard|.*# " + WRITTEN_BY
     )
-    others = [
-        line for line in (exact_text(path) or "").splitlines(True) if not re.match(ours, line)
-    ]
-    return {path: "#!/bin/sh\n" + "".join(others) if "".join(others).strip() else None}
+    files: dict[str, str | None] = {}
+    for path in (one for one in (*paths, *_lefthook_configs(top)) if WRITTEN_BY in read_text(one)):
+        rows = [row for row in (exact_text(path) or "").splitlines(True) if not re.match(ours, row)]
+        is_idle = all(re.fullmatch(r"#!.*|pre-commit:|commands:|", row.strip()) for row in rows)
+        files[path] = None if is_idle else "".join(rows)
+    return files
 
 
 # --- Rules ---
@@ -18463,6 +18768,8 @@ on:
   pull_request:
     # The label `doneguard: allow` lets shortcuts through.
     types: [opened, synchronize, reopened, labeled, unlabeled]
+  push:
+    branches: [{branch}]
 permissions:
   contents: read
 jobs:
@@ -18478,8 +18785,10 @@ jobs:
         working-directory: {root}
         env:
           BASE: ${{{{ github.base_ref }}}}
-        run: doneguard report --strict --base "origin/$BASE" >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+        run: |
+          if [ -n "$BASE" ]; then set -- --base "origin/$BASE"; else set -- --all; fi
+          doneguard report --strict "$@" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: doneguard-evidence
@@ -18487,10 +18796,6 @@ jobs:
           include-hidden-files: true
           if-no-files-found: ignore
 """
-_VENV_STEP = (
-    'python3 -m venv .venv && PATH="$PWD/.venv/bin:$PATH" '
-    '&& echo "$PWD/.venv/bin" >> "$GITHUB_PATH"'
-)
 
 
 def _install_record(name: str) -> str | None:
@@ -18515,38 +18820,141 @@ def _install_source() -> str:
     return f"git+{url}@{value_at(origin, 'vcs_info', 'commit_id')}" if "vcs_info" in origin else url
 
 
-def _install_commands(project: Folder, lines: Iterable[Line]) -> Iterator[str]:
-    """How a fresh machine gets what some lines need in one folder."""
-    # A workspace's root installs its members' packages, so a member needs only its browser.
-    manifest = join(project.folder, "package.json")
-    is_member = project.folder and matches(workspace_globs(project.root, ""), manifest)
-    for language in () if is_member else LANGUAGES.values():
-        managers = (manager for manager in MANAGERS if manager.language == language.name)
-        ways = (way for manager in managers for way in manager.fresh_installs.items())
-        command = next((command for name, command in ways if project.find("/" + name)), "")
-        tools = (line.tool for line in lines if line.tool.language is language)
-        if packages := "VENV" in command and sorted({tool.package for tool in tools} - {""}):
-            command += f" && pip install {' '.join(packages)}"
-        yield command.replace("VENV", _VENV_STEP)
-    yield from (
-        tool.fresh_install
-        for tool in TOOLS
-        if tool.fresh_install and project.find("/" + tool.configs)
+def _default_branch(top: str) -> str:
+    if not top:
+        return "main"
+    remote = git_line(top, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
+    usual = (name for name in ("main", "master") if has_commit(top, f"refs/heads/{name}"))
+    return (
+        remote.partition("/")[2]
+        or next(usual, "")
+        or git_line(top, "branch", "--show-current")
+        or "main"
     )
 
 
-def _workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
+def _manager_in(project: Folder, language: Language) -> Manager | None:
+    managers = (one for one in MANAGERS if one.language == language.name)
+    return next(
+        (one for one in managers if any(project.find("/" + name) for name in one.fresh_installs)),
+        None,
+    )
+
+
+def _environment_for(project: Folder, lines: Sequence[Line]) -> str:
+    """The virtual environment that a folder's lines name, or that they need on PATH, or ""."""
+    named = (re.search(r"(?<![\w./-])([\w./-]*env[\w.-]*)/bin/", line.command) for line in lines)
+    manager = _manager_in(project, PYTHON)
+    is_managed = (
+        manager
+        and manager.run
+        and all(manager.run in one.command or one.tool.language is not PYTHON for one in lines)
+    )
+    needs_one = not is_managed and (manager or any(line.tool.language is PYTHON for line in lines))
+    return next((found[1] for found in named if found), ".venv" if needs_one else "")
+
+
+def _python_tools(project: Folder, lines: Sequence[Line], venv: str) -> list[str]:
+    """What pip must install for some lines.
+
+    One that the project does not declare is pinned as it is here.
+    """
+    own = (line for line in lines if " run " not in line.command.partition(line.program)[0])
+    packages = {
+        line.tool.package or (line.program if f"{venv}/bin/{line.program}" in line.command else "")
+        for line in own
+    }
+    return [
+        pinned_requirement(project, venv, name)
+        for name in sorted(packages - {"", "python", "python3"})
+    ]
+
+
+def _install_commands(project: Folder, lines: Sequence[Line], own: str) -> Iterator[str]:
+    """What a fresh machine runs in one folder for some lines, after the project's `own` steps."""
+    # A workspace's root installs its members' packages, so a member needs only its browser.
+    is_member = project.folder in workspace_of(project, project.folder)[1]
+    venv = _environment_for(project, lines)
+    for language in LANGUAGES.values():
+        manager = None if is_member and language is JS else _manager_in(project, language)
+        is_done = (
+            manager and re.search(manager.own_install, own) and not re.search("venv|--system", own)
+        )
+        if manager and not is_done:
+            ways = (way for name, way in manager.fresh_installs.items() if project.find("/" + name))
+            yield next(ways).replace("REQUIREMENTS", pip_arguments(project))
+    if venv and (packages := _python_tools(project, lines, venv)):
+        yield f"python3 -m pip --python {venv}/bin/python install {shlex.join(packages)}"
+    for tool in (tool for tool in TOOLS if tool.fresh_install):
+        if any(line.tool is tool for line in lines) or (
+            BROWSER in tool.kinds and project.find("/" + tool.configs)
+        ):
+            yield tool.fresh_install
+    if any(line.mode.keeps_evidence and line.tool.language is PYTHON for line in lines):
+        yield f"{python_program(project, 'playwright')} install --with-deps"
+    if any(re.search(r"\bpre-commit\b", line.command) for line in lines):
+        yield "command -v pre-commit || pipx install pre-commit\npre-commit install-hooks"
+
+
+def _machine_commands(project: Folder, lines: Sequence[Line]) -> Iterator[str]:
+    """What must be there before anything is installed: the managers, and the environment."""
+    managers = (_manager_in(project, language) for language in LANGUAGES.values())
+    yield from (one.bootstrap for one in managers if one and one.bootstrap)
+    if venv := _environment_for(project, lines):
+        home = f'"$PWD/{venv}"'
+        yield f"[ -d {venv} ] || python3 -m venv {venv}"
+        yield f'echo {home}/bin >> "$GITHUB_PATH"'
+
+
+def _step_text(step: SetupStep) -> str:
+    if step.action:
+        inputs = "".join(f"\n    {key}: {json.dumps(value)}" for key, value in step.inputs.items())
+        return f"- uses: {step.action}" + (inputs and f"\n  with:{inputs}")
+    script = step.script.replace("\n", "\n    ")
+    return f"- working-directory: {json.dumps(step.folder or '.')}\n  run: |\n    {script}"
+
+
+def _setup_for(tree: Tree, lines: Sequence[Line]) -> Iterator[SetupStep]:
+    """The project's own set-up steps, and around them what they leave out for our lines."""
     top, now = project_of(tree), take_snapshot(tree)
-    if top.find("/package.json,/*/package.json"):
-        settings = "node-version: 24\n    package-manager-cache: false"
-        yield f"- uses: actions/setup-node@v5\n  with:\n    {settings}"
+    own = own_setup_steps(top)
+    yield from (step for step in own if step.action)
+    if top.find("/package.json,/*/package.json") and not any(
+        "setup-node" in one.action or one.action[:1] == "." for one in own
+    ):
+        yield SetupStep(
+            action="actions/setup-node@v5",
+            inputs={"node-version": "24", "package-manager-cache": "false"},
+        )
     folders = {line: folders_of(tree, now, line) for line in lines}
     for folder in sorted({""}.union(*folders.values())):
+        project, place = top._replace(folder=folder), os.path.normpath(join(tree.prefix, folder))
         here = [line for line in lines if folder in folders[line]]
-        place = json.dumps(join(tree.prefix, folder) or ".")
-        for command in filter(None, _install_commands(top._replace(folder=folder), here)):
-            steps = command.replace(" && ", "\n    ")
-            yield f"- working-directory: {place}\n  run: |\n    {steps}"
+        # A step belongs to the folder that it runs in, or else to the root.
+        known = {
+            os.path.normpath(join(tree.prefix, one)) for found in folders.values() for one in found
+        }
+        steps = [
+            one
+            for one in own
+            if one.script and (one.folder == place or (not folder and one.folder not in known))
+        ]
+        first = list(_machine_commands(project, here))
+        last = list(_install_commands(project, here, "\n".join(step.script for step in steps)))
+        venv = _environment_for(project, here)
+        active = (
+            f". {venv}/bin/activate\nexport UV_PROJECT_ENVIRONMENT=$VIRTUAL_ENV\n" if venv else ""
+        )
+        yield from [SetupStep("\n".join(first), place)] if first else []
+        yield from (
+            one._replace(script=active + one.script) if one.folder == place else one
+            for one in steps
+        )
+        yield from [SetupStep(active + "\n".join(last), place)] if last else []
+
+
+def _workflow_steps(tree: Tree, lines: Sequence[Line]) -> Iterator[str]:
+    yield from map(_step_text, _setup_for(tree, lines))
     source = _install_source()
     is_placeholder = source == _PLACEHOLDER_SOURCE
     mark = " # PLACEHOLDER: put the git URL of doneguard here" if is_placeholder else ""
@@ -18592,6 +19000,7 @@ def add_workflow(root: str, options: SetupOptions) -> Setup:
     tree, lines = open_tree(root), load_config(join(root, CONFIG))
     steps = re.sub(r"(?m)^", " " * 6, "\n".join(_workflow_steps(tree, lines)))
     places = {"root": tree.prefix or ".", "evidence": join(tree.prefix, ".doneguard/evidence")}
+    places["branch"] = _default_branch(tree.top)
     text = _WORKFLOW.format(
         steps=steps, **{name: json.dumps(path) for name, path in places.items()}
     )
@@ -18842,6 +19251,31 @@ def _line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
     return Advice(label, f"needs {line.program}: found")
 
 
+def _planted_failure_fault(root: str, name: str, handler: Mapping[str, Any]) -> str:
+    """Run an installed stop hook on a throwaway project that must be blocked. "" if it is."""
+    agent = AGENTS[name]
+    written = (value_at(handler, *key.split(".")) for key in COMMAND_KEYS)
+    command = next(
+        filter(None, written), f"doneguard verify --agent {name}"
+    )  # as a plugin calls it
+    with scratch_folder() as scratch:
+        project = join(scratch, "project")
+        write_file(join(project, CONFIG), "*.txt | . | files name=planted | ! grep -Hn BROKEN\n")
+        write_file(join(project, "work.txt"), "BROKEN\n")
+        payload = {"session_id": "doctor", "cwd": project, **dict.fromkeys(agent.signs[:1], "")}
+        write_file(join(scratch, "payload"), json.dumps(payload))
+        env = {"XDG_STATE_HOME": scratch, "CLAUDE_PROJECT_DIR": root}
+        with open(join(scratch, "payload")) as stdin:
+            argv, streams = ["/bin/sh", "-c", command], {"stdin": stdin, "stderr": subprocess.PIPE}
+            ended = run_process(argv, root, env, deadline_in(60), 0, **streams)
+    reply, wanted = jsonc_object(as_text(ended.out)), json.loads(agent.block.replace("TEXT", '""'))
+    is_block = all(key in reply and value in ("", reply[key]) for key, value in wanted.items())
+    if is_block and "work.txt:1:BROKEN" in as_text(ended.out) and ended.code == 0:
+        return ""
+    said = as_text(ended.err or ended.out).strip().rpartition("\n")[2]
+    return redact(said)[:200] or "it said nothing"
+
+
 def _agent_advice(root: str, name: str, wanted: bool) -> Advice:
     agent, home = AGENTS[name], os.path.expanduser("~")
     through_claude = agent.reads_claude and installed_hooks(
@@ -18867,7 +19301,13 @@ def _agent_advice(root: str, name: str, wanted: bool) -> Advice:
             return Advice(
                 agent.title, f"{state}, but ~/{path} leaves this folder untrusted", agent.step
             )
-    return Advice(agent.title, state)
+    if fault := _planted_failure_fault(root, name, hooks["stop"]):
+        again = f"`doneguard uninstall {name}` and `doneguard init {name}`"
+        remedy = f"put doneguard on PATH, or run {again}"
+        return Advice(
+            agent.title, f"{state}, but it let a planted failure through: {fault}", remedy
+        )
+    return Advice(agent.title, f"{state}; it blocks a planted failure")
 
 
 def path_advice() -> Advice:
@@ -18949,6 +19389,10 @@ def all_advice(tree: Tree, source: str) -> list[Advice]:
     advice = [_line_advice(tree, now, line) for line in lines]
     if not lines:
         advice.append(Advice(CONFIG, "has no checks", "doneguard init --update"))
+    for label, state in always_skipped(tree).items():
+        if label.partition(" (")[0] in {line.name for line in lines}:
+            remedy = f"see why with `doneguard check --all --only {shlex.quote(label)}`"
+            advice.append(Advice(label, state, remedy))
     advice += _ci_advice(tree, source)
     hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
     git_hook = tree.top and _has_git_hook(tree.root)
@@ -19421,15 +19865,16 @@ def _init_target(
     tracked = [
         path for path in files if is_under(path, tree.top or tree.root) and "/.git/" not in path
     ]
-    shared = [
-        os.path.relpath(path, tree.root) for path in tracked if ".local." not in basename(path)
-    ]
+    shared = [os.path.relpath(path, tree.root) for path in tracked if not is_personal(path)]
     return shared, f"{title}: {setup.step}" if files and setup.step else ""
 
 
-def _runs_claudes_hooks(root: str, name: str, will_hook_claude: bool) -> bool:
+def _needs_no_hooks(root: str, name: str, is_named: bool, will_hook_claude: bool) -> bool:
+    """Whether Claude Code's hooks serve an agent, and it has none of its own to keep up."""
     agent = AGENTS.get(name)
     if not agent or not agent.reads_claude or hooks_folder(root, agent) != root:
+        return False
+    if agent.own_file_serves and (is_named or installed_hooks(root, agent)):
         return False
     return will_hook_claude or bool(installed_hooks(root, AGENTS["claude"]))
 
@@ -19453,10 +19898,13 @@ def _init_command(args: argparse.Namespace) -> int:
     options = SetupOptions(args.eager, args.owner, names)
     shared, steps, failed = [CONFIG], list(_first_steps(tree, names)), False
     for name in sorted(names, key=lambda name: name != "claude"):
-        if _runs_claudes_hooks(tree.root, name, args.dry_run and "claude" in names):
+        is_named = name in map(str.lower, args.targets)
+        if _needs_no_hooks(tree.root, name, is_named, args.dry_run and "claude" in names):
             title, why = AGENTS[name].title, "they would run twice"
             print(f"{title} also runs Claude Code's hooks, so it gets none of its own: {why}.")
             steps.append(f"{title}: {AGENTS[name].step}")
+            if others := AGENTS[name].own_file_serves:
+                steps.append(f"{title}: for its {others}, run `doneguard init {name}`.")
             continue
         try:
             files, step = _init_target(tree, name, options, args.dry_run)
@@ -19675,6 +20123,8 @@ def _answer_hook(
     root = find_root(event.cwd)
     if _is_off() or (root and os.environ.get(ACTIVE) == root):
         return Answer()
+    if root and not named and agent.own_file_serves and kind in installed_hooks(root, agent):
+        return Answer()  # it came through Claude Code's settings, and will come through its own
     seconds = seconds_allowed(agent, AGENTS[named or "claude"], event.cwd, kind)
     # The checks keep the deadline by themselves. The alarm is for whatever else may hang.
     signal.setitimer(signal.ITIMER_REAL, min(seconds + 4, seconds * 1.5))

@@ -141,7 +141,7 @@ def test_the_record_is_made_beside_xdist_and_coverage(repo, options):
     assert status == "failed" and "test_count" in names and "test_total" not in names
 
 
-LONG = "* | . | tests timeout={} | PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest -q {{tests}}\n"
+LONG = "* | . | tests timeout={} | PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest {{tests}}\n"
 SLOW = (
     "import time, shop\n\n\ndef test_it():\n    time.sleep(0.5)\n    assert shop.total(1) == {}\n"
 )
