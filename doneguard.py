@@ -2922,7 +2922,7 @@ MANAGERS = (
         lock="bun.lock*",
         install="bun install",
         bootstrap="command -v bun || npm install -g bun",
-        fresh_installs={"bun.lock*": "bun install --frozen-lockfile"},
+        fresh_installs=dict.fromkeys(("bun.lock", "bun.lockb"), "bun install --frozen-lockfile"),
         own_install=r"\bbun (?:i|install|ci)\b",
         manifest="package.json",
         lock_check="bun install --frozen-lockfile --dry-run --offline --ignore-scripts",
@@ -5098,7 +5098,7 @@ def pip_arguments(project: Folder) -> str:
         *(word for path in lists for word in ("-r", path)),
         *(one for one in needs if isinstance(one, str)),
     ]
-    return shlex.join(words) or "pip"
+    return shlex.join(words)
 
 
 def pinned_requirement(project: Folder, venv: str, name: str) -> str:
@@ -5442,7 +5442,7 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
     parts = re.split(r"(?m)^_+ (?:ERROR (?:collecting|at \w+ of) )?(.*?[^_ ]_*) _+$", details)
     sections: dict[str, list[str]] = {}
     for title, body in zip(parts[1::2], parts[2::2]):
-        sections.setdefault(title, []).append(re.split(r"(?m)^={3,} ", body)[0].strip("\n"))
+        sections.setdefault(title, []).append(re.split(r"(?m)^={3,}(?: |\Z)", body)[0].strip("\n"))
     locate = _path_locator(root, folder)
     # FAILED test_a.py::test_total[a - b] - assert 0
     failure = r"(?m)^((?:SUB)?(?:FAIL|ERROR)\S* (?:.*?\) )??(.+?\.\w+)(::.*| - .*|))$"
@@ -6617,6 +6617,7 @@ class Engine(Record):
     image_env: tuple[str, ...] = ()
     create: str = ""  # makes the databases named in "$@"
     query: str = ""
+    unfit: tuple[str, str, str] | None = None  # globs, a pattern in them, and why ours won't do
     numbered: bool = False  # its databases have numbers for names
     refuses_root: bool = False
     schemaless: bool = False  # it has nothing to migrate, unless an ORM gives it a schema
@@ -6679,9 +6680,13 @@ ENGINES = {
         """,
         greeting=lambda password: b"",
         answer=rb"(?s)^...\0\n",
-        create="""for name; do echo "CREATE DATABASE $name;"; done |
-            "$(command -v mariadb || echo mysql)" --no-defaults \
-                -h $HOSTNAME -P $PORT -u root -p$PASSWORD""",
+        # An image loads the named time zones by itself. $SERVER is set for an installed server.
+        create="""{
+                for name; do echo "CREATE DATABASE $name;"; done
+                zones=$(command -v mariadb-tzinfo-to-sql || echo mysql_tzinfo_to_sql)
+                [ -z "$SERVER" ] || "$zones" /usr/share/zoneinfo 2>/dev/null
+            } | "$(command -v mariadb || echo mysql)" --no-defaults \
+                -h $HOSTNAME -P $PORT -u root -p$PASSWORD mysql""",
     ),
     "redis": Engine(
         image="redis:7-alpine",
@@ -6720,6 +6725,11 @@ ENGINES = {
         greeting=_mongodb_greeting,
         answer=rb"\x01ok\0",
         query="authSource=admin",
+        unfit=(
+            "*.prisma",
+            r'provider\s*=\s*"mongodb"',
+            "Prisma needs a MongoDB replica set, and the throwaway server is a single one",
+        ),
         schemaless=True,
     ),
 }
@@ -7134,6 +7144,10 @@ def throwaway_database(
     env = _part_variables(server, "0" if engine.numbered else _DATABASE_NAME, dict(known))
     env.update({key: _throwaway_url(server, urls[key], name) for key, name in names.items()})
     _refuse_override(tree, users, files, env)
+    if engine.unfit:
+        globs, sign, why = engine.unfit
+        if any(re.search(sign, read_text(tree.root, one)) for one in files if is_among(globs, one)):
+            raise Unavailable(why)
     with _started_server(server, image or engine.image, deadline) as launch:
         wanted = sorted({_DATABASE_NAME, *names.values()})
         create = [*launch.inside, "sh", "-ec", engine.create, "sh", *wanted]
@@ -13443,7 +13457,9 @@ def _failing_tests_text(problems: Sequence[Problem]) -> str:
     errors = [problem.text for problem in problems if not problem.is_test]
     others = [problem.text for problem in problems if problem.kind not in (ERROR, TEST)]
     listing = "\n".join([f"{count_of(count, 'failing test')}:", *lines])
-    return "\n\n".join([*errors, listing, *(test.text for test in told), *others])
+    is_evident = count == 1 and all(cause in told[0].text.partition("\n")[0] for cause in by_cause)
+    lead = errors if is_evident else [*errors, listing]
+    return "\n\n".join([*lead, *(test.text for test in told), *others])
 
 
 def _outcome_details(outcome: Outcome) -> str:
@@ -18600,6 +18616,18 @@ _MANAGED_MARK = f"# {WRITTEN_BY} git`"
 _LEFTHOOK_CONFIG = r"\.?lefthook(-local)?\.(?:ya?ml|toml|jsonc?)"
 
 
+_PRE_COMMIT_ENTRY = """\
+- repo: local
+  hooks:
+    - id: doneguard
+      name: doneguard
+      entry: {}
+      language: system
+      pass_filenames: false
+      always_run: true
+"""
+
+
 def _husky_script(root: str) -> str:
     """The script that people edit, if husky has the hooks. Version 9 generates another in `_`."""
     folder = dirname(_git_hook_path(root))
@@ -18656,7 +18684,7 @@ def _with_script_line(text: str | None, command: str) -> str:
 
 
 def _with_yaml_entry(text: str, keys: Sequence[str], entry: str) -> str:
-    """A line below some nested keys of a YAML text, which are added where they are missing."""
+    """Some lines below nested keys of a YAML text, which are added where they are missing."""
     rows, at, margin = text.splitlines(), 0, ""
     for key in keys:
         block = takewhile(re.compile(rf"{margin}|\s*(?:#|$)").match, rows[at:])
@@ -18668,7 +18696,7 @@ def _with_yaml_entry(text: str, keys: Sequence[str], entry: str) -> str:
         below = next((row for row in rows[at:] if row.strip()[:1] not in ("", "#")), "")
         own = below[: len(below) - len(below.lstrip())]
         margin = own if len(own) > len(margin) or below[len(own) :][:2] == "- " else margin + "  "
-    rows.insert(at, f"{margin}{entry} {_MANAGED_MARK}")
+    rows[at:at] = (f"{margin}{row} {_MANAGED_MARK}" for row in entry.splitlines())
     return newline_of(text).join([*rows, ""])
 
 
@@ -18692,16 +18720,14 @@ def hook_git(root: str, options: SetupOptions) -> Setup:
     if (configs := _lefthook_configs(top)) and (not text or "lefthook" in text):
         name = ".lefthook-local.yml" if basename(configs[0])[0] == "." else "lefthook-local.yml"
         local = next((one for one in configs if re.search(r"-local\.ya?ml", one)), join(top, name))
-        entry = f"doneguard: {{run: {json.dumps(command)}}}"
+        entry = f"doneguard:\n  run: {json.dumps(command)}"
         files = _with_managed_entry(local, ["pre-commit", "commands"], entry)
         # Until lefthook writes a hook for this event, ours serves.
         return Setup({**files, **kept_out_of_git(local), **({} if text else {path: plain})})
     if "pre-commit.com" in text and not os.path.lexists(path + ".legacy"):
         return Setup({path + ".legacy": plain})  # pre-commit runs this before its own hooks
     if re.search(r"pre-commit\.com|\bprek\b", text):
-        hook = {"id": "doneguard", "name": "doneguard", "entry": shlex.join(["sh", "-c", command])}
-        fields = {**hook, "language": "system", "pass_filenames": False, "always_run": True}
-        entry = "- " + json.dumps({"repo": "local", "hooks": [fields]})
+        entry = _PRE_COMMIT_ENTRY.format(json.dumps(shlex.join(["sh", "-c", command])))
         step = f"Stage {HOOKS_CONFIG} with your next commit."
         return Setup(_with_managed_entry(join(top, HOOKS_CONFIG), ["repos"], entry), step)
     if os.path.lexists(path):
@@ -18882,9 +18908,13 @@ def _install_commands(project: Folder, lines: Sequence[Line], own: str) -> Itera
         )
         if manager and not is_done:
             ways = (way for name, way in manager.fresh_installs.items() if project.find("/" + name))
-            yield next(ways).replace("REQUIREMENTS", pip_arguments(project))
+            command = next(ways)
+            if "REQUIREMENTS" not in command or pip_arguments(project):
+                yield command.replace("REQUIREMENTS", pip_arguments(project))
     if venv and (packages := _python_tools(project, lines, venv)):
-        yield f"python3 -m pip --python {venv}/bin/python install {shlex.join(packages)}"
+        # A package manager may have cleared pip out of the environment.
+        yield "python -m ensurepip >/dev/null"
+        yield f"python -m pip install {shlex.join(packages)}"
     for tool in (tool for tool in TOOLS if tool.fresh_install):
         if any(line.tool is tool for line in lines) or (
             BROWSER in tool.kinds and project.find("/" + tool.configs)

@@ -280,6 +280,5 @@ def test_a_hook_of_the_pre_commit_framework_is_left_alone(linted, entry):
     linted.write({".git/hooks/pre-commit": hook, ".pre-commit-config.yaml": f"entry: {entry}\n"})
     done = linted.run("init", "git")
     assert linted.read(".git/hooks/pre-commit") == hook
-    assert (done.returncode, "pre-commit owns it" in done.stderr) == (
-        (2, True) if entry == "black" else (0, False)
-    )
+    beside = linted.root / ".git/hooks/pre-commit.legacy"
+    assert (done.returncode, beside.exists()) == (0, entry == "black")

@@ -29,6 +29,7 @@ RIG = ROOT / "tests/rigs/with-docker"
 IN_RIG = "DONEGUARD_TEST_IN_RIG" in os.environ
 ALSO_IN_DOCKER = (
     "test_a_client_needs_the_password or test_nothing_is_left or test_the_decoy_sees_no_connection"
+    " or test_an_image_that_ends"
 )
 SAVE_ENV = shlex.join(
     [sys.executable, "-c", "import os, json; json.dump(dict(os.environ), open('../env.json', 'w'))"]
@@ -347,6 +348,31 @@ def test_without_a_server_only_the_checks_above_run(repo, bin_folder, home, mode
     assert [check["status"] for check in result["checks"]] == ["passed", "skipped", "skipped"]
     assert (result["verdict"], result["code"]) == ("inconclusive", 0)
     assert reason in result["below"]["reason"] and not (repo.root / "../ran").exists()
+
+
+@needs("mariadb", "mariadbd")
+def test_mysql_knows_the_named_time_zones(repo, held):
+    url = urlsplit(held("mysql")[1]["DATABASE_URL"])
+    query = "select convert_tz('2020-01-01 12:00', 'UTC', 'Asia/Tokyo')"
+    client = CLIENTS["mysql"][1].partition(" -Ne")[0]
+    assert ask(f'{client} -Ne "{query}"', url, url.password) == "2020-01-01 21:00:00\n"
+
+
+def test_prisma_on_mongodb_is_a_skip_because_it_needs_a_replica_set(repo):
+    schema = {"prisma/schema.prisma": 'datasource db {\n  provider = "mongodb"\n}\n'}
+    result = repo.write({**schema, **config("mongodb | -", "command name=below | false")}).check()
+    assert statuses(result) == {"mongodb": "skipped", "below": "skipped"}
+    assert "replica set" in result["mongodb"]["reason"]
+
+
+@needs("redis-cli")
+def test_an_image_that_ends_at_its_start_gives_way_to_the_installed_server(repo):
+    if IN_RIG:
+        docker("build", "-qt", "redis:broken", "-", stdin='FROM redis:7-alpine\nCMD ["false"]\n')
+    result = repo.write(config("redis=redis:broken | -", "command name=below | true")).check()
+    assert statuses(result) == {"redis": "passed", "below": "passed"}
+    assert "as installed" in result["redis"]["reason"]
+    assert ("did not start" in result["redis"]["reason"]) == IN_RIG and not left_in_docker()
 
 
 @needs("redis-server")

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import TCPServer
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, state
 
 import doneguard
 
@@ -128,6 +128,37 @@ def test_a_hook_goes_from_missing_to_never_fired_to_fired(linted, home):
     assert "never fired" in row(linted.run("doctor").stdout, "Claude Code")
     linted.stop()
     assert "last fired" in row(linted.run("doctor").stdout, "Claude Code")
+
+
+@pytest.mark.parametrize("name", doneguard.AGENTS)
+def test_each_installed_hook_is_shown_to_block_and_leaves_no_trace(linted, name):
+    linted.run("init", name)
+    said = row(linted.run("doctor").stdout, doneguard.AGENTS[name].title)
+    assert "never fired; it blocks a planted failure" in said
+    assert not (state() / "log.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "command, cause",
+    [("/gone/doneguard verify", "not found"), ("doneguard verify >/dev/null", "said nothing")],
+)
+def test_a_hook_that_can_not_block_is_named(linted, command, cause):
+    linted.run("init", "claude")
+    settings = ".claude/settings.local.json"
+    linted.write({settings: linted.read(settings).replace("doneguard verify", command)})
+    done = linted.run("doctor")
+    said = row(done.stdout, "Claude Code")
+    assert done.returncode == 1 and "let a planted failure through" in said and cause in said
+
+
+def test_a_check_that_every_recent_stop_skipped_is_named(linted):
+    linted.commit({CONFIG: "*.txt | . | command name=c | ! grep -q x a.txt || gone\n"})
+    linted.start()
+    for text in ("x", "xx"):
+        linted.write({"a.txt": text}).allowed()
+    assert "skipped at each of its last 2 stops" in linted.run("doctor").stdout
+    linted.write({"a.txt": "good"}).allowed()
+    assert "skipped at each" not in linted.run("doctor").stdout
 
 
 def test_it_says_when_the_hooks_could_not_find_doneguard(folder):

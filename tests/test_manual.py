@@ -17,12 +17,42 @@ def blocks(language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", README)
 
 
+SHOP = {
+    ".doneguard.conf": """\
+        *    | . | cheats | -
+        *.py | . | files  | ruff check --output-format concise
+        *.py | . | filter | .venv/bin/mypy --strict cart.py
+        *    | . | tests  | python3 -m pytest -q --tb=short {tests}
+        """,
+    ".gitignore": ".venv\n.*cache\n__pycache__\n",
+    "tests/test_cart.py": "from cart import total\n\n\ndef test_discount():\n"
+    "    assert total([30, 20], discount=10) == 45\n",
+}
+CART = "def total(prices: list[int], discount: int = 0) -> int:\n    return sum(prices) {}\n".format
+
+
+def test_the_four_results_in_the_guide_are_real(repo):
+    repo.commit({**SHOP, "cart.py": CART("* (100 - discount) // 100")})
+    repo.sh("mkdir -p .venv/bin && ln -s $(command -v mypy) .venv/bin")
+    repo.start()
+    block = repo.write({"cart.py": CART("- discount")}).blocked()
+    test = SHOP["tests/test_cart.py"]
+    skipped = "import pytest\n\n" + test.replace("def ", "@pytest.mark.skip\ndef ")
+    shortcut = repo.write({"tests/test_cart.py": skipped}).blocked()
+    mended = {"tests/test_cart.py": test, "cart.py": CART("- sum(prices) * discount // 100")}
+    passed = repo.write(mended).allowed()
+    skip = repo.write({".venv/bin/mypy": None, "cart.py": CART("* 9 // 10")}).allowed()
+    for sample, said in zip(blocks("console"), (passed, block, skip, shortcut)):
+        sample, said = (re.sub(r"\(\S+ m?s\)", "", text).strip() for text in (sample, said))
+        assert said.startswith(sample)
+
+
 def test_every_config_sample_parses():
-    assert [len(doneguard.parse_config(sample)) for sample in blocks("text")] == [1, 7]
+    assert [len(doneguard.parse_config(sample)) for sample in blocks("text")] == [7, 1]
 
 
 def test_the_sample_of_a_cheats_line_does_what_it_says(repo):
-    repo.commit({".doneguard.conf": blocks("text")[0]})
+    repo.commit({".doneguard.conf": blocks("text")[1]})
     repo.write(
         {"a.py": "def f(x):\n    pass\n", "b.txt": "DO NOT SHIP\n", "legacy/c.txt": "DO NOT SHIP\n"}
     )
@@ -69,11 +99,16 @@ def test_every_agent_mode_and_group_is_in_the_manual():
 
 
 def test_every_linked_file_exists_and_the_recording_is_small():
-    linked = re.findall(r"\]\((?!https:)([^)]+)\)", README)
+    linked = re.findall(r"\]\((?!https:|#)([^)]+)\)", README)
     assert (
         "demo/demo.gif" in linked and [path for path in linked if not (ROOT / path).exists()] == []
     )
     assert (ROOT / "demo/demo.gif").stat().st_size < 1_000_000
+
+
+def test_every_link_within_the_manual_has_its_heading():
+    headings = {one.lower().replace(" ", "-") for one in re.findall(r"(?m)^#+ (.+)", README)}
+    assert set(re.findall(r"\]\(#([^)]+)\)", README)) <= headings
 
 
 def test_the_map_names_every_part_and_the_path_real_functions():

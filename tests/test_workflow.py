@@ -6,12 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
+from pathlib import Path
 
 import pytest
-from conftest import ROOT, Project
+import yaml
+from conftest import MODULES, ROOT, Project
 
 from doneguard import __version__
+
+needs = pytest.mark.needs
 
 WORKFLOW = ".github/workflows/doneguard.yml"
 ACTIONS = {"GITHUB_ACTIONS": "true"}
@@ -53,7 +56,8 @@ def test_an_annotation_names_its_file_from_the_top_of_the_repository(linted):
 
 def test_thousands_of_errors_give_a_report_and_annotations_within_the_limits(branch):
     done = report(branch.commit({"a.txt": "BAD ##[é\n" * 9000}), env=ACTIONS)
-    assert len(done.stdout) < 65_536 and len(done.stderr.splitlines()) == 50
+    assert len(done.stdout) < 65_536 and len(done.stderr.splitlines()) == 10
+    assert done.stderr.endswith("more are in the job's summary.\n")
 
 
 @pytest.mark.parametrize(
@@ -78,6 +82,25 @@ def test_the_label_turns_shortcuts_into_notes_and_excuses_no_failure(
     done = report(branch, env={**ACTIONS, "GITHUB_EVENT_PATH": str(tmp_path / "event.json")})
     assert done.returncode == code and "c.py:1" in done.stdout
     assert ("::notice file=c.py" in done.stderr) == (label != "bug")
+
+
+@pytest.mark.parametrize(
+    "runner, head",
+    [
+        pytest.param(
+            "vitest run", 'import { test, expect } from "vitest"', marks=needs("npm:vitest")
+        ),
+        pytest.param("jest", "", marks=needs("npm:jest")),
+    ],
+)
+def test_a_failing_test_is_annotated_at_its_line_and_writes_no_summary(repo, home, runner, head):
+    repo.with_node_modules().commit(
+        {".doneguard.conf": f"* | . | tests | npx --no -- {runner}\n", "package.json": "{}"}
+    )
+    repo.write({"a.test.js": f'{head}\n\ntest("one", () => {{\n  expect(1).toBe(2)\n}})\n'})
+    done = repo.run("report", env={**ACTIONS, "GITHUB_STEP_SUMMARY": str(home / "summary")})
+    assert done.stderr.startswith("::error file=a.test.js,line=4,")
+    assert not (home / "summary").exists()
 
 
 def test_a_shallow_clone_with_no_merge_base_names_fetch_depth(branch, tmp_path):
@@ -136,7 +159,7 @@ STACKS = {
 }
 
 
-@pytest.mark.needs("actionlint")
+@needs("actionlint")
 @pytest.mark.parametrize("folder_name", [".", "my app"])
 def test_the_workflow_passes_actionlint(repo, folder_name):
     repo.commit({f"{folder_name}/{name}": text for name, text in STACKS.items()}).run(
@@ -171,26 +194,103 @@ def test_init_says_that_a_receipt_line_can_not_pass_on_a_runner_without_a_captur
     assert "doneguard capture --label smoke" in done.stdout
 
 
-def run_steps(clone, temporary):
-    """Run each `run` step as the runner does. Returns the last exit code and the job summary."""
-    env = {**os.environ, **ACTIONS, "BASE": "main"}
-    env.update(GITHUB_STEP_SUMMARY=str(temporary / "summary"), GITHUB_PATH=str(temporary / "path"))
-    for step in clone.read(WORKFLOW).split("\n      - ")[1:]:
-        script, folder = (
-            re.search(r"(?s)run: (?:\|\n)?(.*)", step),
-            re.search('working-directory: "(.*)"', step),
-        )
-        # doneguard itself is on PATH already, and its source here is a placeholder.
-        if script and not step.startswith("name: Install doneguard"):
-            argv = ["bash", "-e", "-c", textwrap.dedent(script[1])]
-            done = subprocess.run(
-                argv, cwd=clone.root / folder[1], env=env, capture_output=True, text=True
-            )
-            assert done.returncode == 0 or step.startswith("name: Check"), done.stderr
-    return done.returncode, (temporary / "summary").read_text("utf-8")
+def run_steps(clone, temporary, base="main"):
+    """Run each `run` step as a runner does, on a machine with only Python, Node and pipx.
+
+    Returns the last exit code and the job summary.
+    """
+    machine, home = temporary / "machine", Path.home()
+    (machine / "bin").mkdir(parents=True)
+    for name in filter(shutil.which, ("doneguard", "pipx", "node", "npm", "npx")):
+        (machine / "bin" / name).symlink_to(shutil.which(name))
+    (machine / "bin/python3").symlink_to(os.path.realpath(sys.executable))
+    files = {"GITHUB_STEP_SUMMARY": machine / "summary", "GITHUB_PATH": machine / "path"}
+    env = {key: value for key, value in os.environ.items() if re.search("CERT|_CA_|PROXY", key)}
+    env.update(ACTIONS, **files, BASE=base, HOME=home, CI="true", NPM_CONFIG_PREFIX=machine)
+    files["GITHUB_PATH"].write_text(f"/bin\n/usr/bin\n{machine}/bin\n{home}/.local/bin\n")
+    (job,) = yaml.safe_load(clone.read(WORKFLOW))["jobs"].values()
+    # doneguard itself is on PATH already, and its source here is a placeholder.
+    for step in (one for one in job["steps"] if one.get("name") != "Install doneguard"):
+        env["PATH"] = ":".join(reversed(files["GITHUB_PATH"].read_text().splitlines()))
+        if "run" in step:
+            folder, argv = clone.root / step["working-directory"], ["bash", "-ec", step["run"]]
+            done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+            assert done.returncode == 0 or "BASE" in step["run"], (step, done.stdout, done.stderr)
+    return done.returncode, files["GITHUB_STEP_SUMMARY"].read_text("utf-8")
 
 
-@pytest.mark.needs("bash", "npm")
+JS_APP = {
+    ".gitignore": "node_modules\n",
+    "package.json": '{"scripts": {"test": "uvu tests"}, "devDependencies": {"uvu": "0.5.6"}}',
+    "tests/cart.js": 'const { test } = require("uvu")\ntest("total", () => {})\ntest.run()\n',
+}
+PY_APP = {
+    ".gitignore": "venv\n.venv\n__pycache__\n",
+    "cart.py": "TOTAL = 45\n",
+    "test_cart.py": "import cart\n\n\ndef test_total():\n    assert cart.TOTAL == 45\n",
+}
+PROJECT = '[project]\nname = "shop"\nversion = "1"\nrequires-python = ">=3.10"\n'
+OWN_CI = """\
+on: pull_request
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - run: pip install -r ci/pins.txt
+      - run: pytest
+"""
+# What each manager needs, the project's files, and how its owner has installed it.
+MANAGED = {
+    "npm": ("npm", JS_APP, "npm install"),
+    "pnpm": ("npm:pnpm", JS_APP, f"{MODULES}/.bin/pnpm install"),
+    "pip": (
+        "py:uv",
+        {**PY_APP, "requirements.txt": ""},
+        "uv venv venv && uv pip install --python venv pytest",
+    ),
+    "pip-with-its-own-steps": (
+        "py:uv",
+        {
+            **PY_APP,
+            "cart.py": "import six\n\nTOTAL = 45\n",
+            "ci/pins.txt": "pytest\nsix\n",
+            ".github/workflows/ci.yml": OWN_CI,
+        },
+        "uv venv && uv pip install -r ci/pins.txt",
+    ),
+    "uv": (
+        "py:uv",
+        {**PY_APP, "pyproject.toml": PROJECT + '[dependency-groups]\ntest = ["pytest"]\n'},
+        "uv sync --group test",
+    ),
+    "poetry": (
+        "py:poetry",
+        {
+            **PY_APP,
+            "pyproject.toml": PROJECT + "[tool.poetry]\npackage-mode = false\n"
+            '[tool.poetry.group.dev.dependencies]\npytest = "*"\n',
+        },
+        "poetry install",
+    ),
+}
+
+
+@needs("bash", "py:pipx")
+@pytest.mark.parametrize(
+    "files, install",
+    [pytest.param(*row[1:], id=name, marks=needs(row[0])) for name, row in MANAGED.items()],
+)
+def test_the_first_run_on_a_new_machine_is_green(repo, tmp_path, monkeypatch, files, install):
+    repo.write(files).sh(install)
+    assert repo.commit().run("init", "github").returncode == 0
+    repo.commit().sh(f"git clone -q . {tmp_path}/clone")
+    monkeypatch.setenv("HOME", str(Project(tmp_path / "new-home").root))
+    code, summary = run_steps(Project(tmp_path / "clone"), tmp_path, base="")
+    assert code == 0 and re.search(r"(pytest|uvu).*✓ passed", summary), summary
+
+
+@needs("bash", "npm")
 @pytest.mark.parametrize(
     "text, code, shown", [("good\n", 0, "✓ passed"), ("BAD\n", 1, "a.txt:1: BAD")]
 )
