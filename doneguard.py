@@ -12913,7 +12913,7 @@ def _only_awaits(side: _TestSide, path: str) -> bool:
     """Whether a test file has only learnt to wait for code that has become asynchronous."""
     texts = [source.text for source in side.sources.get(path, ())]
     bare = {
-        "".join(re.sub(r"\b(?:async|await)\b|[()]|@pytest\.mark\.\w*io", "", one).split())
+        "".join(re.sub(r"\b(?:async|await)\b|[()]|@[\w.]*(?:async|any|tr)io\b", "", one).split())
         for one in texts
     }
     return len(bare) == 1 and texts[1].count("await") > texts[0].count("await")
@@ -20136,6 +20136,10 @@ def _with_error_boundary(action: Callable[[], T], on_error: Callable[[str, int],
         return on_error(str(error) or "interrupted", 130)
     except Exception as error:
         import traceback
+
+        if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+            cause = f"a file name or a command can't be written in this locale's {error.encoding}"
+            return on_error(f"{cause}. Use a UTF-8 locale, or set PYTHONUTF8=1.", 2)
 
         save_private(state_path("crash.log"), redact(printable(traceback.format_exc())).encode())
         return on_error(

@@ -157,3 +157,9 @@ def test_a_read_only_project_is_checked(started):
     reason = started.blocked(env=env)
     started.sh("chmod -R u+w .")
     assert "a.txt:1: BAD" in reason
+
+
+def test_a_command_that_the_locale_can_not_express_is_a_clear_error(repo):
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = repo.write({CONFIG: "* | . | command | echo café\n"}).run("check", env=env)
+    assert done.returncode == 2 and "PYTHONUTF8=1" in done.stderr
