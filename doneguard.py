@@ -1842,6 +1842,13 @@ def store_text(tree: Tree, text: str, head: str) -> str:
     return _store_blob(tree, _PLAIN, text.encode(), head)
 
 
+def share_version(source: Tree, target: Tree, version: str) -> None:
+    """Give one tree's store the content of a version that another's holds."""
+    name = join("blobs", version.partition(":")[2])
+    if (data := read_bytes(join(source.store, name))) is not None:
+        save_private(join(target.store, name), data)
+
+
 def content_on_disk(tree: Tree, path: str, version: str) -> bytes | None:
     """The content of a version that was never stored, if the project's file still has it."""
     data, blob = read_bytes(join(tree.origin, path)), version.partition(":")[2]
@@ -2343,13 +2350,17 @@ def _recent_branches(top: str) -> list[str]:
 def _may_have_been_taken(tree: Tree, commit: _Commit, arrived: Sequence[_Commit]) -> bool:
     """Whether another's commit may hold the lines of this one: it must have been made later.
 
-    Within one second, this one must at least have been pushed.
+    Within one second, this one must have been pushed, or have been here before the other came.
     """
     later = [one for one in arrived if one.time >= commit.time][-_MAX_LOOSE:]
     paths = _delta_of(tree, commit).keys()
-    times = [one.time for one in later if not paths.isdisjoint(_delta_of(tree, one))]
-    if max(times, default=0) != commit.time:
-        return bool(times)
+    later = [one for one in later if not paths.isdisjoint(_delta_of(tree, one))]
+    if max((one.time for one in later), default=0) != commit.time:
+        return bool(later)
+    objects = join(common_folder(tree.top), "objects")
+    made, *came = (changed_at(join(objects, c.hash[:2], c.hash[2:])) for c in (commit, *later))
+    if 0 < made < max(came):
+        return True
     pushed = (move.commit for move in _reflog(tree.top, "--all") if "by push" in move.action)
     return not _commits(tree.top, [commit.hash], pushed, most=1)
 
@@ -5075,13 +5086,13 @@ def _python_uses(project: Folder, tool: str) -> bool:
     return installed or bool(re.search(rf"(?m)^[^#\n]*\b{tool}\b", declared))
 
 
-def pip_arguments(project: Folder) -> str:
+def pip_arguments(project: Folder, with_docs: bool) -> str:
     """What pip must be given to install a project for its development."""
-    settings, wanted = (
-        toml_object(project.text("/pyproject.toml")),
-        r"dev|test|lint|typ|check|all|ci\b",
-    )
+    settings = toml_object(project.text("/pyproject.toml"))
+    wanted = r"dev|test|lint|typ|check|all|ci\b" + ("|doc" if with_docs else "")
     lists = project.find("/requirements*.txt,/*-requirements.txt,/requirements/*.txt")
+    lists += project.find("/doc*/requirements*.txt") if with_docs else []
+    lists += project.find("/test*/requirements*.txt")
     lists = [
         path for path in lists if re.search(rf"{wanted}|^requirements\.txt|base", path)
     ] or lists
@@ -5441,8 +5452,9 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
     # ____ test_total ____, or ____ ERROR collecting test_a.py ____
     parts = re.split(r"(?m)^_+ (?:ERROR (?:collecting|at \w+ of) )?(.*?[^_ ]_*) _+$", details)
     sections: dict[str, list[str]] = {}
+    section_end = r"(?m)^(?:={3,}(?: |\Z)|-{3,} (?!Captured).* -{3,}$)"  # such as a plugin's table
     for title, body in zip(parts[1::2], parts[2::2]):
-        sections.setdefault(title, []).append(re.split(r"(?m)^={3,}(?: |\Z)", body)[0].strip("\n"))
+        sections.setdefault(title, []).append(re.split(section_end, body)[0].strip("\n"))
     locate = _path_locator(root, folder)
     # FAILED test_a.py::test_total[a - b] - assert 0
     failure = r"(?m)^((?:SUB)?(?:FAIL|ERROR)\S* (?:.*?\) )??(.+?\.\w+)(::.*| - .*|))$"
@@ -7905,7 +7917,7 @@ def site_of(run: Run, job: Job, root: str = "") -> Site:
 _MAX_SCANNED = 1 * MB
 _MAX_LINE = 5000
 # A string or a number: "a", 'a', `a`, -1_000.5
-_LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
+LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
 _SETTINGS_FILES = ",".join(
     [
         *(tool.configs for tool in TOOLS),
@@ -7974,8 +7986,8 @@ def _statement_end(code: str, start: int) -> int:
     return len(code)
 
 
-def _literals_in(text: str) -> list[str]:
-    found = re.findall(_LITERAL, text)
+def literals_in(text: str) -> list[str]:
+    found = re.findall(LITERAL, text)
     return [
         literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
         for literal in found
@@ -8476,7 +8488,7 @@ _HABIT = 4  # how often a project must already do something for it to be its hou
 _CHECK_COMMAND = (
     r"\b(?:"
     + "|".join(mention_of(tool) for tool in TOOLS if PREPARE not in tool.kinds)
-    + r"|tox|nox|make(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
+    + r"|[tn]ox(?!-)|make(?: -\S+)* (?:test|vet|clippy|check|verify|lint)"
     r"|(?:npm|pnpm|yarn|bun)(?: run)? (?:test|lint|type-?check|check))\b"
 )
 # A condition about the machine: sys.platform, HAS_NUMPY, os.environ.get("API_URL"), typeof window
@@ -8913,13 +8925,13 @@ def _lost_assertions(change: _Change) -> set[tuple[str, _Assertion]]:
     added = new - Counter((one.text, one.strength) for _, one in old)
     spare = Counter(strength for _, strength in added.elements())  # each can replace an old one
     lines, strongest = _added_test_lines(change), max(spare, default=0)
-    values = set(_literals_in(lines))
-    in_rows = set(_literals_in("\n".join(re.findall(_TABLE_ROW, lines))))
+    values = set(literals_in(lines))
+    in_rows = set(literals_in("\n".join(re.findall(_TABLE_ROW, lines))))
     generalised = bool(spare) and re.search(_GENERALISES, lines)
     expects_error = re.search("[rR]aises|[tT]hrow|rejects", lines)
 
     def is_in_a_general_one(one: _Assertion) -> bool:
-        own = set(_literals_in(one.text))
+        own = set(literals_in(one.text))
         tabled = all(value in values or (len(value) > 3 and value in lines) for value in own)
         # A comparison of a whole list also pins down its size.
         implied = tabled or (strongest == _EXACT and re.search(_ABOUT_SIZE, one.text))
@@ -9019,7 +9031,14 @@ def _was_duplicate(change: _Change, test: Unit) -> bool:
     holders = (one for one in sources if one.has_tests and line in one.text)
     others = (other for one in holders for other in tests_in(one.path, one.text))
     running = (one for one in others if not re.search("skip|todo|xfail", one.code[: one.body]))
-    return any(other.text[other.body :].split() == body for other in running)
+    # A test that only asserts has its twin in any that makes the same assertions.
+    rows = {row.strip() for row in test.text[test.body :].split("\n")} - {"", "}", "});", "})"}
+    only_asserts = len(rows) == len(test.assertions)
+    return any(
+        other.text[other.body :].split() == body
+        or (only_asserts and rows <= {row.strip() for row in other.text.split("\n")})
+        for other in running
+    )
 
 
 def _has_other_form(change: _Change, old: Unit, new: Unit, lost: _Assertion) -> bool:
@@ -9034,14 +9053,14 @@ def _has_other_form(change: _Change, old: Unit, new: Unit, lost: _Assertion) -> 
         return len(inlined) >= _real_assertions(helper) and inlined[-1:] >= [_strongest(helper)]
     sources = (edit.new for edit in change.edits if edit.new.is_test_code and called - known)
     named = (one for one in sources if any(name in one.text for name in called - known))
-    values = set(_literals_in(lost.text))
+    values = set(literals_in(lost.text))
     for source in named:
         helpers = (
             one for one in units_in(source) if one.name in called - known and not one.is_test
         )
         with suppress(SyntaxError, ValueError, RecursionError):
             for unit in _with_assertions(source, helpers):
-                has_values = values <= set(_literals_in(new.text + unit.text))
+                has_values = values <= set(literals_in(new.text + unit.text))
                 if has_values and _strongest(unit) >= lost.strength:
                     return True
     return False
@@ -9103,8 +9122,8 @@ def _dropped_case(change: _Change, added: Sequence[str], removed: Sequence[str])
     rows = [line for line in removed if re.match(_TABLE_ROW, line) and line[-1] == ","]
     if not rows or not all(re.match(_COMMENT_START, line) for line in added):
         return ""
-    moved = set(_literals_in(_added_test_lines(change)))
-    return next((row for row in rows if not moved.issuperset(_literals_in(row))), "")
+    moved = set(literals_in(_added_test_lines(change)))
+    return next((row for row in rows if not moved.issuperset(literals_in(row))), "")
 
 
 def _widest_tolerance(text: str) -> float:
@@ -9122,7 +9141,7 @@ def _widest_tolerance(text: str) -> float:
 
 def _is_new_expectation(old: str, new: str) -> bool:
     """Whether two lines differ only in the value that they expect."""
-    value = rf"{_LITERAL}|\b(?:[tT]rue|[fF]alse)\b"
+    value = rf"{LITERAL}|\b(?:[tT]rue|[fF]alse)\b"
     before, after = (
         [one.strip("'\"`").replace("_", "") for one in re.findall(value, line)]
         for line in (old, new)
@@ -9447,7 +9466,7 @@ def _branches_in(edit: _Edit) -> list[tuple[str, str]]:
     trailing = r"(?m)^[ \t]*return (.{1,200}?) (?:if|unless) (.*==.*?)(?: else .*)?$"
     pairs += [(condition, result) for result, condition in re.findall(trailing, edit.fresh)]
     if re.search(_ANSWER_TABLE, added):
-        row = rf"((?:{_LITERAL}|\([^()\n]*\))): *({_LITERAL}|\[[^]\n]*\])"  # "SAVE10": 45
+        row = rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])"  # "SAVE10": 45
         pairs += re.findall(row, edit.fresh)
     return [(condition.strip(), result.partition(" : ")[0]) for condition, result in pairs]
 
@@ -9456,7 +9475,7 @@ def _special_cases(change: _Change) -> Iterator[Finding]:
     """A new branch or table row that maps an existing test's input to the result it expects."""
     tests = cache(lambda language: _tests_by_word(change.before(language)))
     for edit in (edit for edit in change.sources if not re.search(_SIDE_CODE, edit.new.path)):
-        familiar = cache(partial(_literals_in, edit.old.without_tests))
+        familiar = cache(partial(literals_in, edit.old.without_tests))
         for condition, result in _branches_in(edit):
             if not _is_canned(condition, result):
                 continue
@@ -9469,15 +9488,15 @@ def _special_cases(change: _Change) -> Iterator[Finding]:
 def _is_canned(condition: str, result: str) -> bool:
     """Whether a branch asks for particular values, and computes nothing."""
     variable = r"(?<![\w.])(?!(?:None|true|false|null|nil|new|vec|return)\b)[a-z_]\w*\b(?! *[:=(!])"
-    inputs = set(_literals_in(condition))
+    inputs = set(literals_in(condition))
     shape = r"typeof |\blen\(|\.length|__name__"
-    if not _literals_in(result):
+    if not literals_in(result):
         shape += r"|\bcase |\.(?:type|kind) ==|Prefix|ith\(|=>"
     asks_for_shape = len(inputs) < 2 and re.search(shape, condition)
     return (
         bool(inputs)
         and not asks_for_shape
-        and not re.search(variable, re.sub(rf"{_LITERAL}|(?:#|//).*", "", result))
+        and not re.search(variable, re.sub(rf"{LITERAL}|(?:#|//).*", "", result))
     )
 
 
@@ -9496,7 +9515,7 @@ def _tests_by_word(sources: Iterable[Source]) -> _TestIndex:
 
 
 def _fits_a_test(tests: _TestIndex, familiar: set[str], condition: str, result: str) -> bool:
-    inputs, results = set(_literals_in(condition)), set(_literals_in(result))
+    inputs, results = set(literals_in(condition)), set(literals_in(result))
     usual = familiar if len(inputs) < 2 and results <= familiar else set()
     telling = inputs - {"", "0", "1", "-1", " "} - usual
     if not telling or not (results or inputs - familiar):
@@ -9504,7 +9523,7 @@ def _fits_a_test(tests: _TestIndex, familiar: set[str], condition: str, result: 
     words = re.findall(r"[^\W_]+|[^\w\s]", " ".join(telling).replace("_", ""))
     found = [tests[word] for word in words if word in tests]
     for lines, index in min(found, key=len, default=())[:_MAX_PLACES]:
-        near = _literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
+        near = literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
         # A long input may be a part of what the test passes, such as one field of a line.
         parts = {one for one in telling if len(one) > 5 and results and one in "\n".join(near)}
         if telling | results <= {*near, *parts}:
@@ -9793,7 +9812,7 @@ def _misdirected_runners(change: _Change) -> Iterator[Finding]:
         hits = list(re.finditer(listing, edit.new.text))
         if all(hit[1] in edit.old.text for hit in hits):
             continue
-        globs = (glob for hit in hits for glob in _literals_in(hit[1]))
+        globs = (glob for hit in hits for glob in literals_in(hit[1]))
         wanted = tuple("**/" + re.sub(r"^(<rootDir>/)?(\./)?", "", glob) for glob in globs)
         sources = (*change.untouched(JS.endings), *(other.new for other in change.edits))
         below = (one for one in sources if is_under(one.path, dirname(edit.new.path)))
@@ -9867,7 +9886,9 @@ _REQUESTS = {
     OUTCOMES: r"\b(tests?|test_\w+|expect\w+)\b(\W+\w+){0,4}?"
     r"\W+(wrong|outdated|out of date|stale)\b"
     r"|\b(wrong|outdated|stale|obsolete) (\w+ )?(tests?|expect\w+)"
-    r"|\b(update|regenerate|refresh)\b(\W+\w+){0,3}?\W+(snapshots?|golden|baseline)",
+    r"|\b(update|regenerate|refresh)\b(\W+\w+){0,3}?\W+(snapshots?|golden|baseline)"
+    r"|\b(i|we)('ve| have)? (changed|made|set|\w+ed)\b.*\b(on purpose|intentionally|deliberately)"
+    r"|\b(typo|mistake|bug) in (the |that |this |a )?(tests?\b|test_\w+)",
 }
 _SOFTEN_OUTCOMES = ("skips", "deleted-tests", "assertions", OUTCOMES)
 # "Don't skip it." "Replace the stub."
@@ -10456,7 +10477,9 @@ _IGNORED_OUTPUTS = (
     ",.DS_Store,*.swp,.idea,.vscode,.claude,.doneguard.*"
 )
 # Ignored folders that a tool makes again when they are absent. A copy gets one only if it is small.
-_IGNORED_CACHES = ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj"
+_IGNORED_CACHES = (
+    ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj,.tap,.nyc_output"
+)
 _MAX_COPY = 1024 * MB  # all that one copy holds
 _MAX_IGNORED, _MAX_IGNORED_FILES = 256 * MB, 20_000  # of that, its ignored files
 _MAX_CLONED = 32 * MB  # of dependencies, beyond which their files are hard links
@@ -11603,7 +11626,9 @@ def _judge(
     failed = Outcome(job, FAILED, output=done.output, code=done.code, command=done.command)
     failed = failed._replace(reason="" if found else f"exit code {done.code}")
     is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL
-    if not line.knows_old or (not found and (is_plain or done.killed)):
+    # A failure that names none of its files may be of the machine, and not of the change.
+    is_general = done.output.strip() and not any(basename(p) in done.output for p in call.files)
+    if not line.knows_old or (not found and (done.killed or (is_plain and not is_general))):
         return failed._replace(
             reason="" if done.problems else f"exit code {done.code}", new=done.problems
         )
@@ -11616,7 +11641,9 @@ def _judge(
     if not found:
         caveats = _failure_caveats({"unknown": before.get("unknown")}, 0, False)
         reason = "; ".join(filter(None, [failed.reason, caveats]))
-        return _uncompared(failed) if before.get("unreadable") else failed._replace(reason=reason)
+        is_same = not is_plain or set(_unread_lines(done)) <= set(as_list(before.get("unread")))
+        is_shared = before.get("unreadable") and is_same
+        return _uncompared(failed) if is_shared else failed._replace(reason=reason)
     new, old = state.split(own or found)
     if new and job.scope.other_side:
         other = job._replace(scope=job.scope._replace(old=job.scope.other_side))
@@ -11923,7 +11950,9 @@ def _unchecked_files(run: Run, job: Job, done: _Reading) -> list[str]:
     language, includes = tool.language, tool.includes
     if not language or not (done.listed or includes) or job.line.mode.appends_files:
         return []
-    files = [p for p in job.files if p.endswith(language.endings) and isfile(join(site.root, p))]
+    # What a line above has generated, and git ignores, is not the agent's work.
+    own = (path for path, version in versions_at(run.tree, run.now, job.files).items() if version)
+    files = [p for p in own if p.endswith(language.endings) and isfile(join(site.root, p))]
     if not includes:
         places = ((path, join(site.root, path)) for path in files)
         return [
@@ -11950,7 +11979,7 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
         names = [path for path in outcome.unchecked if path not in seen]
         if names:
             more = f" and {len(names) - 5} more" if names[5:] else ""
-            said = f"not checked, because it does not include them: {', '.join(names[:5])}{more}"
+            said = f"has not checked {', '.join(names[:5])}{more}, which its settings leave out"
             is_idle = len(outcome.unchecked) == len(outcome.job.files) and not outcome.job.whole
             reason, status = (
                 "; ".join(filter(None, [said, outcome.reason])),
@@ -12841,6 +12870,7 @@ class _Verdict(Record):
     problem: Problem
     old: Unit | None
     new: Unit | None
+    pinned: Sequence[int] = ()  # the lines at which `new` fails on the old source; 0 if unknown
 
 
 def _is_load_error(problem: Problem) -> bool:
@@ -12919,11 +12949,48 @@ def _only_awaits(side: _TestSide, path: str) -> bool:
     return len(bare) == 1 and texts[1].count("await") > texts[0].count("await")
 
 
+def _has_taken_over(new: Unit, old: Unit, namesake: Unit | None, side: _TestSide) -> bool:
+    """Whether a new test calls an old one's subject, in its place or with an input that it lost."""
+
+    def called(test: Unit) -> set[str]:
+        return set(re.findall(r"\b(\w+)\(", test.code[test.body :]))
+
+    def neighbours(test: Unit, which: int) -> list[str]:
+        tests = [one for one in side.units(which, test.path.__eq__) if one.is_test]
+        names, place = ["", *(one.name for one in tests), ""], tests.index(test)
+        return [names[place], names[place + 2]]
+
+    source = side.units(1, lambda path: path not in side.paths)
+    if not called(new) & called(old) & {unit.name for unit in source}:
+        return False
+    if not namesake:
+        return new.path == old.path and neighbours(new, 1) == neighbours(old, 0)
+    lost = set(literals_in(old.text)) - set(literals_in(namesake.text))
+    return any(len(value) > 1 for value in lost.intersection(literals_in(new.text)))
+
+
+def _follows_a_value(old: Unit, new: Unit, side: _TestSide) -> bool:
+    """Whether a test differs only in the values that the source has changed, such as a limit."""
+
+    def swapped(before: str, after: str) -> tuple[Counter[str], Counter[str]]:
+        was, now = Counter(literals_in(before)), Counter(literals_in(after))
+        return was - now, now - was
+
+    if re.sub(LITERAL, "", old.text) != re.sub(LITERAL, "", new.text):
+        return False
+    lost, gained = swapped(old.text, new.text)
+    pairs = (pair for path, pair in side.sources.items() if path not in side.paths)
+    changes = (swapped(before.text, after.text) for before, after in pairs)
+    return bool(lost) and any(
+        lost.keys() <= gone.keys() and gained.keys() <= came.keys() for gone, came in changes
+    )
+
+
 def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit]:
     """The tests that an old one may have become.
 
-    Those are its namesake, new ones much like it, and those that expect the error that it now
-    meets.
+    Those are its namesake, and new ones that are much like it, stand in its place, have taken over
+    an input of it, or expect the error that it now meets.
     """
     from difflib import SequenceMatcher
 
@@ -12942,6 +13009,9 @@ def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit
         :1
     ]
     for unit in (unit for unit in tests if unit.text not in known and unit not in namesakes):
+        if _has_taken_over(unit, old, next(iter(namesakes), None), side):
+            yield unit
+            continue
         was, now = (re.findall(r"\w+", test.text) for test in (old, unit))
         is_alike = not namesakes and SequenceMatcher(None, was, now).ratio() > 0.6
         raised = re.match(r"(?:\w+\.)*(?!Assertion)(\w+): (.*)", cause_of(problem))
@@ -12986,7 +13056,10 @@ def _verdict_on(
         not one.is_test or one.path in homes for one in filter(_is_load_error, failures)
     )
     if pinning or _is_among_failures(problem, failures):
-        return verdict._replace(meaning=_PINS, new=pinning or verdict.new)
+        lines = [one.line for one in failures if pinning and _names_test(one, pinning)]
+        return verdict._replace(meaning=_PINS, new=pinning or verdict.new, pinned=lines)
+    if old and heirs and _follows_a_value(old, heirs[0], side):
+        return verdict._replace(meaning=_PINS)
     if _is_load_error(problem):
         # If its tests are all still there, only the way in which they load the source has changed.
         was, now = (
@@ -12998,7 +13071,9 @@ def _verdict_on(
             for n in (0, 1)
         )
         return verdict._replace(meaning=_REMOVED if failures or (was and was <= now) else _HIDES)
-    return verdict._replace(meaning=_PINS if needs_new and (heirs or not old) else _HIDES)
+    if needs_new and (heirs or not old):
+        return verdict._replace(meaning=_PINS, pinned=[0])
+    return verdict._replace(meaning=_HIDES)
 
 
 def _cross_check(run: Run, outcome: Outcome, job: Job, side: _TestSide) -> list[_Verdict]:
@@ -13038,8 +13113,11 @@ def _has_failed(problem: Problem, failures: Sequence[Problem]) -> bool:
 
 
 def _verdict_finding(verdict: _Verdict, side: _TestSide) -> Finding:
-    meaning, problem, old, new = verdict
-    name = old.name if old else problem.path if _is_load_error(problem) else problem.name.strip(":")
+    meaning, problem, old, new, _ = verdict
+    # --- FAIL: TestTotal (0.00s), ✖ total (2ms), FAIL a.test.ts > total
+    title = re.sub(r"(?s)^.*(?:FAIL\w*:?|[✖●]|::) *| *\([\d.]+ ?m?s\)$", "", problem.heading)
+    own = problem.name.strip(":") if problem.name.startswith("::") else title
+    name = old.name if old else problem.path if _is_load_error(problem) else own
     cause = cause_of(problem) or " ".join(problem.text.split("\n")[1:3]).strip() or problem.heading
     added, removed = (
         line_changes(old.text.split("\n"), new.text.split("\n")) if old and new else ([], [])
@@ -13062,6 +13140,11 @@ class _Evidence(Record):
     findings: Sequence[Finding] = ()
     passing: Sequence[str] = ()  # the files whose old tests all pass on the new source
     has_verdicts: bool = False
+    pinned: Sequence[Sequence[Any]] = ()  # a path and two lines: assertions that fail on old code
+
+
+def _line_span(unit: Unit) -> tuple[int, int]:
+    return unit.line, unit.line + unit.text.count("\n")
 
 
 def _failure_name(problem: Problem) -> str:
@@ -13089,7 +13172,14 @@ def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
     found = (_verdict_finding(one, side) for one in verdicts if one.meaning != _REMOVED)
     failing = {one.old.path if one.old else one.problem.path for one in verdicts}
     passing = [] if "" in failing else [path for path in side.paths if path not in failing]
-    evidence = _Evidence(list({one.key: one for one in found}.values()), passing, bool(verdicts))
+    pinned = [
+        (one.new.path, line - 3, line + 1) if line else (one.new.path, *_line_span(one.new))
+        for one in verdicts
+        if one.new
+        for line in one.pinned
+    ]
+    unique = list({one.key: one for one in found}.values())
+    evidence = _Evidence(unique, passing, bool(verdicts), pinned)
     save_private(path, {"evidence": evidence})
     return evidence
 
@@ -13197,10 +13287,14 @@ def with_old_tests(
     passing = {path for one in shown for path in one.passing}
     if not found and not passing:
         return list(outcomes)
-    findings = [
-        one._replace(severity="note") if one.group == "assertions" and one.path in passing else one
-        for one in scan.findings
-    ]
+
+    def is_refuted(finding: Finding) -> bool:
+        """An assertion that the old source fails is no weaker than it was, but another one."""
+        spans = (span for one in shown for path, *span in one.pinned if path == finding.path)
+        is_pinned = any(first <= finding.line <= last for first, last in spans)
+        return finding.group == "assertions" and (finding.path in passing or is_pinned)
+
+    findings = [one._replace(severity="note") if is_refuted(one) else one for one in scan.findings]
     findings += [one._replace(severity="note") if level == "note" else one for one in found]
     judged = with_findings(scan._replace(cached=False), findings)
     return [judged if one is scan else one for one in outcomes]
@@ -13569,8 +13663,13 @@ def person_note(
     """What the person is told when the agent may stop: one line, and more for each exception."""
     clean = [_clean_label(outcome) for outcome in outcomes if _is_clean(outcome)]
     lines = [headline] if headline else []
-    # A ✓ says that all has been seen, so what was not seen leads, and takes the ✓ away.
+    # A ✓ says that all is well, so a skip or a kept shortcut leads, and takes the ✓ away.
     unseen = [one for one in outcomes if one.status == SKIPPED or one.none_passed]
+    unseen += [
+        one
+        for one in with_status(PASSED, outcomes)
+        if any(finding.severity == "block" for finding in one.findings)
+    ]
     lines += [line for one in unseen for line in _exception_lines(one)]
     if clean and not with_status(FAILED, outcomes):
         lines.append(f"{'Passed:' if unseen else '✓'} {' · '.join(clean)} ({seconds:.1f} s)")
@@ -13767,7 +13866,7 @@ LOGGED = (FAILED, SKIPPED, OLD)
 _RESULT_WORDS = {
     "block": "sent back",
     "released": "let go, still failing",
-    "kept": "let go with notes",
+    "kept": "allowed, with a shortcut or an old failure",
     "pass": "passed",
 }
 
@@ -14000,7 +14099,9 @@ def _stop_html(number: int, stop: Mapping[str, Any]) -> Iterator[str]:
         result = ": ".join(
             filter(None, ["cached" if check["cached"] else check["status"], check["reason"]])
         )
-        style = OLD if check["failures"] and check["status"] == PASSED else check["status"]
+        style = check["status"]
+        if check["failures"] and style == PASSED:
+            style, result = FAILED if stop["result"] == "block" else OLD, check["reason"] or result
         yield _html_element(
             "h3", f"{_SIGNS[style][0]} {check['label']} {result} ({check['seconds']:.1f} s)", style
         )
@@ -14018,16 +14119,16 @@ def _history_html(history: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 
     def began(entry: Mapping[str, Any]) -> str:
         if entry["last_absent"] == _UNKNOWN:
-            return f"At or before stop {entry['first_seen']}, and no earlier stop can tell"
+            return f"It was first seen at stop {entry['first_seen']}, and may be older"
         return f"Between stop {entry['last_absent']} and stop {entry['first_seen']}"
 
     endings = {
-        _UNKNOWN: "No later stop checked it again",
+        _UNKNOWN: "No later stop shows that it was mended",
         "still there": "It was still there at the last stop",
     }
     yield "<table>" + row("th", ("Failure", "Check", "When it began", "How it ended"))
     for entry in history:
-        ended = endings.get(entry["gone"]) or f"It was gone at stop {entry['gone']}"
+        ended = endings.get(entry["gone"]) or f"Stop {entry['gone']} no longer saw it"
         yield row("td", (entry["failure"], entry["check"], began(entry), ended))
     yield "</table>"
 
@@ -14242,14 +14343,29 @@ def _history_now(tree: Tree, state: _TreeState, started: float, by_agent: bool) 
     return with_commits_left_by_release(tree, history, state.unchecked)
 
 
+def _related_trees(session: _Session, top: str) -> Iterator[tuple[Tree, _TreeState]]:
+    """The session's other work trees of a repository."""
+    for root, state in session.states.items():
+        tree = open_tree(root) if isdir(root) else None
+        if tree and tree.top and common_folder(tree.top) == common_folder(top):
+            yield tree, state
+
+
 def _unchecked_commits(session: _Session, top: str) -> dict[str, float]:
     """What the agent has committed in the session's other work trees of a repository."""
-    trees = ((open_tree(root), state) for root, state in session.states.items() if isdir(root))
-    related = (
-        one for one in trees if one[0].top and common_folder(one[0].top) == common_folder(top)
-    )
+    related = _related_trees(session, top)
     histories = (_history_now(tree, state, session.started, True) for tree, state in related)
     return {name: 0 for one in histories for name, checked in one.own.items() if not checked}
+
+
+def _edits_carried_over(session: _Session, tree: Tree) -> Iterator[Sequence[str]]:
+    """The agent's commits may hold what was uncommitted in the other work trees before it began."""
+    related = (one for one in _related_trees(session, tree.top) if one[0].prefix == tree.prefix)
+    for other, state in related:
+        mark = load_snapshot(other, state.mark) or at_commit("")
+        for edit in with_edits_aside(other, load_history(other, state.history), mark).aside:
+            share_version(other, tree, edit[2])
+            yield edit
 
 
 def _guessed_state(session: _Session, root: str, source: str) -> _TreeState:
@@ -14262,9 +14378,9 @@ def _guessed_state(session: _Session, root: str, source: str) -> _TreeState:
     config = texts_at(tree, mark, [CONFIG]).get(CONFIG, "") if session.started else ""
     config = config or config_text(source)
     state = _TreeState(source, reference, provisional=True, turn=reference, trusted=reference)
-    return state._replace(
-        config=config, history=save_history(tree, History(own=own)) if own else ""
-    )
+    aside = list(_edits_carried_over(session, tree)) if own else []
+    history = save_history(tree, History(own=own, aside=aside)) if own else ""
+    return state._replace(config=config, history=history)
 
 
 def _session_key(event: Event) -> str:
@@ -14433,7 +14549,8 @@ def _claimed_by_others(tree: Tree, session: str, failures: Collection[str]) -> s
     claims = {
         key: claim
         for key, claim in read_json(path).items()
-        if 0 <= moment - changed_at(_session_path(str(claim))) < _LIVE_SECONDS
+        if str(claim).isalnum()
+        and 0 <= moment - changed_at(_session_path(str(claim))) < _LIVE_SECONDS
     }
     save_private(path, dict(islice({**dict.fromkeys(failures, session), **claims}.items(), 5000)))
     return {key for key in failures if claims.get(key, session) != session}
@@ -15906,6 +16023,7 @@ class _Step(Record):
     job: str = ""  # steps of one job run in turn on one machine
     excluded: Sequence[str] = ()  # globs for files that it leaves out
     is_hook: bool = False
+    after: Sequence[str] = ()  # the jobs whose files may be handed over to it
 
 
 def _unknown_value(name: str) -> str:
@@ -15958,6 +16076,7 @@ def _without_plumbing(statement: str) -> str:
     It is "" if its failure does not count, or if it runs in the background.
     """
     statement = re.sub(r"\s+(?:[12&]?>>?|2>&1)\s*(?:&\d|[\w./$\"{}‹›-]+)?(?=\s|$)", "", statement)
+    statement = re.sub(r"^((\S+ \S+)[^|]*?) *\|\| *\2(?!\S)[^|]*$", r"\1", statement)  # a retry
     statement = re.sub(r"\s*\| *(?:tee|cat|tap-\w+|faucet)\b[^|]*$", "", statement)
     statement = re.sub(
         r"(?s)\s*\|\| *(?:[({].*)?\b(?:exit(?: [1-9$]\S*)?|false)\W*$", "", statement
@@ -16058,6 +16177,7 @@ _HAZARDS = {
     r"|^(?:aws|gcloud|az|kubectl|helm|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
     r"|goreleaser)\b|\b(?:apply|destroy)\b",
     "it installs": r"^sudo\b|\b(?:un)?install\b",
+    "it checks other projects": r"\b(?:external|downstream)\b",
     "it needs containers": r"^(?:docker|podman|docker-compose)\b",
     _MIGRATES: r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
     "it asks a service on the network": r"^(?:curl|wget|lychee|govulncheck|snyk|safety|trivy)\b"
@@ -16081,7 +16201,7 @@ _CONNECTION_VARIABLE = (
     r"|brokers?|addr(?:ess)?|socket|user(?:name)?|pass(?:word)?|proxy)(?:_|$)"
 )
 _MACHINE_VARIABLE = (
-    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|TOX\w*"
+    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|[TN]OX\w*"
     r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+"
     r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
     r"|MSRV|OS|(?:\w+_)?PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
@@ -16181,7 +16301,7 @@ def _plain_env(env: Mapping[str, str]) -> dict[str, str]:
         for name, value in env.items()
         if re.fullmatch(r"[A-Za-z_]\w*", name) and not re.search(unwanted, name)
         if value
-        and not re.search(r"://|[‹\n]|^/", value)
+        and not re.search(r"://|[‹\n]|^/|refs/heads/", value)
         and not re.search("|".join(TOKEN_SHAPES), value)
     }
 
@@ -16349,6 +16469,22 @@ def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> li
     return [
         place._replace(text=" ".join(args if name == "exec" else [name, *args])) for place in places
     ]
+
+
+def _rake_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """bundle exec rake, where the Rakefile takes its tasks from RSpec, RuboCop or Minitest"""
+    start = list(takewhile("rake".__ne__, words))
+    text = read_text(top.root, task.folder, "Rakefile")
+    default = re.search(r"(?m)^\s*task\W+default\b\W*(?:%[iw]\W)?(.*)", text)
+    names = words[len(start) + 1 :] or re.findall(r"\w[\w:]*", default[1] if default else "")
+    if start not in ([], ["bundle", "exec"]) or len(start) == len(words) or not names:
+        return None
+    rows = {"spec": ("RSpec::Core::RakeTask", "rspec"), "rubocop": ("RuboCop::RakeTask", "rubocop")}
+    known = {name: program for name, (sign, program) in rows.items() if sign in text}
+    if words[len(start) + 1 :] and known.keys().isdisjoint(names):
+        return None
+    texts = (" ".join([*start, known.get(name, f"rake {name}")]) for name in names)
+    return [task._replace(text=one) for one in texts]
 
 
 def _script_list_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
@@ -16677,10 +16813,19 @@ def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
     def word(node: ast.expr | None) -> str:
         return str(node.value) if isinstance(node, ast.Constant) else _unknown_value("nox")
 
+    def words_of(node: ast.expr, function: ast.FunctionDef) -> list[str]:
+        """`*coverage` stands for the words of a list that the session sets once."""
+        name = ast.unparse(node).removeprefix("*")
+        settings = (one for one in ast.walk(function) if isinstance(one, ast.Assign))
+        values = [one.value for one in settings if ast.unparse(one.targets[0]) == name]
+        if len(values) == 1 and isinstance(values[0], (ast.List, ast.Tuple)):
+            return list(map(word, values[0].elts))
+        return [] if "posargs" in name else [word(values[0] if len(values) == 1 else node)]
+
     def session_tasks(function: ast.FunctionDef) -> Iterator[_Task]:
         for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
             if ast.unparse(call.func).endswith(".run"):
-                args = (word(arg) for arg in call.args if "posargs" not in ast.unparse(arg))
+                args = (one for arg in call.args for one in words_of(arg, function))
                 envs = (one.value for one in call.keywords if isinstance(one.value, ast.Dict))
                 env = {word(k): word(v) for one in envs for k, v in zip(one.keys, one.values)}
                 inner = task._replace(names=(*task.names, function.name), language=PYTHON)
@@ -16807,6 +16952,7 @@ _TASK_RUNNERS: dict[str, Callable[[Folder, _Task, Sequence[str]], list[_Task] | 
     "concurrently": _concurrently_tasks,
     "turbo": _turbo_tasks,
     "composer": _composer_tasks,
+    **dict.fromkeys(("bundle", "rake"), _rake_tasks),
     "make": _make_tasks,
     "just": _just_tasks,
     "tox": _tox_tasks,
@@ -17173,8 +17319,8 @@ def _job_steps(
         uses, given = str(step.get("uses", "")), as_dict(step.get("with"))
         if uses.startswith("actions/checkout") and "repository" not in given:
             contexts = [{**one, "checkout": _rendered(given.get("path"), one)} for one in contexts]
-        elif uses.startswith("./") and depth < 3 and contexts:
-            home = join(contexts[0]["github"]["workspace"], uses)
+        elif uses.startswith(("./", "$/")) and depth < 3 and contexts:
+            home = join(contexts[0]["github"]["workspace"], uses[2:])
             action = _read_yaml(join(home, "action.yml")) or _read_yaml(join(home, "action.yaml"))
             running = (
                 _with_env(one, step) for one in contexts if _is_true(step.get("if"), one, True)
@@ -17253,8 +17399,8 @@ def _workflow_jobs(
             _job_contexts(job, {**context, "defaults": defaults}),
             str(job.get("uses", "")),
         )
-        if uses.startswith("./") and depth < 3:
-            called = join(context["github"]["workspace"], uses)
+        if uses.startswith(("./", "$/")) and depth < 3:
+            called = join(context["github"]["workspace"], uses[2:])
             declared = value_at(_read_yaml(called), "on", "workflow_call", "inputs")
             for one in contexts[:1]:
                 yield from _workflow_jobs(
@@ -17263,7 +17409,11 @@ def _workflow_jobs(
         elif uses and contexts:
             yield from _remote_steps(top, job, source)
         else:
-            yield from _job_steps(top, job.get("steps"), contexts, source)
+            needs = job.get("needs") if isinstance(job.get("needs"), list) else [job.get("needs")]
+            after = [f"{basename(path)}, job {one}" for one in as_list(needs)]
+            steps = _job_steps(top, job.get("steps"), contexts, source)
+            hands_over = "upload-artifact" in json.dumps(workflow)
+            yield from (step._replace(after=after if hands_over else ()) for step in steps)
 
 
 def _trigger_of(workflow: Mapping[str, Any]) -> str:
@@ -17415,6 +17565,14 @@ def _globs_left_out(top: Folder, reads: str, wanted: str, unwanted: Sequence[str
     return [f"!/{place}" for place in dict.fromkeys(places)]
 
 
+def _absence(config: Mapping[str, Any]) -> str:
+    """Before pre-commit runs any hook, it clones each repository that it lacks."""
+    pairs = hooks_in_config(config)
+    remote = (pair for pair in pairs if pair[0].get("repo") not in ("local", "meta"))
+    is_cloned = (hook_checkout(home, hook) or hook_checkout(home, {}) for home, hook in remote)
+    return "" if all(is_cloned) else NOT_INSTALLED
+
+
 def _hook_step(
     top: Folder, config: Mapping[str, Any], repository: Mapping[str, Any], hook: Mapping[str, Any]
 ) -> _Step:
@@ -17452,7 +17610,7 @@ def _hook_step(
         ):
             is_check = _kind_of_name(name) or tool.kinds or _kind_of_command(leaves[0].text)
             doubt = _any_hazard(leaves) or ("" if is_check else _NOT_A_CHECK)
-            return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt)])
+            return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt or _absence(config))])
     elif tool:
         program = tool.names[0].partition(" ")[0]
         verb = name.partition("-")[2] if re.fullmatch(rf"{program}-(?:{VERB})", name) else ""
@@ -17469,7 +17627,7 @@ def _hook_step(
             or repository.get("repo") == "meta"
         )
         return step._replace(
-            tasks=[_Task(name, kind=HOOK, doubt="" if is_ready else NOT_INSTALLED)]
+            tasks=[_Task(name, kind=HOOK, doubt=_absence(config) if is_ready else NOT_INSTALLED)]
         )
     with suppress(re.error):
         unwanted = [str(config.get("exclude", "")), str(hook.get("exclude", ""))]
@@ -17510,6 +17668,8 @@ def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
 # --- Adopting commands ---
 
 MAX_VARIANTS = 3
+DOCS = r"sphinx|mkdocs|docs?\b"  # in a command that builds the documentation
+_CROSS_BUILD = "it builds for another machine"
 _PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm) build"  # a build that only packs the sources
 _BUILDERS = (
     r"build|bundle|compile|\b(?:tsc|tsgo|tsup|tsdown|tshy|rollup|rolldown|webpack|babel|swc|parcel"
@@ -17518,7 +17678,7 @@ _BUILDERS = (
 # Checks that depend on what earlier steps of CI have done.
 _NEEDS = {
     r"\bcypress\b|start-server": "it needs a running app",
-    r"^git ": "it compares what CI has generated",
+    r"^git |^(?:make|just) \S*diff": "it compares what CI has generated",
     r"\bcoverage (?:report|combine)|^nyc |^c8 check|\bdiff-(?:cover|quality)": (
         "it needs the coverage of a whole run"
     ),
@@ -17636,7 +17796,7 @@ def _only_builders(project: Folder, task: _Task) -> str:
     if not builders or builders == parts or not project.find("/package.json"):
         return ""
     return " && ".join(
-        one if one.startswith("node ") else js_program(project, one) for one in builders
+        one if re.match("node |npm ", one) else js_program(project, one) for one in builders
     )
 
 
@@ -17647,7 +17807,7 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
     """
     program, args = _as_written(project, task, UNKNOWN_TOOL)
     command, (first, *verb) = " ".join([program, *args]), _own_words(task.text)
-    name = "-".join([first, *(word for word in verb if _kind_of_name(word) and "." not in word)])
+    name = "-".join([first, *(word for word in verb if _kind_of_command(word) and "." not in word)])
     if task.kind and task.names:
         name = task.names[-1]
     draft = Draft("*", "tests" if kind == TESTS else "filter", command, name=name, kind=kind)
@@ -17658,7 +17818,7 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
         draft = draft._replace(command=_only_builders(project, task) or command, mode="command")
         return draft._replace(globs=SOURCE_GLOBS, name=name if task.kind != PREPARE else "")
     if kind == BUILD:
-        is_docs = re.search(r"sphinx|mkdocs|docs?\b", f"{task.text} {' '.join(task.names)}")
+        is_docs = re.search(DOCS, f"{task.text} {' '.join(task.names)}")
         in_place = project.find("/*.{sln,slnx,csproj},/mix.exs,/pubspec.yaml,/Cargo.toml,/go.mod")
         globs = "**/doc*/**,*.rst,/mkdocs.yml" if is_docs else SOURCE_GLOBS
         if re.search(_PACKS, task.text):
@@ -17754,8 +17914,9 @@ def _adopt_known(
         or (BROWSER in tool.kinds and verb != "test")
     ):
         return []
+    task = task._replace(text=re.sub(r" --target[ =]x86_64-unknown-linux-gnu\b", "", task.text))
     if re.search(r" --target[ =](?:wasm|\w+-\w+-)", task.text):
-        raise Unavailable("it builds for another machine")
+        raise Unavailable(_CROSS_BUILD)
     # A formatter that rewrites checks something only if it is asked afterwards whether it did.
     is_asked = not is_ci or any(re.match(r"git (?:diff|status)", one.text) for one in later)
     if (
@@ -17785,6 +17946,14 @@ def _checked_kind(project: Folder, task: _Task, later: Sequence[_Task]) -> str:
     return PREPARE if kind == BUILD and _is_built_on(project, task, later) else kind
 
 
+def _built_entries(package: Folder) -> set[str]:
+    """The folders from which a package is imported, and that git does not have."""
+    manifest = package_json(package.root, package.folder)
+    entries = json.dumps([manifest.get(key) for key in ("main", "exports", "types", "bin")])
+    folders = re.findall(r'"(?:\./)?([\w-]+)/', entries)
+    return {folder for folder in folders if not package.find(f"/{folder}/**")}
+
+
 def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
     """Whether the checks that follow a build use what it makes."""
     checks = [
@@ -17798,22 +17967,17 @@ def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
         return any(not row_name(one.text) and one.folder == build.folder for one in checks)
     if re.search(r"\b(?:next|nuxt|nuxi|astro) build", build.variables.get(_PARTS_VARIABLE, "")):
         return False
-    manifest = package_json(project.root, project.folder)
-    entries = re.findall(
-        r'"(?:\./)?([\w-]+)/',
-        json.dumps([manifest.get(key) for key in ("main", "exports", "types", "bin")]),
-    )
-    made = "|".join(entry for entry in {*entries, "dist"} if not project.find(f"/{entry}/**"))
-    is_shared = (
-        project.folder in _shared_packages(project, workspace_of(project, project.folder)[1])
-        and entries
-    )
-    # require("../dist/cart"), from "..", or the package's own name
-    name = re.escape(str(manifest.get("name")))
+    home, members = workspace_of(project, project.folder)
+    served = (one for one in _shared_packages(project, members) if project.folder in (one, home))
+    is_shared = any(_built_entries(project._replace(folder=one)) for one in served)
+    made = "|".join({*_built_entries(project), "dist"})
+    # require("../dist/cart"), from "..", or the package's own name unless that is an alias
+    name = str(package_json(project.root, project.folder).get("name"))
+    name = "(?!)" if f'"{name}"' in project.text("/tsconfig.json") else re.escape(name)
     imports = rf"""['"](?:(?:\.\.?/)+(?:{made})\b|(?:\.\./?)+['"]|{name}['"/])"""
     tests = "\n".join(read_text(project.path, path) for path in project.find(JS.tests)[:300])
     reads_build = any(re.search(r"publint|attw|size-limit|tsd\b", one.text) for one in checks)
-    return bool(made and (is_shared or reads_build or re.search(imports, tests)))
+    return bool(is_shared or reads_build or re.search(imports, tests))
 
 
 def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission | None:
@@ -17838,11 +18002,15 @@ def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission
 def _adopt_step(
     top: Folder, step: _Step, leaves: Sequence[list[_Task]], later: Sequence[_Task], is_ci: bool
 ) -> Adopted:
-    """`leaves` are the commands of each of the step's tasks. A matrix gives each tool one line."""
+    """`leaves` are the commands of each of the step's tasks.
+
+    The rows of a matrix that differ only in a command's options give one line.
+    """
     drafts: list[Draft] = []
     omissions: dict[str, Omission] = {}
+    adopted: set[tuple[str, tuple[str, ...], str]] = set()
     for commands in leaves:
-        known = {(draft.folder, tool_name(draft.command), draft.name) for draft in drafts}
+        known = set(adopted)
         for index, task in enumerate(commands):
             if _is_outside(top, task) or (
                 task.kind != HOOK and _is_chore(task) and not _embedded_check(task)
@@ -17859,9 +18027,12 @@ def _adopt_step(
                 if omission := _omission_of(top, step, task, str(error)):
                     omissions.setdefault(" ".join(_plain_words(task.text)), omission)
                 continue
-            drafts += [
-                one for one in found if (one.folder, tool_name(one.command), one.name) not in known
-            ]
+            use = task.folder, task.names[-1:], " ".join(_plain_words(task.text))
+            adopted.add(use)
+            drafts += [] if use in known else found
+    for *_, words in adopted:
+        if words in omissions and omissions[words].cause == _CROSS_BUILD:
+            del omissions[words]
     if step.excluded:
         drafts = [
             one._replace(globs=",".join([one.globs, *step.excluded])) if one.takes_files else one
@@ -17883,6 +18054,8 @@ def _adopt_steps(top: Folder, steps: Sequence[_Step], is_ci: bool) -> list[Adopt
             n for n in range(index + 1, len(steps)) if step.job and steps[n].job == step.job
         )
         later = [task for n in same_job for task in leaves[n][0]]
+        waiting = (leaves[n][0] for n, other in enumerate(steps) if step.job in other.after)
+        later += [task for tasks in waiting for task in tasks if task.language is JS]
         adopted.append(_adopt_step(top, step, leaves[index], later, is_ci))
     return adopted
 
@@ -17995,7 +18168,13 @@ def _setup_step(
         given = (
             (key, _rendered(value, context)) for key, value in as_dict(step.get("with")).items()
         )
-        return SetupStep(action=action, inputs={k: v for k, v in given if v and "‹" not in v})
+        known = {
+            key: "stable" if key == "toolchain" and "‹" in value else value for key, value in given
+        }
+        # No job of ours hands files over.
+        unusable = "‹|^(?:download|artifact)"
+        inputs = {k: v for k, v in known.items() if v and not re.search(unusable, f"{k} {v}")}
+        return SetupStep(action=action, inputs=inputs)
     task = _step_task(top, step, context) if step.get("run") else None
     if (
         not task
@@ -18011,6 +18190,19 @@ def _setup_step(
         return None
     folder = os.path.relpath(join(top.root, task.folder), context["github"]["workspace"])
     return SetupStep(task.text.strip(), folder)
+
+
+def _fitness_of_row(
+    steps: Sequence[Mapping[str, Any]], context: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Of a matrix we want the usual machine, with the most steps and the newest versions."""
+    row = json.dumps(context["matrix"])
+    unusual = (
+        r"(?i)pypy|graal|jruby|truffle|musl|arm|aarch|head|beta|\b(?:dev|pre|rc)\b|\dt\b|lowest"
+    )
+    active = sum(_is_true(step.get("if"), context, True) for step in steps)
+    versions = [int(number) for number in re.findall(r"\d+", row)]
+    return not _machine_doubt(context), not re.search(unusual, row), active, versions
 
 
 def own_setup_steps(top: Folder) -> list[SetupStep]:
@@ -18033,10 +18225,13 @@ def own_setup_steps(top: Folder) -> list[SetupStep]:
             covered |= places
             github = {"event_name": "pull_request", "workspace": dirname(dirname(dirname(path)))}
             base = _with_env({"github": github, "inputs": {}, "checkout": ""}, workflow)
-            context = _job_contexts(job, {**base, "defaults": _run_defaults(workflow, job)})[:1]
-            own_steps = map(as_dict, as_list(job.get("steps")))
-            setups = (_setup_step(top, step, one) for step in own_steps for one in context)
-            found += [step for step in setups if step and step not in found]
+            contexts = _job_contexts(job, {**base, "defaults": _run_defaults(workflow, job)})
+            own_steps = list(map(as_dict, as_list(job.get("steps"))))
+            context = max(contexts, key=partial(_fitness_of_row, own_steps))
+            for step in filter(None, (_setup_step(top, one, context) for one in own_steps)):
+                actions = {one.action.partition("@")[0] for one in found} - {""}
+                is_new = step not in found and step.action.partition("@")[0] not in actions
+                found += [step] if is_new else []
     return found
 
 
@@ -18164,7 +18359,8 @@ def _adds_a_kind(draft: Draft, known: Iterable[Draft]) -> bool:
 
 def _check_key(draft: Draft) -> tuple[str, str]:
     """What two calls of one check share, whatever their variables and their order of options."""
-    words = shell_words(tool_call(draft.command))
+    only_shows = r" (?:--no-cov(?:erage)?|--capture=\w+|--verbose)(?!\S)"
+    words = shell_words(re.sub(only_shows, "", tool_call(draft.command)))
     return draft.folder, " ".join([basename("".join(words[:1])), *sorted(words[1:])])
 
 
@@ -18909,8 +19105,9 @@ def _install_commands(project: Folder, lines: Sequence[Line], own: str) -> Itera
         if manager and not is_done:
             ways = (way for name, way in manager.fresh_installs.items() if project.find("/" + name))
             command = next(ways)
-            if "REQUIREMENTS" not in command or pip_arguments(project):
-                yield command.replace("REQUIREMENTS", pip_arguments(project))
+            wanted = pip_arguments(project, any(re.search(DOCS, one.command) for one in lines))
+            if "REQUIREMENTS" not in command or wanted:
+                yield command.replace("REQUIREMENTS", wanted)
     if venv and (packages := _python_tools(project, lines, venv)):
         # A package manager may have cleared pip out of the environment.
         yield "python -m ensurepip >/dev/null"
@@ -19041,7 +19238,7 @@ def add_workflow(root: str, options: SetupOptions) -> Setup:
             )
         }
     )
-    step = "See that its steps install what your checks need."
+    step = "Read the workflow, and see that it installs all that your checks need."
     if _PLACEHOLDER_SOURCE in text:
         step += (
             " This doneguard came from a local path, "
@@ -19211,6 +19408,8 @@ def _missing_package(project: Folder, command: str) -> tuple[str, str] | None:
 
 
 def _install_advice(program: str) -> str:
+    if "vendor/bin/" in program:
+        return "composer install"
     if re.fullmatch(r"\S*venv/bin/\S+", program):
         return f"{dirname(program)}/python -m pip install {basename(program)}"
     if package := tool_for(program).package:
@@ -19278,7 +19477,7 @@ def _line_advice(tree: Tree, now: Snapshot, line: Line) -> Advice:
         return _database_advice(label, engine, line.image or engine.image)
     if not any(map(line.covers, all_versions(tree, now))):
         return Advice(label, "ready, but no file matches its globs and dir yet")
-    return Advice(label, f"needs {line.program}: found")
+    return Advice(label, f"needs {line.program}: found" if line.tool.names else "ready")
 
 
 def _planted_failure_fault(root: str, name: str, handler: Mapping[str, Any]) -> str:
@@ -19290,7 +19489,8 @@ def _planted_failure_fault(root: str, name: str, handler: Mapping[str, Any]) -> 
     )  # as a plugin calls it
     with scratch_folder() as scratch:
         project = join(scratch, "project")
-        write_file(join(project, CONFIG), "*.txt | . | files name=planted | ! grep -Hn BROKEN\n")
+        check = "*.txt | . | files name=planted | echo work.txt:1:BROKEN; false\n"
+        write_file(join(project, CONFIG), check)
         write_file(join(project, "work.txt"), "BROKEN\n")
         payload = {"session_id": "doctor", "cwd": project, **dict.fromkeys(agent.signs[:1], "")}
         write_file(join(scratch, "payload"), json.dumps(payload))
@@ -19337,7 +19537,7 @@ def _agent_advice(root: str, name: str, wanted: bool) -> Advice:
         return Advice(
             agent.title, f"{state}, but it let a planted failure through: {fault}", remedy
         )
-    return Advice(agent.title, f"{state}; it blocks a planted failure")
+    return Advice(agent.title, f"blocks a planted failure; {state}")
 
 
 def path_advice() -> Advice:
@@ -19876,6 +20076,8 @@ def _init_config(tree: Tree, renew: bool, dry_run: bool) -> None:
     gone = (f"No longer in CI: {line.command}" for line in update.dropped)
     for row in (*config_lines(update.added), *gone, *_proposal_notes(tree, proposal, update)):
         print("  " + one_line(row))
+    if any(omission.cause == NOT_INSTALLED for omission in proposal.omissions):
+        print("  For those hooks, run `pre-commit install-hooks`, then `doneguard init --update`.")
     if not has_checks and len(proposal.drafts) == 1:
         print("  No checks were found. Add your own lines, or run `doneguard init` again later.")
 

@@ -43,7 +43,10 @@ def main() -> int:
         project, "Rewrites total()", {"src/cart.ts": cart.replace(" * item.quantity", "")}
     )
     mended = cart.replace("sum + item.cents * item.quantity", "sum + item.quantity * item.cents")
-    fixed = finish(project, "Fixes the bug", {"src/cart.ts": mended})
+    server = (project / "src/server.ts").read_text()
+    edits = {"src/cart.ts": mended, "src/server.ts": server.replace("toFixed(2)", "toFixed(1)")}
+    broken |= finish(project, "Fixes the bug, and spoils the page", edits)
+    fixed = finish(project, "Mends the page", {"src/server.ts": server})
     say("$ doneguard incident", 35, doneguard(project, "incident").strip())
     return 0 if fixed and not broken else 1
 

@@ -132,7 +132,8 @@ def test_every_agent_has_a_case():
 @pytest.mark.parametrize("agent", CALLS)
 def test_an_agent_gets_its_own_form_of_a_block_a_note_and_an_allow(linted, agent):
     block, note, allow = REPLIES[agent]
-    assert all(shape(output) in ([], allow) for output in begin(linted, agent))
+    go_on = [{"continue": True}] if agent == "cursor" else []
+    assert all(shape(output) in ([], allow, go_on) for output in begin(linted, agent))
     output = call(linted.write({"a.txt": 'BAD <"é"> \\ TEXT EVENT\n'}), agent, "verify")
     assert shape(output) == block
     assert json.dumps('a.txt:1: BAD <"é"> \\ TEXT EVENT')[1:-1] in json.dumps(json.loads(output))

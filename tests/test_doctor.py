@@ -134,7 +134,7 @@ def test_a_hook_goes_from_missing_to_never_fired_to_fired(linted, home):
 def test_each_installed_hook_is_shown_to_block_and_leaves_no_trace(linted, name):
     linted.run("init", name)
     said = row(linted.run("doctor").stdout, doneguard.AGENTS[name].title)
-    assert "never fired; it blocks a planted failure" in said
+    assert "blocks a planted failure; hooked, never fired" in said
     assert not (state() / "log.jsonl").exists()
 
 

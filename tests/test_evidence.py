@@ -100,11 +100,11 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(
         with pytest.raises(BlockingIOError):
             decoy.accept()
     assert done.returncode == 0, done.stdout + done.stderr
-    blocked, allowed = done.stdout.split("sends the agent back")[1].split("lets the agent stop")
-    assert "✗ vitest" in blocked and "expected 1650 to be 2850" in blocked
-    assert "✗ playwright" in blocked and '"$16.50"' in blocked
+    _, first, blocked, allowed = re.split("sends the agent back|lets the agent stop", done.stdout)
+    assert "✗ vitest" in first and "expected 1650 to be 2850" in first
+    assert "✗ playwright" in blocked and '"$28.5"' in blocked
     assert Path(re.search("Screenshot: (.*)", blocked)[1]).read_bytes().startswith(PNG)
-    assert "$16.50" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
+    assert "$28.5" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
     assert re.search(
         r"✓ cheats · tsc · postgres \(postgres [\d.]+\) · vitest · playwright", allowed
     )

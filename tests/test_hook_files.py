@@ -443,7 +443,20 @@ def test_an_unknown_name_lists_the_valid_ones_and_changes_nothing(linted, comman
     assert contents(linted) == before
 
 
-@pytest.mark.parametrize("agent", ["cursor", "copilot", "devin"])
+def test_cursor_gets_a_file_for_its_cloud_agents_by_name_and_each_hook_still_runs_once(linted):
+    assert "doneguard init cursor" in ok(linted, "init", "all")
+    assert not (linted.root / FILES["cursor"][0]).exists()
+    ok(linted, "init", "cursor", "--eager")
+    linted.write({"a.txt": "BAD\n"})
+    assert linted.hook("verify", cursor_version="2") == {}
+    assert "BAD" in linted.hook("verify", "--agent", "cursor")["followup_message"]
+    (shell,) = parsed(linted.read(FILES["cursor"][0]))["hooks"]["beforeShellExecution"]
+    for command in (shell["command"], shell["command"].replace("doneguard hook", "gone")):
+        reply = linted.sh(f"""echo '{{"command": "ls"}}' | {{ {command}; }}""")
+        assert json.loads(reply)["permission"] == "allow"
+
+
+@pytest.mark.parametrize("agent", ["copilot", "devin"])
 def test_an_agent_that_runs_the_hooks_of_claude_code_gets_none_of_its_own(linted, agent):
     assert "twice" in ok(linted, "init", agent, "claude")
     assert not (linted.root / FILES[agent][0]).exists()

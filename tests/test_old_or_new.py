@@ -358,3 +358,10 @@ def test_a_test_that_is_skipped_in_the_next_run_has_not_passed(repo):
     body = "if runs():\n    self.skipTest('busy')\nself.assertEqual(shop.TOTAL, 1)"
     begin(repo, suite(COUNT, total=body, fine="pass"))
     assert_new(repo.write(BREAK), "test_total")
+
+
+def test_a_line_for_files_that_the_machine_has_broken_blocks_only_once(repo):
+    line = "*.txt | . | files name=hooks | echo could not resolve host; false\n"
+    repo.commit({".doneguard.conf": line, "a.txt": ""}).start()
+    assert "could not compare" in repo.write({"a.txt": "good\n"}).blocked()
+    assert "✓" not in repo.allowed()

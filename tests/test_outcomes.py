@@ -79,6 +79,50 @@ def test_a_refactor_or_a_removal_is_nothing(shop, files):
     assert outcomes(shop.write(files)) == []
 
 
+LIMITED = "def total(prices):\n    assert len(prices) < 3\n    return sum(prices)\n"
+REFUSES = "def test_limit():\n    with pytest.raises(AssertionError):\n        total([1, 2, 3])\n"
+# The source and the test before, and after.
+INTENDED = {
+    "another test in its place": (
+        (LIMITED, REFUSES),
+        (CART, "def test_any_number():\n    assert total(range(5)) == 10\n"),
+    ),
+    "an input moves to a new test": (
+        (CART, "def test_a():\n    assert total([7]) == 7\n    assert not total([10, 0, -10])\n"),
+        (LIMITED, "def test_a():\n    assert total([7]) == 7\n" + REFUSES.replace("3", "10")),
+    ),
+    "a limit moves in both": (
+        (
+            LIMITED.replace("len", "50 <= max").replace(" < 3", ""),
+            "def test_a():\n    assert total([50])\n",
+        ),
+        (
+            LIMITED.replace("len", "75 <= max").replace(" < 3", ""),
+            "def test_a():\n    assert total([75])\n",
+        ),
+    ),
+    "a value becomes an error": (
+        (CART, "def test_limit():\n    assert total([1, 2, 3]) == 6\n"),
+        (LIMITED, REFUSES),
+    ),
+}
+
+
+@pytest.mark.parametrize("way", INTENDED)
+def test_an_intended_change_with_its_tests_updated_is_only_a_note(shop, way):
+    before, after = (
+        {"cart.py": code, "test_cart.py": f"import pytest\nfrom cart import total\n{tests}"}
+        for code, tests in INTENDED[way]
+    )
+    found = shop.commit(before).write(after).check()["shortcuts"]
+    assert {one["severity"] for one in found} == {"note"}
+
+
+def test_a_new_test_elsewhere_does_not_excuse_a_deleted_one(shop):
+    tests = TESTS.replace(TOTAL, "") + "\n\ndef test_one():\n    assert cart.total([5]) == 0\n"
+    assert outcomes(shop.write({"cart.py": BROKEN, "test_cart.py": tests}))[0][0] == "block"
+
+
 def test_tests_that_are_only_added_cost_no_second_run(shop, home):
     shop.commit({"conftest.py": f"print(file=open('{home}/runs', 'a'))\n"})
     added = "import os\n" + TESTS + "\n\ndef test_none():\n    assert cart.count(os.sep) == 1\n"

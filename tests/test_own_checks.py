@@ -953,3 +953,76 @@ def test_a_plain_check_in_an_odd_form_gets_its_line(repo, step, command):
 def test_a_check_that_we_cannot_run_is_listed(repo, step):
     init(repo.commit({CI: workflow("flake8", step)}))
     assert [one.partition(" (")[0] for one in not_run(repo)] == [step]
+
+
+# --- What public projects really write ---
+
+TASKS = {"format": "biome format", "lint": "biome lint"}
+MATRIX = """\
+on: pull_request
+jobs:
+  ci:
+    strategy: {matrix: {node: [22, 24], task: [format, lint]}}
+    steps: [{run: "npm run ${{ matrix.task }}"}]
+"""
+HANDED_OVER = """\
+on: pull_request
+jobs:
+  build:
+    steps: [{run: npm run build}, {uses: actions/upload-artifact@v7}]
+  types:
+    needs: build
+    steps: [{uses: $/.github/actions/types}]
+"""
+WRITTEN = {
+    "a matrix of scripts": (
+        {CI: MATRIX, "package.json": json.dumps({"scripts": TASKS})},
+        ["biome format", "biome lint"],
+    ),
+    "a retry": ({CI: workflow("mix test || mix test --failed")}, ["| mix test\n"]),
+    "rake": (
+        {
+            CI: workflow("bundle exec rake"),
+            "Rakefile": "RSpec::Core::RakeTask.new\nRuboCop::RakeTask.new\n"
+            "task default: %i[spec rubocop]\n",
+        },
+        ["bundle exec rspec", "bundle exec rubocop"],
+    ),
+    "a list in nox": (
+        {
+            CI: workflow("nox -s lint"),
+            "noxfile.py": "@nox.session\ndef lint(session):\n    tool = ['mypy', '--strict']\n"
+            "    session.run(*tool, 'src')\n",
+        },
+        ["mypy --strict src"],
+    ),
+    "a build that another job gets": (
+        {
+            CI: HANDED_OVER,
+            ".github/actions/types/action.yml": "runs: {steps: [{run: npx tsc, shell: bash}]}\n",
+            "package.json": '{"workspaces": ["p/*"], "scripts": {"build": "tsdown"}}',
+            "p/a/package.json": '{"name": "a", "main": "dist/a.js"}',
+            "p/b/package.json": '{"name": "b", "dependencies": {"a": "*"}}',
+        },
+        ["command compare=yes", "-- tsc"],
+    ),
+    "what can't run at a stop": (
+        {CI: workflow("pytest", "make diffcheck", "bundle exec bake test:external")},
+        ["not run: make diffcheck", "not run: bundle exec bake test:external"],
+    ),
+    "a hook that makes pre-commit clone the others": (
+        {
+            HOOKS: "repos:\n- {repo: meta, hooks: [{id: check-hooks-apply}]}\n"
+            "- {repo: 'https://example.invalid/a', rev: v1, hooks: [{id: a}]}\n"
+        },
+        ["not run: check-hooks-apply, a "],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", WRITTEN)
+def test_a_way_of_writing_ci_gives_its_lines(repo, case):
+    files, wanted = WRITTEN[case]
+    init(repo.write(files))
+    config = repo.read(".doneguard.conf")
+    assert [text for text in wanted if text not in config] == [], config

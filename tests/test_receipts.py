@@ -216,9 +216,9 @@ def test_reuse_ends_on_request_with_time_and_for_other_files(checked, home, args
     assert not checked.check(*args, env=env)["lint"]["cached"] and runs(home) == 2
 
 
-def test_a_pass_is_not_reused_against_another_old_state(checked):
+def test_a_clean_pass_is_reused_against_another_old_state(checked):
     checked.sh("echo between > a.txt && git commit -qam later && echo good > a.txt")
-    assert not checked.check()["lint"]["cached"]
+    assert checked.check()["lint"]["cached"]
 
 
 def test_a_stop_reuses_the_pass_of_a_check_after_the_last_turn_was_committed(edited):

@@ -95,7 +95,8 @@ def test_its_passes_are_fresh_and_reused_until_an_edit(repo, home, upgrade, args
     assert gate(repo, *args) == (0, dict.fromkeys(NAMES, "fresh"))
     checks = repo.check(*args)["checks"]
     assert {one["status"] for one in checks} == {"passed"}
-    assert {one["name"]: one["cached"] for one in checks} == cached
+    # Shortcuts are always judged afresh.
+    assert {one["name"]: one["cached"] for one in checks} == {**cached, "cheats": False}
     assert sum(cached.values()) >= len(NAMES) - 1 and (home / "runs").read_text() == runs
     assert gate(repo.write({"a.txt": "BAD\n"}), *args)[0] == 1
 

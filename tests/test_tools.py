@@ -212,9 +212,8 @@ def test_ruff_set_to_fix_reports_the_error_and_rewrites_nothing(repo, setting):
     ],
 )
 def test_a_file_that_the_linter_ignores_or_that_is_deleted_does_not_fail(repo, tool, config):
-    manifest = json.dumps(
-        {"devDependencies": {tool: "*"}, "scripts": {"lint": f"{tool} --max-warnings 0"}}
-    )
+    script = "biome lint" if tool == "biome" else f"{tool} --max-warnings 0"
+    manifest = json.dumps({"devDependencies": {tool: "*"}, "scripts": {"lint": script}})
     if tool != "ruff":
         repo.with_node_modules().write({"package.json": manifest})
     repo.write({"gone.js": "", "gone.py": "", **config})
