@@ -2671,7 +2671,7 @@ def save_snapshot(tree: Tree, snapshot: Snapshot) -> str:
 def load_snapshot(tree: Tree, reference: str) -> Snapshot | None:
     """The snapshot, or None if it is gone or damaged."""
     with suppress(ValueError, KeyError):
-        key, moment, stashes = reference.split("@")
+        key, moment, stashes = str(reference).split("@")
         record = read_json(join(tree.store, "snapshots", basename(key)))
         snapshot = Snapshot(record["head"], record["files"], float(moment), int(stashes))
         if snapshot.key == key:
@@ -4851,6 +4851,7 @@ _TAP = Tool(
     mode="tests",
     drops=r"(?:-R|--reporter)[ =]?\S+|--snapshot",
     mention=r"(?<![\w-] )tap",
+    build_folder=".tap",
     failures=(
         # `not ok 2 - adds # time=4ms`, and a block of YAML
         _Failure(
@@ -8987,7 +8988,7 @@ def _weakened_tests(change: _Change) -> Iterator[Finding]:
         )
         if new:
             missing = [] if missing and _calls_new_helper(change, new) else missing
-            missing = [one for one in missing if not _has_other_form(change, old, new, one)]
+            missing = _without_other_forms(change, old, new, missing) if missing else []
             findings = [*_rewrite_findings(change, old, new), *_weaker_assertion(old, new, missing)]
             yield from (finding._replace(severity=_severity_of(blocks)) for finding in findings)
         elif missing and not went_with_its_code(old) and not _was_duplicate(change, old):
@@ -9028,7 +9029,7 @@ def _was_duplicate(change: _Change, test: Unit) -> bool:
     line = "".join(test.text.split("\n")[first : first + 1]).strip()
     endings = LANGUAGES[source_of(test.path).language].endings
     sources = (*(edit.new for edit in change.edits), *change.untouched(endings))
-    holders = (one for one in sources if one.has_tests and line in one.text)
+    holders = (one for one in sources if line in one.text and one.has_tests)
     others = (other for one in holders for other in tests_in(one.path, one.text))
     running = (one for one in others if not re.search("skip|todo|xfail", one.code[: one.body]))
     # A test that only asserts has its twin in any that makes the same assertions.
@@ -9041,29 +9042,33 @@ def _was_duplicate(change: _Change, test: Unit) -> bool:
     )
 
 
-def _has_other_form(change: _Change, old: Unit, new: Unit, lost: _Assertion) -> bool:
-    """Whether an assertion lives on in a helper, or a helper's in the test, or in `raises`."""
+def _without_other_forms(
+    change: _Change, old: Unit, new: Unit, missing: Sequence[_Assertion]
+) -> list[_Assertion]:
+    """Drop the assertions that live on in a helper, or a helper's in the test, or in `raises`."""
     called, known = (set(re.findall(r"\b(\w+)\(", one.code[one.body :])) for one in (new, old))
-    gained = [one for one in new.assertions if one.text not in {a.text for a in old.assertions}]
+    texts, fresh = {one.text for one in old.assertions}, called - known
+    gained = [one for one in new.assertions if one.text not in texts]
     expects = any(re.search(r"(?:warns|raises|deprecated_call)\(", one.text) for one in gained)
-    if expects and re.search(r"(?i)\.exception|exit_code|warning|\.category", lost.text):
-        return True
-    for helper in (unit for unit in change.gone if lost.text.startswith(unit.name + "(")):
-        inlined = sorted(one.strength for one in gained)
-        return len(inlined) >= _real_assertions(helper) and inlined[-1:] >= [_strongest(helper)]
-    sources = (edit.new for edit in change.edits if edit.new.is_test_code and called - known)
-    named = (one for one in sources if any(name in one.text for name in called - known))
-    values = set(literals_in(lost.text))
-    for source in named:
-        helpers = (
-            one for one in units_in(source) if one.name in called - known and not one.is_test
-        )
-        with suppress(SyntaxError, ValueError, RecursionError):
-            for unit in _with_assertions(source, helpers):
-                has_values = values <= set(literals_in(new.text + unit.text))
-                if has_values and _strongest(unit) >= lost.strength:
-                    return True
-    return False
+    inlined = sorted(one.strength for one in gained)
+    gone = {unit.name: unit for unit in reversed(change.gone)}
+    helpers: list[tuple[set[str], int]] = []
+    for source in (edit.new for edit in change.edits if fresh and edit.new.is_test_code):
+        if any(name in source.text for name in fresh):
+            units = (one for one in units_in(source) if one.name in fresh and not one.is_test)
+            with suppress(SyntaxError, ValueError, RecursionError):
+                for unit in _with_assertions(source, units):
+                    helpers.append((set(literals_in(new.text + unit.text)), _strongest(unit)))
+
+    def lives_on(lost: _Assertion) -> bool:
+        if expects and re.search(r"(?i)\.exception|exit_code|warning|\.category", lost.text):
+            return True
+        if "(" in lost.text and (helper := gone.get(lost.text.partition("(")[0])):
+            return len(inlined) >= _real_assertions(helper) and inlined[-1:] >= [_strongest(helper)]
+        values = set(literals_in(lost.text))
+        return any(values <= held and strength >= lost.strength for held, strength in helpers)
+
+    return [one for one in missing if not lives_on(one)]
 
 
 def _strongest(unit: Unit) -> int:
@@ -10478,7 +10483,7 @@ _IGNORED_OUTPUTS = (
 )
 # Ignored folders that a tool makes again when they are absent. A copy gets one only if it is small.
 _IGNORED_CACHES = (
-    ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj,.tap,.nyc_output"
+    ".next,.nuxt,.svelte-kit,.turbo,.cache,.parcel-cache,.dart_tool,_build,obj,.nyc_output"
 )
 _MAX_COPY = 1024 * MB  # all that one copy holds
 _MAX_IGNORED, _MAX_IGNORED_FILES = 256 * MB, 20_000  # of that, its ignored files
@@ -13663,17 +13668,14 @@ def person_note(
     """What the person is told when the agent may stop: one line, and more for each exception."""
     clean = [_clean_label(outcome) for outcome in outcomes if _is_clean(outcome)]
     lines = [headline] if headline else []
-    # A ✓ says that all is well, so a skip or a kept shortcut leads, and takes the ✓ away.
+    # A ✓ says that all has been seen, so what was not seen leads, and takes the ✓ away.
     unseen = [one for one in outcomes if one.status == SKIPPED or one.none_passed]
-    unseen += [
-        one
-        for one in with_status(PASSED, outcomes)
-        if any(finding.severity == "block" for finding in one.findings)
-    ]
-    lines += [line for one in unseen for line in _exception_lines(one)]
+    kept = [one for one in outcomes if any(each.severity == "block" for each in one.findings)]
+    leading = [one for one in outcomes if one in unseen or one in kept]
+    lines += [line for one in leading for line in _exception_lines(one)]
     if clean and not with_status(FAILED, outcomes):
         lines.append(f"{'Passed:' if unseen else '✓'} {' · '.join(clean)} ({seconds:.1f} s)")
-    others = (one for one in outcomes if not _is_clean(one) and one not in unseen)
+    others = (one for one in outcomes if not _is_clean(one) and one not in leading)
     lines += [line for one in others for line in _exception_lines(one)]
     lines += [*(one.evidence for one in outcomes if one.evidence), *remarks]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
@@ -17044,7 +17046,7 @@ def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
             leaves = [leaf for one in group for leaf in _unfold(top, one, depth + 1)]
             kind = _stays_whole(call, leaves)
             if kind and not _any_hazard(leaves) and not _sets_connection(call, leaves):
-                yield _as_one_command(call, group[0], leaves, kind)
+                yield _as_one_command(call, group, leaves, kind)
             else:
                 yield from leaves
 
@@ -17074,12 +17076,19 @@ def _by_package(tasks: Iterable[_Task]) -> Iterable[list[_Task]]:
     return groups.values()
 
 
-def _as_one_command(call: _Task, first: _Task, leaves: Sequence[_Task], kind: str) -> _Task:
+def _as_one_command(
+    call: _Task, group: Sequence[_Task], leaves: Sequence[_Task], kind: str
+) -> _Task:
     """A script as the command that runs it. Its `variables` keep what it consists of."""
     parts = {_PARTS_VARIABLE: "\n".join(leaf.text for leaf in leaves if not _is_chore(leaf))}
+    first, texts = group[0], [task.text for task in group]
     if _runs_package_scripts(call) and first.names != call.names:
         # Any package manager's script can be run by npm, which comes with Node.
-        call = call._replace(text=f"npm run -s {shlex.quote(first.names[-1])}", folder=first.folder)
+        name = first.names[-1]
+        # One that calls its own pre or post script expects that the manager does not.
+        is_explicit = re.search(rf"\b(?:pre|post){re.escape(name)}\b", " ".join(texts))
+        text = f"npm run -s {'--ignore-scripts ' if is_explicit else ''}{shlex.quote(name)}"
+        call = call._replace(text=text, folder=first.folder)
     names = first.names[: len(call.names) + 1]
     return call._replace(kind=kind, names=names, variables=parts, language=None)
 
@@ -19436,7 +19445,7 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
         probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
         if run_process([first, "-c", probe], project.path, {}, deadline_in(30)).code:
             return module, f"{first} -m pip install {module}"
-    manager, tool = MANAGER_NAMED.get(first), "python" if "python" in command else module
+    manager, tool = MANAGER_NAMED.get(first), "python" if "python -" in command else module
     if (
         not manager
         or " run " not in command

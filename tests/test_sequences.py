@@ -179,7 +179,10 @@ class Author:
             return f"git checkout -q {other}"
         if kind == "reset":
             back = (f"--{how} @~" for how in ("soft", "mixed", "hard"))
-            return f"git reset -q {self.pick(*back, '--hard', *[f'--hard {other}'] * 2)}"
+            how = self.pick(*back, "--hard", *[f"--hard {other}"] * 2)
+            # To throw the person's edit away is to change its file.
+            discards = 'git diff --name-only @ >> "$EDITED"; ' if "--hard" in how else ""
+            return f"{discards}git reset -q {how}"
         if kind == "stash":
             return f"git stash {self.pick('-q', '-qu')}"
         if kind == "push":
