@@ -3066,6 +3066,18 @@ def virtual_env(folder: str, command: str) -> str:
     return found or os.environ.get("VIRTUAL_ENV", "")
 
 
+def activation_of(folder: str, command: str) -> dict[str, str]:
+    """The variables of the environment that a command starts in, as in `.venv/bin/pytest`.
+
+    CI has it active, so what the tool starts by name comes from there too.
+    """
+    named = re.match(r"(?:\w+=\S* +)*([\w./-]+)/bin/", command)
+    home = os.path.normpath(join(folder, named[1])) if named else ""
+    if not home or not is_environment(home):
+        return {}
+    return {"VIRTUAL_ENV": home, "PATH": os.pathsep.join([join(home, "bin"), *os.get_exec_path()])}
+
+
 def _site_packages(venv: str) -> list[str]:
     return (
         [join(venv, "lib", name, "site-packages") for name in names_in(join(venv, "lib"))]
@@ -3268,7 +3280,6 @@ class _Outline(Record):
     """A source file apart from its comments and its layout."""
 
     bodies: dict[str, str]  # a hash of each function, by its name
-    spans: list[tuple[int, int, str]]  # each function's first and last line
     frame: list[str]  # all that takes effect when the file is loaded
     inert: dict[str, str]  # the parts of the frame that only bind a name, and that name
 
@@ -3290,6 +3301,7 @@ class Language(Record):
     imports: Callable[[str, str], Iterable[str]] | None = None
     names: Callable[[str, str], Iterable[str]] | None = None
     outline: Callable[[str], _Outline | None] | None = None
+    spans: Callable[[str], list[tuple[int, int, str]]] | None = None  # where its functions stand
     members: Callable[[str, str], tuple[str, ...]] | None = None  # globs for a workspace's packages
     dependents: Callable[[Tree, Snapshot, Iterable[str]], set[str]] | None = None  # of packages
     manifest_fault: Callable[[Site], str] | None = None
@@ -3362,7 +3374,7 @@ def _python_outline(text: str) -> _Outline | None:
     import ast
     import warnings
 
-    outline = _Outline({}, [], [], {})
+    outline = _Outline({}, [], {})
 
     def take(body: Sequence[ast.stmt], owner: str) -> None:
         for node in body:
@@ -3382,8 +3394,6 @@ def _python_outline(text: str) -> _Outline | None:
                 outline.frame.append(owner + ast.dump(node))
 
     def take_function(node: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> None:
-        first = min(one.lineno for one in (node, *node.decorator_list))
-        outline.spans.append((first, node.end_lineno or first, name))
         outline.bodies[name] = digest(outline.bodies.get(name), ast.dump(node))
         # Its signature, its docstring and whether it yields can be seen without calling it.
         yields = any(isinstance(one, (ast.Yield, ast.YieldFrom)) for one in ast.walk(node))
@@ -3397,6 +3407,25 @@ def _python_outline(text: str) -> _Outline | None:
         take(ast.parse(text).body, "")
         return outline
     return None
+
+
+def _python_spans(text: str) -> list[tuple[int, int, str]]:
+    """The first and the last line of each function of an outline, which costs far more to make."""
+    import ast
+    import warnings
+
+    def spans(body: Sequence[ast.stmt], owner: str) -> Iterator[tuple[int, int, str]]:
+        for node in body:
+            if isinstance(node, ast.ClassDef):
+                yield from spans(node.body, f"{owner}{node.name}.")
+            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                first = min(one.lineno for one in (node, *node.decorator_list))
+                yield first, node.end_lineno or first, owner + node.name
+
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(spans(ast.parse(text).body, ""))
+    return []
 
 
 def _python_names(root: str, path: str) -> Iterator[str]:
@@ -3516,6 +3545,7 @@ PYTHON = Language(
     imports=_python_imports,
     names=_python_names,
     outline=_python_outline,
+    spans=_python_spans,
     copy_env=_python_copy_env,
     own_source=_python_own_source,
     prepare=_fresh_bytecode,
@@ -5493,9 +5523,13 @@ write, dumps, frame_at, absolute, read = os.write, json.dumps, sys._getframe, os
 ANYTHING = "*"
 UNSEEN = ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn",
           "os.spawn", "socket.connect", "ctypes.dlopen")
-CACHES = re.compile(r"@.*(cache|memo|once|lazy|singleton)|\bglobal\s|\b(cls|[A-Z]\w*)\.\w+ *=[^=]"
+CACHES = re.compile(r"(?m)^\s*@[\w.]*(cache|memo|once|lazy|singleton)|^\s*global \w+(,|\s*$|\s*#)"
+                    r"|\b(cls|[A-Z]\w*)\.\w+ *=[^=]"
                     r"|\.\w*(cache|memo|registry)\w*(\[.*\] *=[^=]|\.setdefault)")
 STORES = re.compile(r"(?m)(?<![\w.])(\w+)(?:\[.*\] *=[^=]|\.(?:setdefault|append|add|update)\()")
+# `if self._text is None: self._text = ...`, on an object that may be shared
+LAZY = re.compile(r"(?s)\bif (?:not )?(self\.\w+)(?: is (?:not )?None)?:.*?\n\s*\1 = ")
+TYPES = re.compile(r"(?i:list|dict|set|tuple|type)$|Optional$|Union$")
 FOREIGN, PLAIN, KEEPS = 0, 1, 2
 codes, sources, shared, told, unseen_fixtures = {}, {}, set(), set(), set()
 reached, keeping, results = shared, False, []
@@ -5518,8 +5552,9 @@ def keeps_results(code, path):
     ends = (n for n, line in enumerate(lines) if re.match(r" {0,%d}(@|def |class )" % depth, line)
             and n and not lines[n - 1].lstrip().startswith("@"))
     text = "".join(lines[:next(ends, None)])
-    own = code.co_varnames + code.co_cellvars
-    return CACHES.search(text) or any(name not in own for name in STORES.findall(text))
+    outer = set(STORES.findall(text)).intersection(code.co_names + code.co_freevars)
+    outer.difference_update(code.co_varnames, code.co_cellvars, filter(TYPES.match, list(outer)))
+    return outer or CACHES.search(text) or LAZY.search(text)
 
 
 def classify(code):
@@ -5552,9 +5587,14 @@ def started(code, offset=0):
     if not kind:
         return DISABLE
     reached.add(name)
-    keeping = keeping or kind == KEEPS
-    if keeping and name not in shared and is_kept():
+    if kind == KEEPS:
+        keeping = True
         shared.add(name)
+    elif keeping and name not in shared:
+        if is_kept():
+            shared.add(name)
+        else:  # the stack need not be read again until such a function starts or goes on
+            keeping = threading.active_count() > 1
 
 
 def profiled(frame, event, value):
@@ -5582,7 +5622,8 @@ DISABLE = monitoring.DISABLE if SLOT else None
 if SLOT:
     monitoring.use_tool_id(SLOT, "doneguard")
     monitoring.register_callback(SLOT, monitoring.events.PY_START, started)
-    monitoring.set_events(SLOT, monitoring.events.PY_START)
+    monitoring.register_callback(SLOT, monitoring.events.PY_RESUME, started)
+    monitoring.set_events(SLOT, monitoring.events.PY_START | monitoring.events.PY_RESUME)
 elif not sys.getprofile():
     sys.setprofile(profiled)
     threading.setprofile(profiled)
@@ -11307,7 +11348,8 @@ def _left_out_flags(site: Site, tool: Tool) -> list[str]:
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
     language = line.tool.language or launcher_language(line.command)
-    own = dict(language.env(site.path) if language and language.env else {})
+    own = activation_of(site.path, line.command)
+    own.update(language.env(site.path) if language and language.env else {})
     in_use = [language] if language else map(language_of, site.files)
     for one in {one.name: one for one in in_use if one}.values() if line.is_test else ():
         own.update(one.own_source(site) if one.own_source and not site.is_copy else {})
@@ -12092,9 +12134,9 @@ def _reach_of_changes(
     texts, shared, seen = texts_at(tree, old, paths), set(trace.shared), set(trace.names)
     names, unsure = {ANYTHING, *paths} if paths else set(), []
     for path in paths:
-        functions: set[str] | None = (
-            set() if path in seen and isfile(join(tree.root, path)) else None
-        )
+        # A new page may be found by a listing. An old one that no test opened is not read.
+        is_known = path in seen or (texts.get(path) and is_inert(language, path))
+        functions: set[str] | None = set() if is_known and isfile(join(tree.root, path)) else None
         if path.endswith(language.endings):
             functions = _changed_functions(
                 language, texts.get(path, ""), read_text(tree.root, path)
@@ -12134,15 +12176,23 @@ def _trace_for_now(run: Run, job: Job, trace: _Trace) -> _Trace:
     ):
         return fresh
     stale, unsure = _reach_of_changes(run, job, trace, then, changed_files(tree, then, run.now))
+    assert job.line.tool.language
+    suites, versions = (
+        [one for one in unsure if one in trace.collected],
+        all_versions(tree, run.now),
+    )
+    # A computed import does not load a test file, so these count only where they are named.
+    users = suites and _dependent_files(tree, job.line.tool.language, versions, suites, False)
+    others = [one for one in {*unsure, *users} if one not in trace.collected]
     wider = job._replace(
-        files=tuple(unsure), whole=any(_affects_all(job.line, one) for one in unsure)
+        files=tuple(others), whole=any(_affects_all(job.line, one) for one in unsure)
     )
     files, whole, needed = (
-        _select_tests(site_of(run, wider), wider) if unsure else _Selection([], False)
+        _select_tests(site_of(run, wider), wider) if others else _Selection([], False)
     )
     if whole and needed or any(one in trace.shared and not language_of(one) for one in unsure):
         return fresh
-    dropped = {*files, *unsure}
+    dropped = {*files, *unsure, *users}
     passed = {
         test: bits
         for test, bits in trace.passed.items()
@@ -12159,17 +12209,15 @@ def _with_traced_run(run: Run, job: Job, trace: _Trace, folder: str) -> tuple[_T
         with open(join(folder, name), "rb") as file:
             facts += [json.loads(line) for line in file if line.endswith(b"}\n")]
         remove_path(join(folder, name))
-    outline_of = cache(
-        lambda path: (
-            language and language.outline and language.outline(read_text(run.tree.root, path))
-        )
-    )
+
+    @cache
+    def spans_in(path: str) -> list[tuple[int, int, str]]:
+        return language.spans(read_text(run.tree.root, path)) if language and language.spans else []
 
     @cache
     def name_of(place: str) -> str:
         path, _, line = place.rpartition(":")
-        outline = outline_of(path) if line.isdecimal() else None
-        spans = outline.spans if outline else ()
+        spans = spans_in(path) if line.isdecimal() else []
         inner = (name for first, last, name in spans if first <= int(line) <= last)
         return f"{path}:{next(inner, '')}" if line.isdecimal() else place
 
@@ -17692,6 +17740,7 @@ _NEEDS = {
         "it needs the coverage of a whole run"
     ),
     r"\btwine check|check-wheel-contents|check-sdist": "it needs the package that CI has built",
+    r"check-manifest": "it fails on any file that is not yet added to git",
     r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": _NOT_A_CHECK,
     r" \+nightly|\bmiri\b": OTHER_MACHINES["nightly"],
 }
@@ -20087,6 +20136,8 @@ def _init_config(tree: Tree, renew: bool, dry_run: bool) -> None:
         print("  " + one_line(row))
     if any(omission.cause == NOT_INSTALLED for omission in proposal.omissions):
         print("  For those hooks, run `pre-commit install-hooks`, then `doneguard init --update`.")
+    if writes and any("check-manifest" in omission.text for omission in proposal.omissions):
+        print(f"  If you commit {CONFIG}, add `exclude {CONFIG}` to MANIFEST.in.")
     if not has_checks and len(proposal.drafts) == 1:
         print("  No checks were found. Add your own lines, or run `doneguard init` again later.")
 

@@ -332,3 +332,10 @@ def test_a_runner_that_crashed_the_same_way_before_is_skipped(repo, ready, edit,
         }
     )
     assert repo.write(edit).check("--base", "main")["unit"]["status"] == status
+
+
+def test_a_tool_of_a_virtual_environment_finds_the_other_programs_of_it(repo):
+    repo.sh("python3 -m venv --without-pip .venv && ln -s $(command -v env) .venv/bin/helper")
+    line = "*.py | . | command name=c | .venv/bin/python a.py\n"
+    script = "import subprocess\nsubprocess.run(['helper', 'true'], check=True)\n"
+    assert repo.write({".doneguard.conf": line, "a.py": script}).check()["c"]["status"] == "passed"

@@ -131,6 +131,13 @@ def test_what_the_record_cannot_vouch_for_runs_everything(repo):
     assert ran(shop) == ALL
 
 
+def test_an_edited_page_or_test_file_runs_no_other_test(repo):
+    shop = traced(repo.write({"GUIDE.md": "one", "test_more.py": "import shop\n"}))
+    more = "import shop\n\n\ndef test_more():\n    assert shop.total(0) == 0\n"
+    changes = {"GUIDE.md": "two", "test_more.py": more}
+    assert after(shop, changes) == ("passed", {"test_more", "test_process"})
+
+
 @pytest.mark.parametrize(
     "options",
     ["-n 2", pytest.param("--cov=shop --cov-report=", marks=pytest.mark.needs("py:pytest_cov"))],
