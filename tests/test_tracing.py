@@ -132,9 +132,9 @@ def test_what_the_record_cannot_vouch_for_runs_everything(repo):
 
 
 def test_an_edited_page_or_test_file_runs_no_other_test(repo):
-    shop = traced(repo.write({"GUIDE.md": "one", "test_more.py": "import shop\n"}))
-    more = "import shop\n\n\ndef test_more():\n    assert shop.total(0) == 0\n"
-    changes = {"GUIDE.md": "two", "test_more.py": more}
+    more = "import shop\n\n\ndef test_total():\n    assert shop.total(0) == 0\n"
+    shop = traced(repo.write({"GUIDE.md": "one", "test_more.py": more}))
+    changes = {"GUIDE.md": "two", "test_more.py": more.replace("test_total", "test_more")}
     assert after(shop, changes) == ("passed", {"test_more", "test_process"})
 
 
@@ -165,10 +165,10 @@ def test_a_suite_that_is_too_long_goes_on_from_where_it_was(repo):
 
 
 def test_a_failure_before_the_time_limit_blocks_and_the_changed_test_goes_first(repo):
-    tests = {f"test_{number:02}.py": SLOW.format(2) for number in range(40)}
+    tests = {f"test_{number}.py": SLOW.format(2).replace("0.5", "60") for number in range(3)}
     repo.commit({CONFIG: LONG.format(4), "shop.py": SHOP, **tests}).start()
-    repo.write({**edited(repo, "a * RATE", "RATE * a"), "test_39.py": SLOW.format(3)})
-    assert "test_39.py::test_it" in repo.blocked()
+    repo.write({**edited(repo, "a * RATE", "RATE * a"), "test_2.py": SLOW.format(3)})
+    assert "test_2.py::test_it" in repo.blocked()
 
 
 def test_any_runner_that_takes_files_is_run_in_slices(repo):
