@@ -2384,7 +2384,12 @@ def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _C
 
 
 def _loose_deltas(
-    tree: Tree, mark: Snapshot, head: str, paths: Collection[str], own: Collection[str]
+    tree: Tree,
+    mark: Snapshot,
+    head: str,
+    paths: Collection[str],
+    own: Collection[str],
+    arrived: Collection[str],
 ) -> Iterator[tuple[_Commit, _Delta]]:
     """Other people's changes to some files, in commits that HEAD does not have.
 
@@ -2400,7 +2405,7 @@ def _loose_deltas(
     signs = (changed_at(join(home, name)) for name in ("ORIG_HEAD", "AUTO_MERGE", "MERGE_RR"))
     if far and max(signs) < mark.time - _CLOCK_SLACK:
         author = git_line(top, "var", "GIT_AUTHOR_IDENT")
-        far = [commit for commit in far if f"<{commit.author}>" not in author]
+        far = [one for one in far if f"<{one.author}>" not in author or one.hash in arrived]
     origins: dict[tuple[str, str], str] = {}  # the version from which a branch's changes began
     for commit in (commit for commit in (*near, *far) if commit.hash not in own):
         for path, (before, after) in _delta_of(tree, commit).items():
@@ -2452,6 +2457,15 @@ def with_edits_aside(tree: Tree, history: History, mark: Snapshot) -> History:
     return history._replace(aside=[*history.aside, *edits][-_MAX_ASIDE:])
 
 
+def edits_left_behind(tree: Tree, since: float, head: str, own: Collection[str]) -> list[list[str]]:
+    """Other people's commits that a work tree has been on since a time, and that a head lacks."""
+    start = head_at(tree, since)
+    visited = [start.head, *(move.commit for move in _moves_since(tree, start))]
+    commits = _commits(tree.top, visited, [head], "--no-merges", most=_MAX_LOOSE)
+    deltas = (_delta_of(tree, commit) for commit in commits if commit.hash not in own)
+    return [[path, *pair] for delta in deltas for path, pair in delta.items()]
+
+
 def _with_edits(merger: _Merger, old: Snapshot, edits: Sequence[Sequence[str]]) -> Snapshot:
     versions = versions_at(merger.tree, old, {edit[0] for edit in edits})
     merged = {path: merger.merge(path, versions[path], *pair) for path, *pair in edits}
@@ -2501,7 +2515,8 @@ def _rebuilt_mark(merger: _Merger, mark: Snapshot, now: Snapshot, history: Histo
     if paths := set(changed_files(tree, old, now)):
         known = [one for one in (*history.aside, *edits) if one[0] in paths]
         deltas = [(path, before, after, True) for path, before, after in known]
-        loose = _loose_deltas(tree, mark, now.head, paths, {one.hash for one in own})
+        hashes = {one.hash for one in own}
+        loose = _loose_deltas(tree, mark, now.head, paths, hashes, history.arrived)
         deltas[:0] = (delta for commit, delta in loose if not _repeats(merger, commit, delta, own))
         old = with_versions(tree, old, _with_deltas(merger, old, now, deltas).files)
     if not differing_files(tree, mark, old):
@@ -14408,12 +14423,14 @@ def _unchecked_commits(session: _Session, top: str) -> dict[str, float]:
     return {name: 0 for one in histories for name, checked in one.own.items() if not checked}
 
 
-def _edits_carried_over(session: _Session, tree: Tree) -> Iterator[Sequence[str]]:
-    """The agent's commits may hold what was uncommitted in the other work trees before it began."""
+def _edits_carried_over(session: _Session, tree: Tree, head: str) -> Iterator[Sequence[str]]:
+    """The agent's commits may hold other people's lines from the session's other work trees."""
     related = (one for one in _related_trees(session, tree.top) if one[0].prefix == tree.prefix)
     for other, state in related:
+        history = _history_now(other, state, session.started, True)
+        yield from edits_left_behind(other, session.started, head, history.own)
         mark = load_snapshot(other, state.mark) or at_commit("")
-        for edit in with_edits_aside(other, load_history(other, state.history), mark).aside:
+        for edit in with_edits_aside(other, history, mark).aside:
             share_version(other, tree, edit[2])
             yield edit
 
@@ -14428,7 +14445,7 @@ def _guessed_state(session: _Session, root: str, source: str) -> _TreeState:
     config = texts_at(tree, mark, [CONFIG]).get(CONFIG, "") if session.started else ""
     config = config or config_text(source)
     state = _TreeState(source, reference, provisional=True, turn=reference, trusted=reference)
-    aside = list(_edits_carried_over(session, tree)) if own else []
+    aside = list(_edits_carried_over(session, tree, mark.head)) if own else []
     history = save_history(tree, History(own=own, aside=aside)) if own else ""
     return state._replace(config=config, history=history)
 

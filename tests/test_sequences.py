@@ -313,7 +313,11 @@ def fault_in(steps, top, program):
     return None
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+# Seeds that have each shown a fault of another kind.
+TELLING = (193, 1275, 2484)
+
+
+@pytest.mark.parametrize("seed", sorted({*range(FIRST, LAST + 1), *TELLING}))
 def test_no_false_done_and_no_false_blame(folder, bin_folder, seed):
     if fault := fault_in(Author(seed).steps(), folder.root, bin_folder):
         replay = f"Run this with sh in an empty folder:\n\n{PRELUDE}\n{fault[1]}"
