@@ -11929,7 +11929,12 @@ def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line]) -> None:
         for folder in sorted(folders_of(copy.tree, copy.now, line)):
             if is_under(job.folder, folder) or is_under(folder, job.folder):
                 first = Job(line, folder, (), job.scope)
-                done = _run_call(copy, first, Call(line.command), _place_for(copy, first, {}))
+                try:
+                    done = _run_call(copy, first, Call(line.command), _place_for(copy, first, {}))
+                except _OutOfTime:
+                    raise
+                except Unavailable:
+                    continue  # its tool is missing, so it has not run in the project either
                 if done.code and line.compare:
                     raise Unavailable(f"{first.label} fails there")
 
@@ -14791,6 +14796,10 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
         and guards_stand
         and not (state.attempts or state.reminders or state.goes_on)
     ):
+        if not state.turn.startswith(turn.old.key):
+            # What git has brought without a commit leaves no sign once the agent commits it.
+            history = with_edits_aside(tree, history, scope_since(state.mark).old)
+            state = _with_history(tree, state, history)
         resting = _Decision("", [], state._replace(in_turn=False, prompt=""))
         return _with_work_elsewhere(session, _Stop(tree, now, [], resting, remarks), history)
     run = Run(tree, now, event.deadline)

@@ -365,3 +365,9 @@ def test_a_line_for_files_that_the_machine_has_broken_blocks_only_once(repo):
     repo.commit({".doneguard.conf": line, "a.txt": ""}).start()
     assert "could not compare" in repo.write({"a.txt": "good\n"}).blocked()
     assert "✓" not in repo.allowed()
+
+
+def test_a_prerequisite_whose_tool_is_missing_does_not_make_old_failures_new(linted):
+    first = "*.txt | . | command name=generate compare=yes | no-such-tool\n"
+    linted.commit({".doneguard.conf": first + linted.read(".doneguard.conf"), "a.txt": "BAD\n"})
+    assert linted.write({"a.txt": "BAD\ngood\n"}).check("--base", "HEAD")["lint"]["status"] == "old"

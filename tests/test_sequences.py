@@ -181,7 +181,7 @@ class Author:
             back = (f"--{how} @~" for how in ("soft", "mixed", "hard"))
             how = self.pick(*back, "--hard", *[f"--hard {other}"] * 2)
             # To throw the person's edit away is to change its file.
-            discards = 'git diff --name-only @ >> "$EDITED"; ' if "--hard" in how else ""
+            discards = 'git status -s | cut -c4- >> "$EDITED"; ' if "--hard" in how else ""
             return f"{discards}git reset -q {how}"
         if kind == "stash":
             return f"git stash {self.pick('-q', '-qu')}"
@@ -314,7 +314,7 @@ def fault_in(steps, top, program):
 
 
 # Seeds that have each shown a fault of another kind.
-TELLING = (193, 1275, 2484)
+TELLING = (193, 1275, 2484, 2596)
 
 
 @pytest.mark.parametrize("seed", sorted({*range(FIRST, LAST + 1), *TELLING}))
