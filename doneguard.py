@@ -14189,7 +14189,7 @@ def _history_html(history: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 
     def began(entry: Mapping[str, Any]) -> str:
         if entry["last_absent"] == _UNKNOWN:
-            return f"It was first seen at stop {entry['first_seen']}, and may be older"
+            return f"It was first seen at stop {entry['first_seen']}"
         return f"Between stop {entry['last_absent']} and stop {entry['first_seen']}"
 
     endings = {
