@@ -9,6 +9,7 @@ its own; BENCHMARK_DIR names one to keep between runs.
 import itertools
 import json
 import os
+import resource
 import shlex
 import shutil
 import statistics
@@ -40,6 +41,7 @@ NO_OP = {
 }
 RIVALS = ["prek run", "lefthook run pre-commit --no-auto-install", "pre-commit run", "lint-staged"]
 SERIAL = itertools.count(1)
+PEAK = "import doneguard; doneguard.main(['verify']); print(open('/proc/self/status').read())"
 
 
 def run(project, argv):
@@ -58,13 +60,17 @@ def timed(project, *commands):
     return sum(run(project, argv)[0] for argv in commands)
 
 
+def megabytes(status):
+    return int(status.rpartition("VmHWM:")[2].split()[0]) >> 10
+
+
 def write(project, files):
     for name, text in files.items():
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
 
 
-def repository(name, files, modules=False):
+def repository(name, files, modules=False, settle=3):
     """A committed project whose session has started, and whose baseline is done."""
     project = WORK / name
     shutil.rmtree(project, ignore_errors=True)
@@ -77,7 +83,7 @@ def repository(name, files, modules=False):
         ["sh", "-c", "git init -q && git add -A && git commit -qm start && git gc -q && sync"],
     )
     timed(project, ["doneguard", "start"])
-    time.sleep(15 if modules else 3)
+    time.sleep(15 if modules else settle)
     return project
 
 
@@ -170,6 +176,28 @@ def typescript():
         timed(project, ["doneguard", "check"])
         return stop(project, {}, "vitest (cached)")
 
+    def second_turn():
+        stop(project, edit())
+        timed(project, ["doneguard", "hook", "prompt"])
+        write(project, edit())
+        timed(project, ["doneguard", "check"])
+        return stop(project, {}, "vitest (cached)")
+
+    def head_start(project):
+        """The stop comes as long after the last edit as a stop with no head start takes."""
+        length = statistics.median([stop(project, edit()) for _ in range(4)][1:])
+
+        def late_stop():
+            timed(project, ["doneguard", "hook", "prompt"])
+            write(project, edit())
+            timed(project, ["doneguard", "hook", "early"])
+            time.sleep(length)
+            seconds, reply = run(project, ["doneguard", "verify"])
+            assert "\\u2713" in reply, reply
+            return seconds
+
+        return late_stop
+
     compare(
         "One edit in 300 TS modules / three npx lines",
         0.40,
@@ -179,6 +207,12 @@ def typescript():
     )
     compare("  the tools alone, two at a time / three npx lines", 0, tools_alone, by_hand, 9)
     compare("A stop right after a passing check / three npx lines", 0.05, after_check, by_hand, 9)
+    compare("  in a second turn, with no commit / three npx lines", 0.05, second_turn, by_hand, 9)
+    title = "A stop one check after the edit / three npx lines"
+    compare(title, 0.25, head_start(project), by_hand, 9)
+    config = files[".doneguard.conf"].replace(" | npx --no -- vi", " early=yes | npx --no -- vi")
+    eager = repository("typescript-early", {**files, ".doneguard.conf": config}, modules=True)
+    compare("  with early=yes for Vitest / three npx lines", 0.05, head_start(eager), by_hand, 9)
 
 
 def no_op(count, limit, pairs):
@@ -206,15 +240,8 @@ def no_op(count, limit, pairs):
         floor,
         pairs,
     )
-    peak = (
-        "import doneguard; doneguard.main(['verify']); "
-        "print(open('/proc/self/status').read().split('VmHWM:')[1])"
-    )
     write(project, touched())
-    print(
-        "  our own peak memory: "
-        f"{int(run(project, ['python', '-c', peak])[1].split(chr(10))[1].split()[0]) >> 10} MB"
-    )
+    print(f"  our own peak memory: {megabytes(run(project, ['python', '-c', PEAK])[1])} MB")
     for command in RIVALS:
         compare(
             f"  {command.split()[0]} / floor",
@@ -304,49 +331,198 @@ def database():
         )
 
 
-def growth():
-    """Each row is ten times the work against the usual work, so up to 10 is linear."""
+def cpu_time(action):
+    """User and system seconds of the processes that an action waits for."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    action()
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
-    def sized(size, changed, command="true", expected="\\u2713"):
-        project = repository(
-            f"growth-{next(SERIAL)}",
-            {**texts(size), ".doneguard.conf": f"* | . | files | {command}"},
-        )
-        return lambda: stop(project, touched(changed), expected)
 
-    def stored(count):
-        home = WORK / f"state-{count}"
-        record = (
-            json.dumps(
-                {"version": 1, "time": 1, "agent": "claude", "session": "s", "result": "pass"}
-            )
-            + "\n"
-        )
-        write(home / "doneguard", {f"v1/sessions/{number}.json": "{}" for number in range(count)})
-        write(home / "doneguard", {"log.jsonl": record * count * 10})
-        return lambda *words: timed(project, ["env", f"XDG_STATE_HOME={home}", "doneguard", *words])
+def turn(line, files, edits, script="", expected=""):
+    """A project after one turn, and its stop. A new project each time, so nothing is cached."""
+    files = {**files, ".doneguard.conf": f"{line}\n"}
+    project = repository(f"growth-{next(SERIAL)}", files, settle=0)
+    timed(project, ["doneguard", "hook", "prompt"], ["sh", "-ec", script])
+    write(project, edits)
 
-    errors = """awk '{ for (n = 0; n < 10; n++) print FILENAME ":1: " $0 n } END { exit 1 }'"""
-    compare("10,000 files / 1,000", 10, sized(10_000, 1), sized(1000, 1), 7)
-    compare("2,000 changed files / 200", 10, sized(2000, 2000), sized(2000, 200), 5)
-    compare(
-        "10,000 errors / 1,000",
-        10,
-        sized(1000, 1000, errors, "awk"),
-        sized(1000, 100, errors, "awk"),
-        5,
-    )
-    project, many, few = repository("stored", {**texts(10), **NO_OP}), stored(3000), stored(300)
-    compare(
-        "A stop with 3,000 stored sessions / 300",
-        10,
-        *(
-            lambda state=state: write(project, touched()) or state("verify")
-            for state in (many, few)
+    def verify(program=("doneguard", "verify")):
+        reply = run(project, program)[1]
+        assert expected in reply and "timed out" not in reply, reply[:2000]
+        return reply
+
+    return verify
+
+
+def each(text, count):
+    return "".join(text.replace("#", str(number)) for number in range(count))
+
+
+def spread(name, text, count):
+    return {name.replace("#", str(n)): text.replace("#", str(n)) for n in range(count)}
+
+
+def printing(text):
+    line = "* | . | command name=loud | cat out.txt; exit 1"
+    return turn(line, {}, {"out.txt": text}, expected="loud")
+
+
+def scanning(old, new):
+    return turn("* | . | cheats | -", old, new)
+
+
+def with_store(count, command):
+    home = WORK / f"state-{count}"
+    record = {"version": 1, "time": 1, "agent": "claude", "session": "s", "result": "pass"}
+    shutil.rmtree(home, ignore_errors=True)
+    write(home / "doneguard", spread("v1/sessions/#.json", "{}", count))
+    write(home / "doneguard", {"log.jsonl": f"{json.dumps(record)}\n" * count * 10})
+    verify = turn(TRUE, texts(10), touched())
+    return lambda: verify(["env", f"XDG_STATE_HOME={home}", "doneguard", command])
+
+
+def failing_tests(count):
+    """A stand-in prints pytest's words, so that only our reading of them is timed."""
+    section = "____ test_# ____\ntest_a.py:#: in test_#\nE   assert # == -1\n"
+    output = f"=== FAILURES ===\n{each(section, count)}=== short test summary info ===\n"
+    output += each("FAILED test_a.py::test_# - assert # == -1\n", count) + f"{count} failed in 1s\n"
+    files = {"pytest": "! grep . out.txt\n", "out.txt": "", "test_a.py": each(TEST, count)}
+    return turn(PYTEST, files, {"out.txt": output}, "chmod +x pytest", "test_0")
+
+
+def beside_pytest(files, edits):
+    files = {**files, "pytest": "echo 1 passed\n", "test_a.py": each(TEST, 1)}
+    return turn(PYTEST, files, edits, "chmod +x pytest; git commit -qam mode")
+
+
+TRUE = "* | . | files | true"
+PYTEST = "* | . | tests | ./pytest -q {tests}"
+ERRORS = """awk '{ for (n = 0; n < 10; n++) print FILENAME ":1: " $0 n } END { exit 1 }'"""
+FUNCTION = "def f#(x):\n    return len(x) + #\n\n\n"
+BRANCH = 'def f#(x):\n    if x == "a#":\n        return 1\n    return len(x) + #\n\n\n'
+TEST = 'def test_f#():\n    assert f#("a#") == 1\n\n\n'
+SPEC = 'test("f#", () => {\n  expect(f#("a#")).toBe(1);\n});\n'
+REPEAT = "for n in $(seq {}); do echo $n > src/0/0.txt; git {}; done"
+# What grows, its usual size, and the stop at a given size.
+GROWTH = [
+    ("files", 1000, lambda n: turn(TRUE, texts(n), touched())),
+    ("changed files", 200, lambda n: turn(TRUE, texts(2000), touched(n))),
+    (
+        "errors",
+        1000,
+        lambda n: turn(f"* | . | files | {ERRORS}", texts(1000), touched(n // 10), "", "awk"),
+    ),
+    ("failing tests", 500, failing_tests),
+    ("CACHE_KEY= values", 2000, lambda n: printing(each("CACHE_KEY=v1-#-9f8e7d\n", n))),
+    ("short output lines", 100_000, lambda n: printing("a\n" * n)),
+    ("words in one output line", 20_000, lambda n: printing(each("a.b/#: ", n))),
+    (
+        "changed docs and sources",
+        200,
+        lambda n: beside_pytest(spread("m#.py", FUNCTION, n), spread("docs/p#.md", "#\n", n)),
+    ),
+    (
+        "changed modules in a chain",
+        200,
+        lambda n: beside_pytest(
+            {}, {f"m{one}.py": f"import m{one + 1}\n{each(FUNCTION, 3)}" for one in range(n)}
         ),
-        9,
-    )
-    compare("stats on 30,000 log lines / 3,000", 10, lambda: many("stats"), lambda: few("stats"), 5)
+    ),
+    (
+        "files that gain a branch",
+        100,
+        lambda n: scanning(
+            {**spread("m#.py", FUNCTION, n), **spread("test_m#.py", TEST, n)},
+            spread("m#.py", BRANCH, n),
+        ),
+    ),
+    (
+        "new branches in one file",
+        200,
+        lambda n: scanning(
+            {"m.py": each(FUNCTION, n), "test_m.py": each(TEST, n)}, {"m.py": each(BRANCH, n)}
+        ),
+    ),
+    (
+        "new TODOs in one file",
+        200,
+        lambda n: scanning(
+            {"m.py": each(FUNCTION, n)},
+            {"m.py": each(FUNCTION, n).replace("    return", "    # TODO: implement\n    return")},
+        ),
+    ),
+    (
+        "files with a new empty function",
+        100,
+        lambda n: scanning(
+            spread("test_m#.py", TEST, n), spread("m#.py", "def f#(x):\n    pass\n", n)
+        ),
+    ),
+    (
+        "deleted tests in one file",
+        200,
+        lambda n: scanning(
+            {"m.py": each(FUNCTION, n), "test_m.py": each(TEST, n)}, {"test_m.py": each(TEST, 1)}
+        ),
+    ),
+    (
+        "files that lose their test",
+        100,
+        lambda n: scanning(
+            {**spread("m#.py", FUNCTION, n), **spread("test_m#.py", TEST, n)},
+            spread("test_m#.py", "import m#\n", n),
+        ),
+    ),
+    (
+        "renamed and changed tests",
+        200,
+        lambda n: scanning(
+            {"m.test.ts": each(SPEC, n)},
+            {"m.test.ts": each(SPEC.replace('"f#"', '"g#"').replace("(1)", "(2)"), n)},
+        ),
+    ),
+    (
+        "moved test files",
+        100,
+        lambda n: turn(
+            "* | . | cheats | -",
+            spread("old/test_m#.py", TEST, n),
+            spread("new/test_n#.py", f"import m#\n{TEST}", n),
+            "rm -r old",
+        ),
+    ),
+    ("commits", 30, lambda n: turn(TRUE, texts(10), touched(), REPEAT.format(n, "commit -qam $n"))),
+    ("stashes", 10, lambda n: turn(TRUE, texts(10), touched(), REPEAT.format(n, "stash -q"))),
+    ("stored sessions", 300, lambda n: with_store(n, "verify")),
+    ("sessions, for stats", 300, lambda n: with_store(n, "stats")),
+]
+
+
+def growth():
+    """CPU time for ten times the work against the usual work, so up to 10 is linear."""
+    for title, size, stop_at in GROWTH:
+        usual, large = cpu_time(stop_at(size)), cpu_time(stop_at(10 * size))
+        print(
+            f"{f'{10 * size:,} {title} / {size:,}':<62}{large * 1000:8.0f} ms /{usual * 1000:6.0f} "
+            f"ms = {large / usual:5.2f}  at most 12: {'met' if large <= 12 * usual else 'MISSED'}",
+            flush=True,
+        )
+    for mode in ("command", "filter", "tests"):
+        line = f"* | . | {mode} name=loud | yes ab | head -c 8000000; exit 1"
+        peak = megabytes(turn(line, {}, touched(), expected="loud")(["python", "-c", PEAK]))
+        print(
+            f"Our own peak memory for 8 MB of short lines from a `{mode}` line: {peak} MB, "
+            f"at most 100: {'met' if peak <= 100 else 'MISSED'}",
+            flush=True,
+        )
+
+
+def selection():
+    """SELECTION_CLONES names the libraries' clones, with colons between them."""
+    clones = [one for one in os.environ.get("SELECTION_CLONES", "").split(os.pathsep) if one]
+    if not clones:
+        print("Test selection is not measured: set SELECTION_CLONES")
+        return
+    subprocess.run([sys.executable, ROOT / "tests/selection.py", *clones], check=True)
 
 
 ROWS = {
@@ -356,6 +532,7 @@ ROWS = {
     "shortcuts": shortcuts,
     "database": database,
     "growth": growth,
+    "selection": selection,
 }
 
 
