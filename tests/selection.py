@@ -2,9 +2,10 @@
 
 Usage: python3 tests/selection.py [--python PYTHON] [--with PACKAGE]... LIBRARY_CLONE...
 
-Each library gets a copy and an environment in a temporary folder; the clones are only read. Check
-out their submodules first. Times are CPU seconds of the whole process tree. Recording is cheap
-from Python 3.12, so name such a one with --python. The exit code is 1 if a fault was missed.
+The README's figures are from clones of click, Rich and attrs. Each library gets a copy and an
+environment in a temporary folder; the clones are only read. Times are CPU seconds of the whole
+process tree. Recording is cheap from Python 3.12, so name such a one with --python; an older one
+with `--commits 0 --faults 0` gives only its cost. The exit code is 1 if a fault was missed.
 """
 
 import argparse
@@ -20,13 +21,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-# A pytest plugin that says what really ran, so that doneguard's own word is not needed. A planted
+# What the tests need beside pytest, by the name of the clone.
+NEEDS = {
+    "attrs": ["cloudpickle", "hypothesis", "pympler"],
+    "rich": ["attrs", "pygments==2.19.2", "typing_extensions"],
+}
+# A pytest plugin that says what was chosen, so that doneguard's own word is not needed. A planted
 # fault may loop for ever or fail every test, so such a run is ended once it has failed.
 TALLY = """\
 import json, os, resource, signal, sys
@@ -53,18 +58,22 @@ def pytest_collectreport(report):
     failed.update([report.nodeid] * report.failed)
 
 
+def pytest_collection_finish(session):
+    ran.update(item.nodeid for item in session.items)
+
+
 def pytest_runtest_logreport(report):
-    ran.add(report.nodeid)
     failed.update([report.nodeid] * report.failed)
     if ENOUGH:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 3, 1)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 5, 1)
         if len(failed) >= ENOUGH:
             SESSION.shouldfail = "stopping after %d failures" % ENOUGH
 
 
 def pytest_sessionfinish(session):
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    facts = [str(session.config.rootpath), list(ran), list(failed), "doneguard_tracer" in sys.modules]
+    is_traced = "doneguard_tracer" in sys.modules
+    facts = [str(session.config.rootpath), list(ran), list(failed), is_traced]
     with open(os.environ["TALLY"], "a") as file:
         print(json.dumps(facts), file=file)
 """
@@ -99,12 +108,14 @@ class Library:
         self.options, self.pytest = options, [work / "venv/bin/pytest", "-q", "--tb=short"]
         self.env = {
             **os.environ,
+            "CI": "1",  # as under doneguard
             "HOME": str(work / "home"),
             "XDG_STATE_HOME": str(work / "state"),
             "XDG_CACHE_HOME": "",
             "TALLY": str(work / "tally"),
             "TESTMON_DATAFILE": str(work / "testmon"),
         }
+        self.session = "replay"
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
         for name in ("project", "home", "own"):
             (work / name).mkdir(parents=True)
@@ -119,7 +130,9 @@ class Library:
     def commits(self):
         """The last commits that touch Python, oldest first, after the one before them."""
         count = f"-{self.options.commits + 1}"
-        log = self.git("-C", self.clone, "log", "--first-parent", "--format=%h", count, "--", "*.py")
+        log = self.git(
+            "-C", self.clone, "log", "--first-parent", "--format=%h", count, "--", "*.py"
+        )
         return log.split()[::-1]
 
     def write(self, commit):
@@ -134,14 +147,13 @@ class Library:
     def install(self, commit):
         self.git("init", "-q")
         self.write(commit)
-        for path in self.git("-C", self.clone, "submodule", "-q", "foreach", "echo $sm_path").split():
-            no_git = shutil.ignore_patterns(".git")
-            shutil.copytree(self.clone / path, self.root / path, ignore=no_git, dirs_exist_ok=True)
         line = f"* | . | tests | {self.pytest[0]} -q --tb=short {{tests}}\n"
         (self.root / ".doneguard.conf").write_text(line)
+        self.commit()
         subprocess.run([self.options.python, "-m", "venv", self.work / "venv"], check=True)
         pip = [self.work / "venv/bin/pip", "install", "-qq"]
-        subprocess.run([*pip, "pytest", *self.options.packages, "-e", self.root], check=True)
+        packages = [*NEEDS.get(self.clone.name, ()), *self.options.packages]
+        subprocess.run([*pip, "pytest", *packages, "-e", self.root], check=True)
         # The peer stays out of the environment, where every run would pay for loading it.
         peer = ["--target", self.work / "peer", "--no-deps", "pytest-testmon", "coverage"]
         subprocess.run([*pip, *peer], check=True)
@@ -154,7 +166,9 @@ class Library:
 
     def run(self, argv, **env):
         (self.work / "tally").write_text("")
-        payload = json.dumps({"session_id": "s", "cwd": str(self.root), "prompt": "Go on."})
+        payload = json.dumps(
+            {"session_id": self.session, "cwd": str(self.root), "prompt": "Go on."}
+        )
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         done = subprocess.run(
             argv,
@@ -195,10 +209,10 @@ def verdict(stop):
 def recording(library):
     """The cost of a run that records. A new state folder each time makes it the first."""
     library.full()
+    library.doneguard("--version")
     pairs = []
     for _ in range(library.options.pairs):
         shutil.rmtree(library.work / "state", ignore_errors=True)
-        library.doneguard("--version")
         pairs.append((library.doneguard("check", "--all"), library.full()))
     ours, plain = (statistics.median(one.seconds for one in side) for side in zip(*pairs))
     full = pairs[-1][1]
@@ -209,15 +223,21 @@ def recording(library):
     return full
 
 
+def turn(library, commit):
+    library.doneguard("hook", "prompt")
+    library.write(commit)
+    return library.doneguard("verify")
+
+
 def replay(library, commits, full):
     first = library.testmon()
     print(f"  pytest-testmon's first run / a plain run: {first.seconds / full.seconds:.2f}")
     library.doneguard("start")
     rows, untraced = [], 0
     for number, commit in enumerate(commits, 1):
-        library.doneguard("hook", "prompt")
-        library.write(commit)
-        stop, peer = library.doneguard("verify"), library.testmon()
+        turn(library, f"{commit}^")  # the commits between, which touch no Python, are not timed
+        library.commit()
+        stop, peer = turn(library, commit), library.testmon()
         full = full if number % library.options.full_every else library.full()
         library.commit()
         untraced += bool(stop.ran) and not stop.is_traced
@@ -233,6 +253,8 @@ def replay(library, commits, full):
         "  Median stop / full suite: {:.2f} (at most 0.3), pytest-testmon {:.2f}\n"
         "  Median tests run / all: {:.2f}, pytest-testmon {:.2f}".format(*medians)
     )
+    means = [statistics.mean(column) for column in zip(*rows)]
+    print("  Mean stop / full suite: {:.2f}, pytest-testmon {:.2f}".format(*means))
     if untraced:
         print(f"  {untraced} of {len(rows)} stops were not traced, as for a suite under 3 s")
 
@@ -260,7 +282,9 @@ def places(node, kind="module"):
     if isinstance(node, (ast.JoinedStr, ast.arg)):
         return
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-        kind = "cached" if kind == "cached" or re.search(MAY_CACHE, ast.unparse(node)) else "function"
+        kind = (
+            "cached" if kind == "cached" or re.search(MAY_CACHE, ast.unparse(node)) else "function"
+        )
         children = node.body
     else:
         children = ast.iter_child_nodes(node)
@@ -291,32 +315,40 @@ def candidates(library):
     return found
 
 
-def faults(library):
-    """Each fault meets the same record, so that none gains from what an earlier one has reset."""
-    options, state, saved = library.options, library.work / "state", library.work / "saved"
-    found, chance, old = candidates(library), random.Random(options.seed), library.full().failed
+def planted(library):
+    """The same faults on every run, with their kinds in turn."""
+    found, chance = candidates(library), random.Random(library.options.seed)
     for group in found.values():
         chance.shuffle(group)
-    library.env["TALLY_ENOUGH"] = str(len(old) + 10)
-    shutil.rmtree(state)
+    kinds = (kind for kind in KINDS * library.options.faults if found[kind])
+    return [(kind, *found[kind].pop()) for kind in itertools.islice(kinds, library.options.faults)]
+
+
+def judged(library, clean):
+    """The stop for the fault that is in place, and how it compares with the full suite."""
+    stop = library.doneguard("verify")
+    if verdict(stop) == "blocked":
+        return stop, "blocked"
+    full = stop if stop.ran >= clean.ran else library.full()
+    return stop, "MISSED" if full.failed - clean.failed or full.code not in (0, 1) else "harmless"
+
+
+def faults(library):
+    """Each fault meets the record that the replay has left, and none gains from an earlier one."""
+    state, saved, clean = library.work / "state", library.work / "saved", library.full()
+    library.env["TALLY_ENOUGH"] = str(len(clean.failed) + 10)
+    library.session, counts = "faults", Counter()
     library.doneguard("check", "--all")
     library.doneguard("start")
     shutil.copytree(state, saved)
-    counts, end = Counter(), time.monotonic() + options.fault_seconds
-    turns = itertools.chain.from_iterable(itertools.repeat(KINDS, options.faults))
-    for kind in itertools.islice((one for one in turns if found[one]), options.faults):
-        if time.monotonic() > end:
-            break
-        path, start, stop_at, text = found[kind].pop()
+    for kind, path, start, end, text in planted(library):
         file = library.root / path
         data = file.read_bytes()
         library.doneguard("hook", "prompt")
-        file.write_bytes(data[:start] + text + data[stop_at:])
-        stop, result = library.doneguard("verify"), "blocked"
-        if verdict(stop) != "blocked":
-            full = library.full()
-            result = "MISSED" if full.failed - old or full.code not in (0, 1) else "harmless"
-        counts.update([kind, result])
+        file.write_bytes(data[:start] + text + data[end:])
+        stop, result = judged(library, clean)
+        is_narrow = 0 < len(stop.ran) < len(clean.ran) / 2
+        counts.update([kind, result, *["narrow"] * (result == "blocked" and is_narrow)])
         line = data.count(b"\n", 0, start) + 1
         print(
             f"    {result:8} {kind:8} {len(stop.ran):5} tests {stop.seconds:5.2f} s  {path}:{line} "
@@ -328,10 +360,11 @@ def faults(library):
             compiled.unlink()
         shutil.rmtree(state)
         shutil.copytree(saved, state)
-    kinds = ", ".join(f"{counts[kind]} {kind}" for kind in found)
+    kinds = ", ".join(f"{counts[kind]} {kind}" for kind in dict.fromkeys(KINDS))
     print(
-        f"  Faults ({kinds}): {counts['blocked']} blocked, {counts['harmless']} pass the full suite "
-        f"too, {counts['MISSED']} caught only by the full suite (at most 0)"
+        f"  Faults ({kinds}): {counts['blocked']} blocked, {counts['narrow']} of them with under "
+        f"half of the tests; {counts['harmless']} pass the full suite too; "
+        f"{counts['MISSED']} caught only by the full suite (at most 0)"
     )
     return counts["MISSED"]
 
@@ -346,7 +379,6 @@ def main():
     add("--full-every", type=int, default=1, help="time the full suite only on every Nth commit")
     add("--pairs", type=int, default=3, help="pairs of runs for the cost of recording")
     add("--faults", type=int, default=70, help="for each library")
-    add("--fault-seconds", type=float, default=float("inf"), help="for each library")
     add("--seed", type=int, default=1)
     options, missed = parser.parse_args(), 0
     sys.stdout.reconfigure(line_buffering=True)
