@@ -3,7 +3,9 @@
 Usage: .venv/bin/python tests/benchmark.py [ROW...]
 
 Needs what .ci/install brings. It installs this checkout and the other hook runners in a folder of
-its own; BENCHMARK_DIR names one to keep between runs.
+its own; BENCHMARK_DIR names one to keep between runs, and BENCHMARK_ROUNDS shortens a run. The rows
+`growth` and `selection` count CPU time, and the others need a quiet machine. `selection` runs
+tests/selection.py on the clones that SELECTION_CLONES names, under SELECTION_PYTHON.
 """
 
 import itertools
@@ -41,13 +43,15 @@ NO_OP = {
 }
 RIVALS = ["prek run", "lefthook run pre-commit --no-auto-install", "pre-commit run", "lint-staged"]
 SERIAL = itertools.count(1)
-PEAK = "import doneguard; doneguard.main(['verify']); print(open('/proc/self/status').read())"
+PEAK = "import doneguard; doneguard.main(); print(open('/proc/self/status').read())"
+ROUNDS = int(os.environ.get("BENCHMARK_ROUNDS", 0))
+RELEASE = "d68c227"  # 0.1.0, which has no early runs
 
 
-def run(project, argv):
+def run(project, argv, **fields):
     """The time and the output of one process, which gets a hook's payload."""
     payload = json.dumps(
-        {"session_id": project.name, "cwd": str(project), "prompt": "Go on."}
+        {"session_id": project.name, "cwd": str(project), "prompt": "Go on.", **fields}
     ).encode()
     began = time.perf_counter()
     done = subprocess.run(argv, cwd=project, env=ENV, input=payload, capture_output=True)
@@ -77,33 +81,54 @@ def repository(name, files, modules=False, settle=3):
     write(project, {**files, ".gitignore": "node_modules\n"})
     if modules:
         subprocess.run(["cp", "-a", ROOT / "tests/tools/node_modules", project], check=True)
-    time.sleep(1)  # git reads a file again if it is as young as the index
+    time.sleep(min(1, settle))  # git reads a file again if it is as young as the index
     timed(
         project,
         ["sh", "-c", "git init -q && git add -A && git commit -qm start && git gc -q && sync"],
     )
     timed(project, ["doneguard", "start"])
-    time.sleep(15 if modules else settle)
+    time.sleep(10 if modules else settle)
     return project
 
 
-def stop(project, edits, expected="\\u2713"):
+def stop(project, edits, expected="\\u2713", program=("doneguard",), head_start=0):
     """The time of the stop that ends a turn with these edits."""
-    timed(project, ["doneguard", "hook", "prompt"])
+    timed(project, [*program, "hook", "prompt"])
     write(project, edits)
-    seconds, reply = run(project, ["doneguard", "verify"])
+    if head_start:
+        timed(project, [*program, "hook", "early"])
+        time.sleep(head_start)
+    seconds, reply = run(project, [*program, "verify"])
     assert expected in reply if expected else not reply, reply
     return seconds
 
 
+def medians(actions, rounds):
+    """Each round runs every action in turn. The first only warms the caches."""
+    times = [[action() for action in actions] for _ in range((ROUNDS or rounds) + 1)][1:]
+    return [statistics.median(column) for column in zip(*times)]
+
+
+def goal(figure, limit):
+    return f"at most {limit}: {'met' if figure <= limit else 'MISSED'}" if limit else ""
+
+
+def show(title, limit, mine, other, more=""):
+    times = f"{mine * 1000:8.0f} ms /{other * 1000:6.0f} ms = {mine / other:5.2f}"
+    print(f"{title:<62}{times}  {goal(mine / other, limit)}{more}", flush=True)
+
+
 def compare(title, limit, ours, theirs, pairs):
-    times = [(ours(), theirs()) for _ in range(pairs + 1)][1:]
-    mine, other = (statistics.median(side) for side in zip(*times))
-    goal = f"at most {limit}: {'met' if mine / other <= limit else 'MISSED'}" if limit else ""
-    print(
-        f"{title:<62}{mine * 1000:8.0f} ms /{other * 1000:6.0f} ms = {mine / other:5.2f}  {goal}",
-        flush=True,
-    )
+    show(title, limit, *medians([ours, theirs], pairs))
+
+
+def released():
+    """The command that starts the release, with a state folder of its own."""
+    source = subprocess.check_output(["git", "show", f"{RELEASE}:doneguard.py"], cwd=ROOT)
+    shutil.rmtree(WORK / "release", ignore_errors=True)
+    write(WORK / "release", {"doneguard.py": source.decode()})
+    subprocess.run([sys.executable, "-m", "compileall", "-q", WORK / "release"], check=True)
+    return ["env", f"PYTHONPATH={WORK}/release", f"XDG_STATE_HOME={WORK}/release", "doneguard"]
 
 
 def texts(count):
@@ -121,7 +146,7 @@ def module(number, step=0):
     return f"{parent}export const step = {step};\n{body}"
 
 
-def typescript():
+def typescript_files(early=""):
     test = 'import {{ expect, test }} from "vitest";\nimport {{ f{0} }} from "./m{0}.js";\n'
     test += 'test("f{0}", () => expect(f{0}(0)).toBe({1}));\n'
     options = {
@@ -131,8 +156,8 @@ def typescript():
         "skipLibCheck": True,
         "types": [],
     }
-    modes = zip(("filter", "files", "files"), NPX)
-    files = {
+    modes = zip(("filter", "files", f"files{early}"), NPX)
+    return {
         ".doneguard.conf": "".join(
             f"*.ts | . | {mode} | npx --no -- {line}\n" for mode, line in modes
         ),
@@ -147,7 +172,14 @@ def typescript():
             for number in range(9, 300, 10)
         },
     }
-    project = repository("typescript", files, modules=True)
+
+
+def typescript():
+    project = repository("typescript", typescript_files(), modules=True)
+    eager = repository("typescript-early", typescript_files(" early=yes"), modules=True)
+    release, lengths = released(), []
+    timed(project, [*release, "start"])
+    time.sleep(10)
 
     def edit():
         return {"src/m299.ts": module(299, next(SERIAL))}
@@ -169,50 +201,37 @@ def typescript():
         )
         return timed(project, ["sh", "-c", script, "src/m299.ts"])
 
-    def after_check():
-        stop(project, edit())
-        timed(project, ["git", "commit", "-qam", "work"], ["doneguard", "hook", "prompt"])
-        write(project, edit())
-        timed(project, ["doneguard", "check"])
-        return stop(project, {}, "vitest (cached)")
+    def cold():
+        lengths.append(stop(project, edit()))
+        return lengths[-1]
 
-    def second_turn():
-        stop(project, edit())
+    def after_check():
         timed(project, ["doneguard", "hook", "prompt"])
         write(project, edit())
         timed(project, ["doneguard", "check"])
         return stop(project, {}, "vitest (cached)")
 
-    def head_start(project):
-        """The stop comes as long after the last edit as a stop with no head start takes."""
-        length = statistics.median([stop(project, edit()) for _ in range(4)][1:])
+    def after_commit():
+        timed(project, ["git", "commit", "-qam", "work"])
+        return after_check()
 
-        def late_stop():
-            timed(project, ["doneguard", "hook", "prompt"])
-            write(project, edit())
-            timed(project, ["doneguard", "hook", "early"])
-            time.sleep(length)
-            seconds, reply = run(project, ["doneguard", "verify"])
-            assert "\\u2713" in reply, reply
-            return seconds
+    def late(project):
+        """It comes as long after the last edit as a stop with no head start takes."""
+        return stop(project, edit(), head_start=statistics.median(lengths))
 
-        return late_stop
-
-    compare(
-        "One edit in 300 TS modules / three npx lines",
-        0.40,
-        lambda: stop(project, edit()),
-        by_hand,
-        9,
-    )
-    compare("  the tools alone, two at a time / three npx lines", 0, tools_alone, by_hand, 9)
-    compare("A stop right after a passing check / three npx lines", 0.05, after_check, by_hand, 9)
-    compare("  in a second turn, with no commit / three npx lines", 0.05, second_turn, by_hand, 9)
-    title = "A stop one check after the edit / three npx lines"
-    compare(title, 0.25, head_start(project), by_hand, 9)
-    config = files[".doneguard.conf"].replace(" | npx --no -- vi", " early=yes | npx --no -- vi")
-    eager = repository("typescript-early", {**files, ".doneguard.conf": config}, modules=True)
-    compare("  with early=yes for Vitest / three npx lines", 0.05, head_start(eager), by_hand, 9)
+    rows = [
+        ("One edit in 300 TS modules", 0, cold),
+        ("A stop right after a passing check", 0.05, after_commit),
+        ("  in a second turn, with no commit", 0.05, after_check),
+        ("A stop one check after the edit", 0.25, lambda: late(project)),
+        ("  with early=yes for Vitest", 0.05, lambda: late(eager)),
+        ("The tools alone, two at a time", 0, tools_alone),
+        ("One edit, in the release", 0, lambda: stop(project, edit(), program=release)),
+    ]
+    serial, *times = medians([by_hand, *(action for _, _, action in rows)], 5)
+    for (title, limit, _), seconds in zip(rows, times):
+        show(f"{title} / three npx lines", limit, seconds, serial)
+    show("A stop with no head start / the same in the release", 1, times[0], times[-1])
 
 
 def no_op(count, limit, pairs):
@@ -241,7 +260,8 @@ def no_op(count, limit, pairs):
         pairs,
     )
     write(project, touched())
-    print(f"  our own peak memory: {megabytes(run(project, ['python', '-c', PEAK])[1])} MB")
+    peak = megabytes(run(project, ["python", "-c", PEAK, "verify"])[1])
+    print(f"  our own peak memory: {peak} MB")
     for command in RIVALS:
         compare(
             f"  {command.split()[0]} / floor",
@@ -323,7 +343,8 @@ def database():
                 return time.perf_counter() - began
 
         mine, own = (
-            statistics.median(side) for side in zip(*[(ours(), alone()) for _ in range(5)])
+            statistics.median(side)
+            for side in zip(*[(ours(), alone()) for _ in range(ROUNDS or 5)])
         )
         print(
             f"{mode}: the server is ready in {own:.2f} s, "
@@ -331,23 +352,25 @@ def database():
         )
 
 
-def cpu_time(action):
-    """User and system seconds of the processes that an action waits for."""
+def cost(verify):
+    """The CPU seconds of a stop and of all that it waits for, and its own peak megabytes."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    action()
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    reply = verify()
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, megabytes(reply)
 
 
-def turn(line, files, edits, script="", expected=""):
+def turn(line, files, edits, script="", expected="", **fields):
     """A project after one turn, and its stop. A new project each time, so nothing is cached."""
+    shutil.rmtree(WORK / "growth", ignore_errors=True)
     files = {**files, ".doneguard.conf": f"{line}\n"}
-    project = repository(f"growth-{next(SERIAL)}", files, settle=0)
-    timed(project, ["doneguard", "hook", "prompt"], ["sh", "-ec", script])
+    project = repository(f"growth/{next(SERIAL)}", files, settle=0)
+    run(project, ["doneguard", "hook", "prompt"], **fields)
+    timed(project, ["sh", "-ec", script])
     write(project, edits)
 
-    def verify(program=("doneguard", "verify")):
-        reply = run(project, program)[1]
-        assert expected in reply and "timed out" not in reply, reply[:2000]
+    def verify(command="verify", variables=()):
+        reply = run(project, ["env", *variables, "python", "-c", PEAK, command], **fields)[1]
+        assert expected in reply and not reply.startswith("Name:"), reply[:2000]
         return reply
 
     return verify
@@ -361,13 +384,24 @@ def spread(name, text, count):
     return {name.replace("#", str(n)): text.replace("#", str(n)) for n in range(count)}
 
 
-def printing(text):
-    line = "* | . | command name=loud | cat out.txt; exit 1"
-    return turn(line, {}, {"out.txt": text}, expected="loud")
+def printing(text, mode="command", files=None):
+    line = f"* | . | {mode} name=loud | ! cat out.txt"
+    return turn(line, files or {}, {"out.txt": text}, expected="loud")
 
 
-def scanning(old, new):
-    return turn("* | . | cheats | -", old, new)
+def scanning(old, new, script=""):
+    return turn("* | . | cheats | -", old, new, script)
+
+
+def rewriting(name, old, new, count):
+    return scanning({name: each(old, count)}, {name: each(new, count)})
+
+
+def old_errors(count):
+    """One file has them all, and the turn moves each of them and adds one."""
+    line = """*.py | . | files | awk '/bad/ { print FILENAME ":" FNR ": no" } END { exit 1 }'"""
+    edit = {"m.py": each("good(#)\nbad(#)\n", count + 1)}
+    return turn(line, {"m.py": each("bad(#)\n", count)}, edit, expected="awk")
 
 
 def with_store(count, command):
@@ -377,7 +411,7 @@ def with_store(count, command):
     write(home / "doneguard", spread("v1/sessions/#.json", "{}", count))
     write(home / "doneguard", {"log.jsonl": f"{json.dumps(record)}\n" * count * 10})
     verify = turn(TRUE, texts(10), touched())
-    return lambda: verify(["env", f"XDG_STATE_HOME={home}", "doneguard", command])
+    return lambda: verify(command, [f"XDG_STATE_HOME={home}"])
 
 
 def failing_tests(count):
@@ -401,6 +435,8 @@ FUNCTION = "def f#(x):\n    return len(x) + #\n\n\n"
 BRANCH = 'def f#(x):\n    if x == "a#":\n        return 1\n    return len(x) + #\n\n\n'
 TEST = 'def test_f#():\n    assert f#("a#") == 1\n\n\n'
 SPEC = 'test("f#", () => {\n  expect(f#("a#")).toBe(1);\n});\n'
+THEIRS = "git -c user.name=B -c user.email=b@example.com commit -qam theirs"
+MERGE = "git checkout -qb b; sed -i 1s/x/y/ *.py; {}; git checkout -q -; git merge -q b"
 REPEAT = "for n in $(seq {}); do echo $n > src/0/0.txt; git {}; done"
 # What grows, its usual size, and the stop at a given size.
 GROWTH = [
@@ -411,9 +447,54 @@ GROWTH = [
         1000,
         lambda n: turn(f"* | . | files | {ERRORS}", texts(1000), touched(n // 10), "", "awk"),
     ),
+    ("new files", 500, lambda n: turn(TRUE, texts(10), spread("new/#.txt", "#\n", n))),
+    ("deleted files", 500, lambda n: turn(TRUE, texts(n), {"a.txt": ""}, "rm -r src")),
+    (
+        "ignored files",
+        1000,
+        lambda n: beside_pytest({}, {**spread("node_modules/#/a.js", "", n), "m.py": "x = 1\n"}),
+    ),
+    (
+        "config lines",
+        30,
+        lambda n: turn(each("* | . | files name=c# | true #\n", n), {}, touched()),
+    ),
+    (
+        "changed packages",
+        30,
+        lambda n: turn(
+            "*.js | @package.json | filter | true",
+            spread("p#/package.json", '{"name": "p#"}', n),
+            spread("p#/a.js", "f(#);\n", n),
+        ),
+    ),
+    ("old errors in one file", 500, old_errors),
     ("failing tests", 500, failing_tests),
+    (
+        "test files",
+        300,
+        lambda n: beside_pytest(
+            spread("t/test_m#.py", f"import m\n{TEST}", n), {"m.py": "x = 1\n"}
+        ),
+    ),
     ("CACHE_KEY= values", 2000, lambda n: printing(each("CACHE_KEY=v1-#-9f8e7d\n", n))),
-    ("short output lines", 100_000, lambda n: printing("a\n" * n)),
+    (
+        "secrets in .env and in the output",
+        100,
+        lambda n: printing(
+            each("got s3cr3t#v4lu3x#\n" * 10, n),
+            files={".env": each("KEY_#_TOKEN=s3cr3t#v4lu3x#\n", n)},
+        ),
+    ),
+    *(
+        (
+            f"bytes of short lines, `{mode}`",
+            800_000,
+            lambda n, m=mode: printing("a\n" * (n // 2), m),
+        )
+        for mode in ("command", "filter", "tests")
+    ),
+    ("distinct error lines", 10_000, lambda n: printing(each("out.txt:#: error #\n", n), "filter")),
     ("words in one output line", 20_000, lambda n: printing(each("a.b/#: ", n))),
     (
         "changed docs and sources",
@@ -490,6 +571,33 @@ GROWTH = [
             "rm -r old",
         ),
     ),
+    ("new skips in one file", 200, lambda n: rewriting("m.test.ts", SPEC, f"x{SPEC}", n)),
+    ("new ignores in one file", 500, lambda n: rewriting("m.ts", "f(#);\n", "f(# as any);\n", n)),
+    (
+        "changed lines that look alike",
+        1000,
+        lambda n: rewriting("m.py", "a()\nb(#)\n", "a()\nc(#)\n", n),
+    ),
+    (
+        "changed assertions in one test",
+        200,
+        lambda n: scanning(
+            {"test_m.py": "def test_f():\n" + each("    assert f(#) == 1\n", n)},
+            {"test_m.py": "def test_f():\n" + each("    assert f(#) > 0\n", n)},
+        ),
+    ),
+    (
+        "files merged from a colleague",
+        100,
+        lambda n: scanning(
+            spread("m#.py", FUNCTION, n), spread("m#.py", BRANCH, n), MERGE.format(THEIRS)
+        ),
+    ),
+    (
+        "claims in the last message",
+        1000,
+        lambda n: turn(TRUE, {}, touched(), last_assistant_message=each("All # tests pass. ", n)),
+    ),
     ("commits", 30, lambda n: turn(TRUE, texts(10), touched(), REPEAT.format(n, "commit -qam $n"))),
     ("stashes", 10, lambda n: turn(TRUE, texts(10), touched(), REPEAT.format(n, "stash -q"))),
     ("stored sessions", 300, lambda n: with_store(n, "verify")),
@@ -500,20 +608,9 @@ GROWTH = [
 def growth():
     """CPU time for ten times the work against the usual work, so up to 10 is linear."""
     for title, size, stop_at in GROWTH:
-        usual, large = cpu_time(stop_at(size)), cpu_time(stop_at(10 * size))
-        print(
-            f"{f'{10 * size:,} {title} / {size:,}':<62}{large * 1000:8.0f} ms /{usual * 1000:6.0f} "
-            f"ms = {large / usual:5.2f}  at most 12: {'met' if large <= 12 * usual else 'MISSED'}",
-            flush=True,
-        )
-    for mode in ("command", "filter", "tests"):
-        line = f"* | . | {mode} name=loud | yes ab | head -c 8000000; exit 1"
-        peak = megabytes(turn(line, {}, touched(), expected="loud")(["python", "-c", PEAK]))
-        print(
-            f"Our own peak memory for 8 MB of short lines from a `{mode}` line: {peak} MB, "
-            f"at most 100: {'met' if peak <= 100 else 'MISSED'}",
-            flush=True,
-        )
+        (usual, _), (large, peak) = cost(stop_at(size)), cost(stop_at(10 * size))
+        memory = f"; {peak} MB, {goal(peak, 100)}"
+        show(f"{10 * size:,} {title} / {size:,}", 12, large, usual, memory)
 
 
 def selection():
@@ -522,7 +619,8 @@ def selection():
     if not clones:
         print("Test selection is not measured: set SELECTION_CLONES")
         return
-    subprocess.run([sys.executable, ROOT / "tests/selection.py", *clones], check=True)
+    python = os.environ.get("SELECTION_PYTHON", sys.executable)
+    subprocess.run([python, ROOT / "tests/selection.py", *clones], check=True)
 
 
 ROWS = {
@@ -536,7 +634,7 @@ ROWS = {
 }
 
 
-def main():
+def install():
     if not BIN.exists():
         subprocess.run([sys.executable, "-m", "venv", BIN.parent], check=True)
         subprocess.run(
@@ -556,6 +654,10 @@ def main():
         WORK / "home",
         {".gitconfig": "[user]\nname = Benchmark\nemail = benchmark@example.com\n[gc]\nauto = 0\n"},
     )
+
+
+def main():
+    install()
     for name in sys.argv[1:] or ROWS:
         ROWS[name]()
     if "BENCHMARK_DIR" not in os.environ:
