@@ -54,16 +54,20 @@ def give_up(number, frame):
     raise TimeoutError
 
 
+def name(node):  # pytest's root, and so each id, depends on the arguments
+    return os.path.join(SESSION.config.rootpath, node.nodeid)
+
+
 def pytest_collectreport(report):
-    failed.update([report.nodeid] * report.failed)
+    failed.update([name(report)] * report.failed)
 
 
 def pytest_collection_finish(session):
-    ran.update(item.nodeid for item in session.items)
+    ran.update(map(name, session.items))
 
 
 def pytest_runtest_logreport(report):
-    failed.update([report.nodeid] * report.failed)
+    failed.update([name(report)] * report.failed)
     if ENOUGH:
         signal.setitimer(signal.ITIMER_VIRTUAL, 5, 1)
         if len(failed) >= ENOUGH:
@@ -73,7 +77,7 @@ def pytest_runtest_logreport(report):
 def pytest_sessionfinish(session):
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     is_traced = "doneguard_tracer" in sys.modules
-    facts = [str(session.config.rootpath), list(ran), list(failed), is_traced]
+    facts = [str(session.startpath), list(ran), list(failed), is_traced]
     with open(os.environ["TALLY"], "a") as file:
         print(json.dumps(facts), file=file)
 """
@@ -336,7 +340,7 @@ def judged(library, clean):
 def faults(library):
     """Each fault meets the record that the replay has left, and none gains from an earlier one."""
     state, saved, clean = library.work / "state", library.work / "saved", library.full()
-    library.env["TALLY_ENOUGH"] = str(len(clean.failed) + 10)
+    library.env["TALLY_ENOUGH"] = str(len(clean.failed) + 3)
     library.session, counts = "faults", Counter()
     library.doneguard("check", "--all")
     library.doneguard("start")
