@@ -2,7 +2,7 @@
 
 Usage: python3 tests/selection.py [--python PYTHON] [--with PACKAGE]... LIBRARY_CLONE...
 
-The README's figures are from clones of click, Rich and attrs. Each library gets a copy and an
+The README's figures are from clones of click, Rich and Jinja. Each library gets a copy and an
 environment in a temporary folder; the clones are only read. Times are CPU seconds of the whole
 process tree. Recording is cheap from Python 3.12, so name such a one with --python; an older one
 with `--commits 0 --faults 0` gives only its cost. The exit code is 1 if a fault was missed.
@@ -28,11 +28,12 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 # What the tests need beside pytest, by the name of the clone.
 NEEDS = {
-    "attrs": ["cloudpickle", "hypothesis", "pympler"],
+    "jinja": ["trio"],
     "rich": ["attrs", "pygments==2.19.2", "typing_extensions"],
 }
 # A pytest plugin that says what was chosen, so that doneguard's own word is not needed. A planted
-# fault may loop for ever or fail every test, so such a run is ended once it has failed.
+# fault may loop for ever or fail every test, so such a run is ended once it has failed. One that
+# chose every test is the full suite, so there is nothing to compare and it is ended at once.
 TALLY = """\
 import json, os, resource, signal, sys
 
@@ -64,6 +65,8 @@ def pytest_collectreport(report):
 
 def pytest_collection_finish(session):
     ran.update(map(name, session.items))
+    if 0 < int(os.environ.get("TALLY_ALL", 0)) <= len(ran):
+        del session.items[:]
 
 
 def pytest_runtest_logreport(report):
@@ -189,9 +192,10 @@ class Library:
         output = done.stdout.decode(errors="replace")
         return Result(seconds, done.returncode, output, ran, failed, any(one[3] for one in here))
 
-    def doneguard(self, *words):
+    def doneguard(self, *words, **env):
         start = f"import sys; sys.path[0] = {str(self.work / 'own')!r}; import doneguard; "
-        return self.run([sys.executable, "-c", start + "sys.exit(doneguard.main())", *words])
+        program = [sys.executable, "-c", start + "sys.exit(doneguard.main())"]
+        return self.run([*program, *words], **env)
 
     def full(self):
         return self.run([*self.pytest, "--continue-on-collection-errors"])
@@ -330,10 +334,12 @@ def planted(library):
 
 def judged(library, clean):
     """The stop for the fault that is in place, and how it compares with the full suite."""
-    stop = library.doneguard("verify")
+    stop = library.doneguard("verify", TALLY_ALL=str(len(clean.ran)))
+    if len(stop.ran) >= len(clean.ran):
+        return stop, "whole"
     if verdict(stop) == "blocked":
         return stop, "blocked"
-    full = stop if stop.ran >= clean.ran else library.full()
+    full = library.full()
     return stop, "MISSED" if full.failed - clean.failed or full.code not in (0, 1) else "harmless"
 
 
@@ -351,12 +357,11 @@ def faults(library):
         library.doneguard("hook", "prompt")
         file.write_bytes(data[:start] + text + data[end:])
         stop, result = judged(library, clean)
-        is_narrow = 0 < len(stop.ran) < len(clean.ran) / 2
-        counts.update([kind, result, *["narrow"] * (result == "blocked" and is_narrow)])
+        counts.update([kind, result])
         line = data.count(b"\n", 0, start) + 1
         print(
             f"    {result:8} {kind:8} {len(stop.ran):5} tests {stop.seconds:5.2f} s  {path}:{line} "
-            f"{text.decode()[:40]!r} {'' if result == 'blocked' else verdict(stop)[:90]!r}"
+            f"{text.decode()[:40]!r} {'' if result in ('blocked', 'whole') else verdict(stop)[:90]!r}"
         )
         file.write_bytes(data)
         # Python trusts a .pyc that has its source's size and second.
@@ -366,9 +371,9 @@ def faults(library):
         shutil.copytree(saved, state)
     kinds = ", ".join(f"{counts[kind]} {kind}" for kind in dict.fromkeys(KINDS))
     print(
-        f"  Faults ({kinds}): {counts['blocked']} blocked, {counts['narrow']} of them with under "
-        f"half of the tests; {counts['harmless']} pass the full suite too; "
-        f"{counts['MISSED']} caught only by the full suite (at most 0)"
+        f"  Faults ({kinds}): {counts['whole']} choose every test. Of the others, "
+        f"{counts['blocked']} are blocked, {counts['harmless']} pass the full suite too, and "
+        f"{counts['MISSED']} are caught only by the full suite (at most 0)"
     )
     return counts["MISSED"]
 
