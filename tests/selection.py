@@ -97,6 +97,7 @@ SWAPS = {
     ast.LtE: ast.Gt,
 }
 KINDS = ["function", "cached", "function", "data", "function", "module", "function"]
+NOT_SOURCE = r"(benchmarks|docs|examples|scripts|tools)/"
 MAY_CACHE = r"(?i)cache|\bglobal |\bnonlocal |if self\.(\w+) is None:\s+self\.\1 ="
 
 
@@ -312,7 +313,7 @@ def candidates(library):
         if is_test and path.endswith((".toml", ".json", ".yaml", ".yml", ".txt", ".csv")):
             if sign := re.search(rb"(?m)^[^#\n]*?[=:].*?(\w)", data):
                 found["data"].append((path, *sign.span(1), b"8" if sign[1] == b"7" else b"7"))
-        elif path.endswith(".py") and not is_test and not re.match(r"docs/|examples/", path):
+        elif path.endswith(".py") and not is_test and not re.match(NOT_SOURCE, path):
             starts = [0, *itertools.accumulate(map(len, data.splitlines(keepends=True)))]
             for kind, node in places(ast.parse(data)):
                 if change := mutation(node):
@@ -359,9 +360,10 @@ def faults(library):
         stop, result = judged(library, clean)
         counts.update([kind, result])
         line = data.count(b"\n", 0, start) + 1
+        note = "" if result in ("blocked", "whole") else verdict(stop)[:90]
         print(
             f"    {result:8} {kind:8} {len(stop.ran):5} tests {stop.seconds:5.2f} s  {path}:{line} "
-            f"{text.decode()[:40]!r} {'' if result in ('blocked', 'whole') else verdict(stop)[:90]!r}"
+            f"{text.decode()[:40]!r} {note!r}"
         )
         file.write_bytes(data)
         # Python trusts a .pyc that has its source's size and second.
