@@ -2,7 +2,7 @@
 
 Usage: python3 tests/selection.py [--python PYTHON] [--with PACKAGE]... LIBRARY_CLONE...
 
-The README's figures are from clones of click, Rich and Jinja. Each library gets a copy and an
+It suits a library whose tests pass in 4 s or more, as click's do. Each gets a copy and an
 environment in a temporary folder; the clones are only read. Times are CPU seconds of the whole
 process tree. Recording is cheap from Python 3.12, so name such a one with --python; an older one
 with `--commits 0 --faults 0` gives only its cost. The exit code is 1 if a fault was missed.
