@@ -11601,7 +11601,8 @@ class _OldState:
         taken = Counter(identity_of(one.path, one.message, {}) for one in old)
         spare: dict[str, list[list[str]]] = {}  # the old ones that have not been found again
         for row in self.record["problems"] if new else ():
-            taken[key := identity_of(row[0], row[1], self.renamed)] -= 1
+            key = identity_of(row[0], row[1], self.renamed)
+            taken[key] -= 1
             spare.setdefault(row[3], []).extend([row] if taken[key] < 0 else [])
         likenesses = chain(_likenesses(self.run.tree.root, new) if spare else (), repeat(""))
         tests = {(row[0], row[2]): row for rows in spare.values() for row in rows if row[2]}
