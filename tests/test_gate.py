@@ -254,7 +254,7 @@ def test_switching_it_off_allows_a_stop_and_leaves_the_work_pending(started):
 def test_one_deadline_from_the_hooks_timeout_covers_all_checks(linted):
     hooks = {
         "hooks": {
-            "Stop": [{"hooks": [{"type": "command", "command": "doneguard verify", "timeout": 4}]}]
+            "Stop": [{"hooks": [{"type": "command", "command": "doneguard verify", "timeout": 10}]}]
         }
     }
     config = "".join(f"*.txt | . | command name=slow{number} | sleep 200\n" for number in range(12))

@@ -29,10 +29,10 @@ SECTIONS = tables(split_at("---"))
 
 
 def defined(table):
-    names = (
-        one.get_name() for one in table.get_symbols() if one.is_assigned() or one.is_imported()
-    )
-    return {name for name in names if name.isidentifier() and not name.startswith("__")}
+    """From Python 3.12 a comprehension's variables show in the table too, but not as globals."""
+    own = (one for one in table.get_symbols() if one.is_assigned() or one.is_imported())
+    names = (one.get_name() for one in own if hasattr(doneguard, one.get_name()))
+    return {name for name in names if not name.startswith("__")}
 
 
 def used(table):
