@@ -2365,20 +2365,28 @@ def _may_have_been_taken(tree: Tree, commit: _Commit, arrived: Sequence[_Commit]
     return not _commits(tree.top, [commit.hash], pushed, most=1)
 
 
-def _without_squashed(merger: _Merger, old: Snapshot, mark: Snapshot, commit: _Commit) -> Snapshot:
-    """Take out a commit of the agent's, if all its lines have come back in someone else's."""
+def _without_squashed(
+    merger: _Merger, old: Snapshot, mark: Snapshot, commit: _Commit, arrived: Sequence[_Commit]
+) -> Snapshot:
+    """Take out a commit of the agent's, if all its lines have come back in someone else's.
+
+    What they had committed before it was made is theirs, and the agent only repeated it.
+    """
     tree, delta = merger.tree, _delta_of(merger.tree, commit)
     versions, marked = versions_at(tree, old, delta), versions_at(tree, mark, delta)
 
     def holds(state: Mapping[str, str], path: str) -> bool:
-        return all(merger.shares(path, state[path], *delta[path]))
+        return path in state and all(merger.shares(path, state[path], *delta[path]))
 
     if not all(holds(versions, path) for path in delta):
         return old
+    earlier = [one for one in arrived if one.time < commit.time][-_MAX_LOOSE:]
+    known = [marked]
+    known += ({path: pair[1] for path, pair in _delta_of(tree, one).items()} for one in earlier)
     undone = {
         path: merger.merge(path, versions[path], after, before, _BOTH)
         for path, (before, after) in delta.items()
-        if not holds(marked, path)
+        if not any(holds(state, path) for state in known)
     }
     return old._replace(files={**old.files, **undone})
 
@@ -2496,7 +2504,7 @@ def _committed_by_others(
     arrived = [commit for commit in line if commit.hash in history.arrived]
     for commit in (one for one in own[::-1] if arrived and one not in line and not one.parents[1:]):
         if _may_have_been_taken(tree, commit, arrived):
-            old = _without_squashed(merger, old, mark, commit)
+            old = _without_squashed(merger, old, mark, commit, arrived)
     return old
 
 

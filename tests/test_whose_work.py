@@ -151,6 +151,17 @@ def test_a_colleagues_commit_that_the_agent_squashed_stays_theirs_when_it_arrive
     assert linted.allowed() == ""
 
 
+def test_a_squashed_commit_stays_theirs_when_it_arrives_below_later_work_on_its_file(linted):
+    linted.start()
+    linted.sh(f"{EARLIER}; {AS_KIM}; git clone -q . ../clone; cd ../clone; {THEIRS}")
+    linted.sh("git fetch -q ../clone main:theirs; git merge -q --squash theirs; git commit -qm all")
+    later = 'export GIT_COMMITTER_DATE="$(($(date +%s) + 5)) +0000"'
+    edit = "echo more >> $(git diff --name-only @^); git commit -qam more"
+    linted.sh(f"{AS_KIM}; {later}; cd ../clone; {edit}")
+    linted.sh("git pull -q --rebase ../clone main")
+    assert linted.allowed() == ""
+
+
 def test_both_sides_of_a_conflict_stay_their_authors_when_the_agent_keeps_them(linted):
     before = (
         "git switch -qc theirs; echo 'BAD theirs' > b.txt; git commit -qam theirs; "
