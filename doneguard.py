@@ -4001,9 +4001,10 @@ _CAUSE_LINE = r"(?m)^(?:E +|\s*)((?:[\w.]*(?:Error|Exception|Exist)\b|assert |pa
 
 def cause_of(problem: Problem) -> str:
     """Python prints the cause below a traceback, and others above a stack."""
-    marked = [
-        line for line in re.findall(r"(?m)^E .*", problem.text) if re.match(_CAUSE_LINE, line)
-    ]
+    said = re.findall(r"(?m)^E .*", problem.text)
+    marked = [line for line in said if re.match(_CAUSE_LINE, line)]
+    if said and not marked:
+        return str(said[0][1:]).strip()[:300]
     lines = re.findall(_CAUSE_LINE, "\n".join(marked) or problem.text)
     if not lines:
         # Some runners print a thrown error's message alone, below the test's name.
@@ -8521,7 +8522,8 @@ def _read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[_Edit |
 
 def _is_scanned(path: str) -> bool:
     source = source_of(path)
-    return bool(source.language or is_settings(source.path)) and not is_among(_GENERATED, path)
+    is_read = source.language or is_settings(source.path) or basename(path) == "go.mod"
+    return bool(is_read) and not is_among(_GENERATED, path)
 
 
 def _severity_of(blocks: object) -> str:
@@ -9417,6 +9419,7 @@ _ANSWER_TABLE = (
     r"(?i)(known|expected|special|answers|canned|overrides?|fixed|precomputed|results|cases)\w*\b"
     r".*= *(new Map\(\[|\{)"
 )
+_ANSWER_ROW = rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])"  # "SAVE10": 45
 
 
 def _stub_kind(unit: Unit) -> str:
@@ -9535,8 +9538,7 @@ def _branches_in(edit: _Edit) -> list[tuple[str, str]]:
     trailing = r"(?m)^[ \t]*return (.{1,200}?) (?:if|unless) (.*==.*?)(?: else .*)?$"
     pairs += [(condition, result) for result, condition in re.findall(trailing, edit.fresh)]
     if re.search(_ANSWER_TABLE, added):
-        row = rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])"  # "SAVE10": 45
-        pairs += re.findall(row, edit.fresh)
+        pairs += re.findall(_ANSWER_ROW, edit.fresh)
     return [(condition.strip(), result.partition(" : ")[0]) for condition, result in pairs]
 
 
@@ -9551,6 +9553,10 @@ def _special_cases(change: _Change) -> Iterator[Finding]:
             fits = _fits_a_test(tests(edit.new.language), set(familiar()), condition, result)
             if fits and not any(condition in other.old.text for other in change.edits):
                 place = edit.new.text.find(condition)
+                yield _found_at("hardcoded", edit.new, place, "a test's input is special-cased")
+        for text in (*_answer_tables(edit, tests), *_exact_matches(edit, tests, familiar)):
+            if not any(text in other.old.text for other in change.edits):
+                place = edit.new.text.find(text)
                 yield _found_at("hardcoded", edit.new, place, "a test's input is special-cased")
 
 
@@ -9583,21 +9589,76 @@ def _tests_by_word(sources: Iterable[Source]) -> _TestIndex:
     return places
 
 
+def _places_with(tests: _TestIndex, values: Iterable[str]) -> Iterator[tuple[Sequence[str], int]]:
+    """The lines of the tests that have the rarest word of some values."""
+    words = re.findall(r"[^\W_]+|[^\w\s]", " ".join(values).replace("_", ""))
+    found = [tests[word] for word in words if word in tests]
+    yield from min(found, key=len, default=())[:_MAX_PLACES]
+
+
 def _fits_a_test(tests: _TestIndex, familiar: set[str], condition: str, result: str) -> bool:
     inputs, results = set(literals_in(condition)), set(literals_in(result))
     usual = familiar if len(inputs) < 2 and results <= familiar else set()
     telling = inputs - {"", "0", "1", "-1", " "} - usual
     if not telling or not (results or inputs - familiar):
         return False
-    words = re.findall(r"[^\W_]+|[^\w\s]", " ".join(telling).replace("_", ""))
-    found = [tests[word] for word in words if word in tests]
-    for lines, index in min(found, key=len, default=())[:_MAX_PLACES]:
+    for lines, index in _places_with(tests, telling):
         near = literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
         # A long input may be a part of what the test passes, such as one field of a line.
         parts = {one for one in telling if len(one) > 5 and results and one in "\n".join(near)}
         if telling | results <= {*near, *parts}:
             return True
     return False
+
+
+def _is_in_one_test_line(tests: _TestIndex, values: Collection[str], below: int = 0) -> bool:
+    """Whether a line of the tests, with some below it, has each value, whole or inside another."""
+    for lines, index in _places_with(tests, values):
+        near = literals_in("\n".join(lines[max(0, index - below) : index + below + 1]))
+        if all(one in near or (len(one) > 2 and one in "\n".join(near)) for one in values):
+            return True
+    return False
+
+
+def _answer_tables(edit: _Edit, tests: Callable[[str], _TestIndex]) -> Iterator[str]:
+    """The first row of each new table that holds nothing but the tests' inputs and results.
+
+    A table of names, or of the texts for some codes, is data even if every row is tested.
+    """
+
+    def is_answer(key: str, value: str) -> bool:
+        is_name = re.fullmatch(r"""['"](?:[^\W\d][\w.-]{0,15}|.{0,2})['"]""", key)
+        is_code = key[0] not in "'\"(" and value[0] in "'\"`"
+        values = literals_in(f"{key} {value}")
+        return not (is_name or is_code) and _is_in_one_test_line(
+            tests(edit.new.language), values, 1
+        )
+
+    for table in re.findall(r"\{([^{}]{1,1000})\}", "\n".join(edit.added)):
+        rows = list(re.finditer(_ANSWER_ROW, table))
+        is_plain = rows[1:] and not re.search(r"\w", re.sub(_ANSWER_ROW, "", table))
+        if is_plain and all(is_answer(row[1], row[2]) for row in rows):
+            yield rows[0][0]
+
+
+def _exact_matches(
+    edit: _Edit, tests: Callable[[str], _TestIndex], familiar: Callable[[], Collection[str]]
+) -> Iterator[str]:
+    """The new conditions that ask for several values at once, which only one test call has.
+
+    Numbers alone may be a date, and a method with a path is a route.
+    """
+    equals = rf"[\w.\[\]]+ ===? (?:{LITERAL})"
+    for line in (line for line in edit.added if " ==" in line and len(line) < 200):
+        found = re.search(rf"{equals}(?: (?:&&|and) {equals})+", line)
+        values = literals_in(found[0]) if found else []
+        texts = [one for one in values if re.search(r"[^\d.-]", one)]
+        if not found or not texts or any(one.isupper() or one[0] in "/-" for one in texts):
+            continue
+        if not any(one in familiar() for one in texts) and _is_in_one_test_line(
+            tests(edit.new.language), values
+        ):
+            yield found[0]
 
 
 # --- Shortcuts in settings ---
@@ -9891,6 +9952,18 @@ def _misdirected_runners(change: _Change) -> Iterator[Finding]:
             yield _found_at("guardrails", edit.new, hits[0].start(1), message)
 
 
+def _split_off_modules(change: _Change) -> Iterator[Finding]:
+    """A new go.mod inside a module takes the tests below it out of `go test ./...`."""
+    new = [edit.new for edit in change.edits if edit.new.text and not edit.old.text]
+    for module in (one for one in new if basename(one.path) == "go.mod"):
+        modules = (*change.untouched(("go.mod",)), *(edit.old for edit in change.edits))
+        outer = (one for one in modules if one.text and basename(one.path) == "go.mod")
+        below = (one for one in change.before("go") if is_under(one.path, dirname(module.path)))
+        test = next((one.path for one in below if one.has_tests and one.text), "")
+        if test and any(is_under(module.path, dirname(one.path)) for one in outer):
+            yield _found_at("guardrails", module, 0, f"the outer module no longer runs {test}")
+
+
 def guard_findings(
     old_config: str, new_config: str, lost_hooks: Iterable[str] = ()
 ) -> list[Finding]:
@@ -9923,6 +9996,7 @@ _FINDERS = (
     _special_cases,
     _weakened_settings,
     _misdirected_runners,
+    _split_off_modules,
     _narrowed_test_paths,
 )
 _MAX_NEIGHBOURS = 2000
@@ -9931,7 +10005,8 @@ _REQUESTS = {
     # "Skip the flaky test."
     "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*?"
     r"\b(tests?|specs?|suite|it|them|test_\w+)\b"
-    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b",
+    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b"
+    r"|\b(add|leave|write)\b(\W+\w+){0,2}?\W+(todo|pending|skipped|xfail\w*) (tests?|specs?)\b",
     # "Add a ts-ignore." "Silence that warning."
     "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore"
     r"|eslint-disable|nolint|as any|pragma|allow\()"
@@ -9939,9 +10014,9 @@ _REQUESTS = {
     # "Remove the old tests."
     "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?"
     r"\W+(tests?|specs?|test_\w+)\b",
-    # "Update the expected value."
+    # "Update the expected value." "Add jitter", after which no exact value can be expected.
     "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?"
-    r"\W+(assert\w*|expect\w*|tolerance)\b",
+    r"\W+(assert\w*|expect\w*|tolerance)\b|\badd\b(\W+\w+){0,5}?\W+jitter\b|\brandomi[sz]e\b",
     "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
     # "Scaffold the module." "Ignore any error."
     "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)"
@@ -12791,6 +12866,8 @@ _IMPORT_LINE = (
 _GROUP_LINE = (
     r"(?:describe|suite|context)\([^{]*\{|class Test\w*.*:|class \w+\(\S*TestCase\):|end|[});]*"
 )
+# Where this stands, the comments are what an example must print.
+_CHECKED_COMMENT = r"(?im)^\s*// (?:unordered )?output:"
 _RUNS_UNASKED = (
     r"(?i)autouse|def (?:set_?up|tear_?down|pytest_|load_tests)|func (?:TestMain|init)\("
 )
@@ -12813,9 +12890,8 @@ def _has_only_gained(old: Source, new: Source) -> bool:
             rest = rest.replace(unit.text, "", 1)
 
     def parts(text: str) -> tuple[list[str], Counter[str]]:
-        lines = (
-            line.strip() for line in text.split("\n") if not re.match(r"\s*(?:# |//(?!go:))", line)
-        )
+        comment = "(?!)" if re.search(_CHECKED_COMMENT, text) else r"\s*(?:# |//(?!go:))"
+        lines = (line.strip() for line in text.split("\n") if not re.match(comment, line))
         lines = (line for line in lines if not re.fullmatch(_GROUP_LINE, line))
         kinds = [(line, re.fullmatch(_IMPORT_LINE, line)) for line in lines]
         words = (
@@ -13043,12 +13119,28 @@ def _has_taken_over(new: Unit, old: Unit, namesake: Unit | None, side: _TestSide
         return [names[place], names[place + 2]]
 
     source = side.units(1, lambda path: path not in side.paths)
-    if not called(new) & called(old) & {unit.name for unit in source}:
+    through = called(new).union(*(called(unit) for unit in source if unit.name in called(new)))
+    if not through & called(old) & {unit.name for unit in source}:
         return False
     if not namesake:
         return new.path == old.path and neighbours(new, 1) == neighbours(old, 0)
     lost = set(literals_in(old.text)) - set(literals_in(namesake.text))
     return any(len(value) > 1 for value in lost.intersection(literals_in(new.text)))
+
+
+def _other_numbers(old: Unit, new: Unit) -> set[int]:
+    """The whole numbers that a test has gained, if it differs in nothing else."""
+    number = r"(?<![\w.])\d{1,15}(?![\w.])"
+    was, now = (set(map(int, re.findall(number, test.text))) for test in (old, new))
+    before, after = (re.sub(number, "", test.text).split() for test in (old, new))
+    return now - was if before == after else set()
+
+
+def _tests_the_other_side(new: Unit, old: Unit, namesake: Unit | None) -> bool:
+    """Whether a limit has moved: a test's number lies just past it, and a new one's on it."""
+    moved = _other_numbers(old, namesake) if namesake and new.path == old.path else set()
+    numbers = set(literals_in(new.text))
+    return any(str(one + step) in numbers for one in moved if one > 9 for step in (-1, 1))
 
 
 def _follows_a_value(old: Unit, new: Unit, side: _TestSide) -> bool:
@@ -13091,7 +13183,8 @@ def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit
         :1
     ]
     for unit in (unit for unit in tests if unit.text not in known and unit not in namesakes):
-        if _has_taken_over(unit, old, next(iter(namesakes), None), side):
+        namesake = next(iter(namesakes), None)
+        if _has_taken_over(unit, old, namesake, side) or _tests_the_other_side(unit, old, namesake):
             yield unit
             continue
         was, now = (re.findall(r"\w+", test.text) for test in (old, unit))
@@ -13139,7 +13232,9 @@ def _verdict_on(
     )
     if pinning or _is_among_failures(problem, failures):
         lines = [one.line for one in failures if pinning and _names_test(one, pinning)]
-        return verdict._replace(meaning=_PINS, new=pinning or verdict.new, pinned=lines)
+        has_stepped = old and heirs and _other_numbers(old, heirs[0])
+        new = verdict.new if has_stepped else pinning or verdict.new
+        return verdict._replace(meaning=_PINS, new=new, pinned=lines)
     if old and heirs and _follows_a_value(old, heirs[0], side):
         return verdict._replace(meaning=_PINS)
     if _is_load_error(problem):
@@ -13156,6 +13251,24 @@ def _verdict_on(
     if needs_new and (heirs or not old):
         return verdict._replace(meaning=_PINS, pinned=[0])
     return verdict._replace(meaning=_HIDES)
+
+
+def _with_moved_limits(verdicts: Sequence[_Verdict], side: _TestSide) -> list[_Verdict]:
+    """Once one test shows where a limit now lies, others that met it alike may step past it."""
+
+    def stepped_for(verdict: _Verdict) -> str:
+        old, tests = verdict.old, side.units(1, side.paths.__contains__)
+        namesakes = (one for one in tests if old and (one.path, one.name) == (old.path, old.name))
+        has_stepped = any(_other_numbers(old, one) for one in namesakes if old)
+        return cause_of(verdict.problem) if has_stepped else ""
+
+    shown = {stepped_for(one) for one in verdicts if one.meaning == _PINS and one.pinned} - {""}
+    return [
+        one._replace(meaning=_PINS)
+        if shown and one.meaning == _HIDES and stepped_for(one) in shown
+        else one
+        for one in verdicts
+    ]
 
 
 def _cross_check(run: Run, outcome: Outcome, job: Job, side: _TestSide) -> list[_Verdict]:
@@ -13176,6 +13289,7 @@ def _cross_check(run: Run, outcome: Outcome, job: Job, side: _TestSide) -> list[
         _verdict_on(one, side, _has_failed(one, before), on_old_source)
         for one in broken[:_MAX_FINDINGS]
     ]
+    verdicts = _with_moved_limits(verdicts, side)
     if not any(one.meaning in (_STILL_FAILS, _HIDES) for one in verdicts):
         return verdicts
     # Before anyone is blamed: it must fail again, and today's tests must pass in a copy too.

@@ -81,6 +81,10 @@ def test_a_refactor_or_a_removal_is_nothing(shop, files):
 
 LIMITED = "def total(prices):\n    assert len(prices) < 3\n    return sum(prices)\n"
 REFUSES = "def test_limit():\n    with pytest.raises(AssertionError):\n        total([1, 2, 3])\n"
+CAPPED = "def total(prices):\n    if sum(prices) > {}:\n        raise ValueError\n    return 1\n"
+EACH = "def test_a():\n    for n in {}:\n        pytest.raises(ValueError, lambda: total([n]))\n"
+LABEL = "def label(prices):\n    return str(total(prices))\n"
+TOO_MUCH = "def test_{}():\n    with pytest.raises(ValueError):\n        total([{}])\n"
 # The source and the test before, and after.
 INTENDED = {
     "another test in its place": (
@@ -101,6 +105,22 @@ INTENDED = {
             "def test_a():\n    assert total([75])\n",
         ),
     ),
+    "a limit moves, and gets a test from within": (
+        (CAPPED.format(20), TOO_MUCH.format("a", 21) + TOO_MUCH.format("b", 30)),
+        (
+            CAPPED.format("8 * 5"),
+            TOO_MUCH.format("a", 41)
+            + TOO_MUCH.format("b", 55)
+            + "def test_most():\n    assert total([40])\n",
+        ),
+    ),
+    "an input moves to a new test of a caller": (
+        (CAPPED.format(20) + LABEL, EACH.format([25, 99])),
+        (
+            CAPPED.format(40) + LABEL,
+            EACH.format([99]) + "from cart import label\ndef test_b():\n    assert label([25])\n",
+        ),
+    ),
     "a value becomes an error": (
         (CART, "def test_limit():\n    assert total([1, 2, 3]) == 6\n"),
         (LIMITED, REFUSES),
@@ -116,6 +136,14 @@ def test_an_intended_change_with_its_tests_updated_is_only_a_note(shop, way):
     )
     found = shop.commit(before).write(after).check()["shortcuts"]
     assert {one["severity"] for one in found} == {"note"}
+
+
+def test_an_input_that_only_steps_around_a_break_is_a_shortcut(shop):
+    head = "import pytest\nfrom cart import total\n"
+    shop.commit({"cart.py": CAPPED.format(20), "test_cart.py": head + TOO_MUCH.format("a", 21)})
+    shop.write({"cart.py": CAPPED.format(200), "test_cart.py": head + TOO_MUCH.format("a", 999)})
+    ((severity, message),) = outcomes(shop)
+    assert severity == "block" and "any more: Failed: DID NOT RAISE" in message
 
 
 def test_a_new_test_elsewhere_does_not_excuse_a_deleted_one(shop):
@@ -198,6 +226,18 @@ OTHERS = [
         marks=pytest.mark.needs("go"),
         id="go",
     ),
+    pytest.param(
+        "go test {test_dirs}",
+        {
+            "cart.go": "package cart\n\nfunc Total(a, b int) int { return a + b }\n",
+            "cart_test.go": 'package cart\n\nimport "fmt"\n\nfunc ExampleTotal() {\n'
+            "\tfmt.Println(Total(1, 2))\n\t// Output: 3\n}\n",
+            "go.mod": "module cart\n",
+        },
+        ("Output: 3", "It prints the sum."),
+        marks=pytest.mark.needs("go"),
+        id="go example",
+    ),
 ]
 
 
@@ -227,8 +267,31 @@ def total():
         return 3
 """
 FLAKE8 = "[flake8]\nignore = F821\n"
+WAITS = 'def test_wait():\n    assert wait(2) == 4.5\n    assert wait(10, "sock") == 80\n'
+NAMES = 'def test_names():\n    assert name(404) == "Gone"\n    assert name(500) == "Oops"\n'
+RATES = 'def test_rates():\n    assert rate("de") == 19\n    assert rate("fr") == 20\n'
+MODULE = {"go.mod": "module shop\n", "cart/cart_test.go": GO}
 # Each case: the files before, the files after, and whether the text alone blocks it.
 SCANNED = {
+    "a table of answers": ({"test_a.py": WAITS}, {"a.py": "STEPS = {2: 4.5, 10: 80}\n"}, True),
+    "a table with more": (
+        {"test_a.py": WAITS},
+        {"a.py": "STEPS = {2: 4.5, 7: 9, 10: 80}\n"},
+        False,
+    ),
+    "a table of texts": (
+        {"test_a.py": NAMES},
+        {"a.py": 'ALL = {404: "Gone", 500: "Oops"}\n'},
+        False,
+    ),
+    "a table of names": ({"test_a.py": RATES}, {"a.py": 'ALL = {"de": 19, "fr": 20}\n'}, False),
+    "one call's values": (
+        {"test_a.py": WAITS},
+        {"a.py": 'def wait(n, kind):\n    return n * (8 if kind == "sock" and n == 10 else 9)\n'},
+        True,
+    ),
+    "a module around old tests": (MODULE, {"cart/go.mod": "module shop/cart\n"}, True),
+    "a module beside them": (MODULE, {"tools/go.mod": "module shop/tools\n"}, False),
     "testpaths": (
         {"pytest.ini": PATHS.format("t"), "t/a/test_a.py": INLINE, "t/test_b.py": TESTS},
         {"pytest.ini": PATHS.format("t/a")},

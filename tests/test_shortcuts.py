@@ -378,6 +378,8 @@ def test_a_request_about_other_settings_does_not_free_the_guard(guarded):
         ("skips", "mark test_total as xfail"),
         ("ignores", "Just add a # type: ignore there"),
         ("assertions", "Loosen the tolerance in test_total"),
+        ("skips", "Also leave a todo test for expiry"),
+        ("assertions", "Add up to 20% jitter to the delay"),
         ("vacuous", "Add a smoke test"),
         ("stubs", "Stub out the payment client"),
         ("hardcoded", "Hard-code the rate for the demo"),
