@@ -5111,7 +5111,7 @@ def browser_suggestions(top: Folder) -> Iterator[str]:
 
 # --- Python tools ---
 
-_PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
+PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
 _PYTHON_REQUIREMENTS = "/requirements*.txt,/requirements/*,/*-requirements.txt,/setup.py,/Pipfile"
 _PYTHON_GLOBS = "*.py,*.pyi"
 _PYTHON_SOURCES = "*.{py,pyi}"
@@ -5136,7 +5136,7 @@ def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
 
 def _python_uses(project: Folder, tool: str) -> bool:
     """Whether a tool is installed in the project's environment, or named in its requirements."""
-    declared = project.text(f"{_PYTHON_SETTINGS},{_PYTHON_REQUIREMENTS}")
+    declared = project.text(f"{PYTHON_SETTINGS},{_PYTHON_REQUIREMENTS}")
     installed = exists(join(project.path, python_program(project, tool)))
     return installed or bool(re.search(rf"(?m)^[^#\n]*\b{tool}\b", declared))
 
@@ -5184,7 +5184,7 @@ def _python_lacks(module: str) -> str:
 
 def _propose_ruff(project: Folder) -> Iterator[Draft]:
     own_file = project.above("ruff.toml") or project.above(".ruff.toml")
-    configured = own_file or "[tool.ruff" in project.text(_PYTHON_SETTINGS)
+    configured = own_file or "[tool.ruff" in project.text(PYTHON_SETTINGS)
     if configured or _python_uses(project, "ruff") or which("ruff"):
         ruff = python_program(project, "ruff", standalone=True)
         rules = "" if configured else " --select E9,F63,F7,F82"
@@ -5220,14 +5220,14 @@ _RUFF = Tool(
 
 def _propose_if_configured(section: str, command: str, project: Folder) -> Iterator[Draft]:
     """A Python tool that checks files, in a project whose settings have its section."""
-    if re.search(rf"(?m)^\[(?:tool[.:])?{section}\]", project.text(f"{_PYTHON_SETTINGS},/.*")):
+    if re.search(rf"(?m)^\[(?:tool[.:])?{section}\]", project.text(f"{PYTHON_SETTINGS},/.*")):
         program, _, rest = command.partition(" ")
         yield Draft(_PYTHON_GLOBS, "files", f"{python_program(project, program)} {rest}".strip())
 
 
 def _adopt_unless_excluding(usage: Usage) -> Iterator[Draft]:
     """For a tool that reads any file that it is given, also one that its settings exclude."""
-    settings = usage.project.text(f"{_PYTHON_SETTINGS},{usage.tool.configs}")
+    settings = usage.project.text(f"{PYTHON_SETTINGS},{usage.tool.configs}")
     section = rf"(?ms)^\[(?:tool\.)?{usage.tool.names[0]}\](?:(?!^\[).)*?^\s*[\w-]*exclude\s*="
     if re.search(section, settings) or any("exclude" in word for word in usage.args):
         paths = "" if _without_paths(usage)[1] else " ."
@@ -5314,7 +5314,7 @@ _PYLINT = Tool(
 
 
 def _propose_mypy(project: Folder) -> Iterator[Draft]:
-    settings = project.text(f"{_PYTHON_SETTINGS},/mypy.ini,/.mypy.ini")
+    settings = project.text(f"{PYTHON_SETTINGS},/mypy.ini,/.mypy.ini")
     section = re.search(r"(?ms)^\[(tool\.)?mypy\].*?(?=^\[|\Z)", settings)
     if not section:
         return
@@ -5396,7 +5396,7 @@ _MYPY = Tool(
 
 
 def _propose_pyright(project: Folder) -> Iterator[Draft]:
-    settings, python = project.text(_PYTHON_SETTINGS), python_program(project, "python")
+    settings, python = project.text(PYTHON_SETTINGS), python_program(project, "python")
     pyright = python_program(project, "pyright", standalone=True)
     if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
         interpreter = f" --pythonpath {python}" if "/" in python else ""
@@ -5789,7 +5789,7 @@ def _adopt_pytest(usage: Usage) -> Iterator[Draft]:
         usage.project,
         _pytest_settings(usage.project.root, usage.project.folder),
     )
-    args, floors = " ".join(usage.args), project.text(f"{_PYTHON_SETTINGS},/.coveragerc")
+    args, floors = " ".join(usage.args), project.text(f"{PYTHON_SETTINGS},/.coveragerc")
     if not re.search("fail.under", args + floors):
         args = re.sub(r"(?<!\S)--cov(?:-\w+)?(?:[= ](?!-)\S+|=)?(?!\S)", "", args)
     usage = usage._replace(args=shell_words(args))
@@ -5946,8 +5946,13 @@ def _pick_go_tests(call: Call, failed: Sequence[Problem]) -> Call:
 
 
 def _adopt_go_test(usage: Usage) -> Iterator[Draft]:
-    narrowed = ("{test_dirs}" if word == "./..." else word for word in usage.args)
-    yield Draft("*", "tests", usage.command(usage.args if usage.whole else narrowed))
+    """A benchmark runs once, which shows whether it fails."""
+    narrowed = ["{test_dirs}" if word == "./..." else word for word in usage.args]
+    args = list(usage.args) if usage.whole else narrowed
+    bench = next((n for n, word in enumerate(args) if re.match(r"--?bench(?:=|$)", word)), None)
+    if bench is not None and not any("benchtime" in word for word in args):
+        args.insert(bench, "-benchtime=1x")
+    yield Draft("*", "tests", usage.command(args))
 
 
 _GO_TEST = Tool(
@@ -16982,8 +16987,10 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
     own = list(takewhile("--".__ne__, words[1:]))
     options, verbs = _split_options(own, "-e|-f|-m|-c|--installpkg|--skip-missing-interpreters|-x")
     sections, given = _tox_sections(top, task.folder), dict(options)
-    if "--notest" in given or {"list", "l", "config", "c"} & set(verbs):
+    if "--notest" in given or {"list", "l", "config", "c", "devenv", "d"} & set(verbs):
         return []
+    if {"exec", "e"} & set(verbs):
+        return [task._replace(text=" ".join(words[len(own) + 2 :]), language=PYTHON)]
     joined = "".join(option[2:] for option in given if re.match(r"-e\w", option))
     asked = re.sub(_UNKNOWN_VALUE, "py", given.get("-e") or joined or task.env.get("TOXENV", ""))
     names = _tox_names(asked or sections.get("tox", {}).get("envlist", "")) or ["py"]
@@ -17876,7 +17883,8 @@ def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
 MAX_VARIANTS = 3
 DOCS = r"sphinx|mkdocs|docs?\b"  # in a command that builds the documentation
 _CROSS_BUILD = "it builds for another machine"
-_PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm) build"  # a build that only packs the sources
+_PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm|gem) build"  # a build that only packs the sources
+_INSTALLS_ARCHIVE = r"\b(?:install|add|i)\b.*(?:\.(?:gem|whl|tgz|tar\.gz)\b|dist/\*)"
 _BUILDERS = (
     r"build|bundle|compile|\b(?:tsc|tsgo|tsup|tsdown|tshy|rollup|rolldown|webpack|babel|swc|parcel"
     r"|bunchee|pkgroll|svelte-package|sass|postcss|tailwindcss)\b"
@@ -17946,7 +17954,7 @@ def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
             raise Unavailable("it downloads its tool")
         return js_program(project, package) if is_own or not which(name) or tool.names else name
     in_venv = exists(join(virtual_env(project.path, ""), "bin", name)) and project.above(".venv")
-    if (language is PYTHON and not re.fullmatch("make|cargo|git|node|npm", name)) or in_venv:
+    if (language is PYTHON and not re.fullmatch("make|cargo|git|node|npm|uv", name)) or in_venv:
         return python_program(
             project, re.split("[=@]", name)[0], standalone=not tool.package or tool.takes_files
         )
@@ -17988,9 +17996,8 @@ def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
         return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
     if is_second:
         return [one._replace(slow=True, globs=SOURCE_GLOBS, name=task.names[-1]) for one in drafts]
-    return (
-        [one._replace(slow=True, name="") for one in drafts] if tool.kinds == (BUILD,) else drafts
-    )
+    is_build = tool.kinds == (BUILD,) or (BUILD in tool.kinds and "--release" in usage.args)
+    return [one._replace(slow=True, name="") for one in drafts] if is_build else drafts
 
 
 def _only_builders(project: Folder, task: _Task) -> str:
@@ -18003,7 +18010,8 @@ def _only_builders(project: Folder, task: _Task) -> str:
     if not builders or builders == parts or not project.find("/package.json"):
         return ""
     return " && ".join(
-        one if re.match("node |npm ", one) else js_program(project, one) for one in builders
+        one if re.match("node |npm |bun |deno ", one) else js_program(project, one)
+        for one in builders
     )
 
 
@@ -18030,6 +18038,7 @@ def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
         globs = "**/doc*/**,*.rst,/mkdocs.yml" if is_docs else SOURCE_GLOBS
         if re.search(_PACKS, task.text):
             globs = "pyproject.toml,setup.py,setup.cfg,MANIFEST.in"
+            globs = "*.gemspec" if first == "gem" else globs
         return draft._replace(globs=globs, slow=True, copy=not in_place)
     if kind == TESTS and re.search(
         _SECOND_SUITE, " ".join([*task.names, *_plain_words(task.text)])
@@ -18187,6 +18196,28 @@ def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
     return bool(is_shared or reads_build or re.search(imports, tests))
 
 
+def _lacks_from_earlier(task: _Task, earlier: Sequence[_Task]) -> str:
+    """What a check without a row would lack that the commands before it have made, or ""."""
+    if row_name(task.text) or _unknown_kind(task) in ("", BUILD):
+        return ""
+    scratch = _unknown_value("cache")
+    if scratch in task.text and any(scratch in one.text for one in earlier):
+        return "it needs what an earlier command has put in a temporary folder"
+    has_installed = any(re.search(_INSTALLS_ARCHIVE, one.text) for one in earlier)
+    has_packed = any(re.search(rf"{_PACKS}|\bpack\b", one.text) for one in earlier)
+    return "it needs the package that CI has built" if has_installed and has_packed else ""
+
+
+def _asserts(top: Folder, task: _Task) -> bool:
+    """Whether a command that looks like a chore can fail a change."""
+    if tool_call(task.text).startswith("coverage report"):
+        settings = top._replace(folder=task.folder).text(f"/.coveragerc,{PYTHON_SETTINGS}")
+        return bool(re.search(r"(?m)^fail_under", settings))
+    # if [ "$A" != "$B" ]; then exit 1; fi, where the script has computed both
+    condition = r"›\S* !?= \S*‹|\bgrep |\bgit (?:diff|status)"
+    return bool(re.match(rf"(?s)if [^\n;]*(?:{condition}).*\bexit 1", task.text))
+
+
 def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission | None:
     """What to say of a command that gets no line. None if it only prepares a machine."""
     inner = (part.strip() for part in re.split(r"\$\(|[|&;()`\n]|\b(?:do|then|xargs)\b", task.text))
@@ -18200,16 +18231,22 @@ def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission
     )
     says_so = re.search(r"^! |audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
     is_check = step.is_hook or _unknown_kind(task) or has_check or wraps_tool or says_so
-    counts = bool(is_check) and PREPARE not in tool_for(task.text).kinds and reason != _DEPLOYS
+    may_count = PREPARE not in tool_for(task.text).kinds and reason != _DEPLOYS
+    counts = may_count and bool(is_check or _asserts(top, task))
     if counts or reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK, _MIGRATES, _NOT_SH):
         return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
     return None
 
 
 def _adopt_step(
-    top: Folder, step: _Step, leaves: Sequence[list[_Task]], later: Sequence[_Task], is_ci: bool
+    top: Folder,
+    step: _Step,
+    leaves: Sequence[list[_Task]],
+    earlier: Sequence[_Task],
+    later: Sequence[_Task],
+    is_ci: bool,
 ) -> Adopted:
-    """`leaves` are the commands of each of the step's tasks.
+    """`leaves` are the commands of each of the step's tasks, between the others of its job.
 
     The rows of a matrix that differ only in a command's options give one line.
     """
@@ -18219,11 +18256,12 @@ def _adopt_step(
     for commands in leaves:
         known = set(adopted)
         for index, task in enumerate(commands):
-            if _is_outside(top, task) or (
-                task.kind != HOOK and _is_chore(task) and not _embedded_check(task)
-            ):
+            is_chore = task.kind != HOOK and _is_chore(task) and not _embedded_check(task)
+            if _is_outside(top, task) or (is_chore and not _asserts(top, task)):
                 continue
             try:
+                if lack := _lacks_from_earlier(task, [*earlier, *commands[:index]]):
+                    raise Unavailable(lack)
                 if task.kind == HOOK and not task.doubt:
                     found = [Draft("*", "files", task.text, kind=HOOK)]
                 else:
@@ -18257,13 +18295,12 @@ def _adopt_steps(top: Folder, steps: Sequence[_Step], is_ci: bool) -> list[Adopt
     leaves = [[list(_unfold(top, task)) for task in step.tasks] for step in steps]
     adopted = []
     for index, step in enumerate(steps):
-        same_job = (
-            n for n in range(index + 1, len(steps)) if step.job and steps[n].job == step.job
-        )
-        later = [task for n in same_job for task in leaves[n][0]]
+        same_job = [n for n, other in enumerate(steps) if step.job and other.job == step.job]
+        earlier = [task for n in same_job if n < index for task in leaves[n][0]]
+        later = [task for n in same_job if n > index for task in leaves[n][0]]
         waiting = (leaves[n][0] for n, other in enumerate(steps) if step.job in other.after)
         later += [task for tasks in waiting for task in tasks if task.language is JS]
-        adopted.append(_adopt_step(top, step, leaves[index], later, is_ci))
+        adopted.append(_adopt_step(top, step, leaves[index], earlier, later, is_ci))
     return adopted
 
 
@@ -18676,7 +18713,8 @@ def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
         ]
         for omission in left_out:
             is_variant = omission.cause == _ONE_MORE
-            key = f"{tool_name(omission.text)} {_ONE_MORE}" if is_variant else omission.text
+            # A matrix may have dozens of variants, so each job names only its first.
+            key = f"{tool_name(omission.text)} {step.source}" if is_variant else omission.text
             omissions.setdefault(key, omission)
         missed = [one.text for one in left_out if one.counts]
         if missed or any(draft.kind != PREPARE for draft in found):

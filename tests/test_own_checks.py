@@ -1010,6 +1010,40 @@ WRITTEN = {
         {CI: workflow("pytest", "make diffcheck", "bundle exec bake test:external")},
         ["not run: make diffcheck", "not run: bundle exec bake test:external"],
     ),
+    "a coverage floor in the settings": (
+        {
+            CI: workflow("coverage run -m pytest", "coverage report"),
+            ".coveragerc": "[report]\nfail_under = 100\n",
+        },
+        ["not run: coverage report"],
+    ),
+    "an assertion in shell": (
+        {CI: workflow("pytest", 'a=$(cat a)\nb=$(cat b)\nif [ "$a" != "$b" ]; then exit 1; fi')},
+        ["not run: if ["],
+    ),
+    "a command in an environment of tox": (
+        {
+            CI: workflow("tox exec -e py -- mypy src", "tox -e py"),
+            "tox.ini": "[testenv]\ncommands = pytest {posargs}\n",
+        },
+        ["| mypy src\n", "| pytest -q --tb=short {tests}\n"],
+    ),
+    "a check of an earlier command's files": (
+        {
+            CI: workflow("tox -e pack"),
+            "tox.ini": "[testenv:pack]\ncommands =\n  python -m build -o {envtmpdir}\n"
+            "  python check_files.py {envtmpdir}\n",
+        },
+        ["-m build", "not run: python check_files.py"],
+    ),
+    "a test of the installed package": (
+        {CI: workflow("gem build", "gem install shop-*.gem", "bin/smoke.rb")},
+        ["copy=yes | gem build", "not run: bin/smoke.rb"],
+    ),
+    "benchmarks and a release build": (
+        {CI: workflow("go test -bench . ./...", "cargo build --release")},
+        ["-benchtime=1x -bench .", "slow=yes | cargo build --release"],
+    ),
     "a hook that makes pre-commit clone the others": (
         {
             HOOKS: "repos:\n- {repo: meta, hooks: [{id: check-hooks-apply}]}\n"
