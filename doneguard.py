@@ -2480,6 +2480,19 @@ def _with_edits(merger: _Merger, old: Snapshot, edits: Sequence[Sequence[str]]) 
     return old._replace(files={**old.files, **merged})
 
 
+def _with_marked_edits(
+    merger: _Merger, old: Snapshot, now: Snapshot, edits: Sequence[Sequence[str]]
+) -> Snapshot:
+    """An edit of which nothing is left wins no conflict, or it would push out others' lines."""
+    paths = {edit[0] for edit in edits}
+    versions, present = (versions_at(merger.tree, state, paths) for state in (old, now))
+    for path, before, after in edits:
+        is_contested = versions[path] not in (before, after)
+        is_gone = is_contested and not any(merger.shares(path, present[path], before, after))
+        versions[path] = merger.merge(path, versions[path], before, after, _OURS if is_gone else "")
+    return old._replace(files={**old.files, **versions})
+
+
 def _committed_by_others(
     merger: _Merger, mark: Snapshot, own: Sequence[_Commit], history: History
 ) -> Snapshot:
@@ -2519,7 +2532,7 @@ def _rebuilt_mark(merger: _Merger, mark: Snapshot, now: Snapshot, history: Histo
     left = _commits(top, pending, [mark.head, now.head], most=_MAX_LOOSE) if edits else []
     held = {path for commit in left for path in _delta_of(tree, commit)}
     lasting = [one for one in edits if one[0] not in held and now.stashes <= mark.stashes]
-    old = with_versions(tree, old, _with_edits(merger, old, lasting).files)
+    old = with_versions(tree, old, _with_marked_edits(merger, old, now, lasting).files)
     if paths := set(changed_files(tree, old, now)):
         known = [one for one in (*history.aside, *edits) if one[0] in paths]
         deltas = [(path, before, after, True) for path, before, after in known]
