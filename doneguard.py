@@ -11399,6 +11399,7 @@ class _Reading(Record):
     listed: Collection[str] = ()  # the files that a type checker says it has seen
     likenesses: Sequence[str] = ()  # of its problems and its crash, while their files are there
     late: Sequence[str] = ()  # newer ignored files that its copy lacked
+    may_need_others: bool = False  # its tests pass alone, or have been found old in a whole run
 
 
 class _OutOfTime(Unavailable):
@@ -11911,7 +11912,7 @@ def _after_reruns(
     began, done = time.monotonic(), start()
     failed, seconds = [one for one in done.problems if one.kind == TEST], time.monotonic() - began
     if not failed or exists(_steady_path(run, job, failed)):
-        return done, []
+        return done._replace(may_need_others=bool(failed)), []
     alone = _call_for_only(job.line, call, failed)
     is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
     if len(failed) > _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
@@ -11934,6 +11935,7 @@ def _after_reruns(
         for _ in range(2):  # a test may fail every other time
             if flaky := cleared(again := start()):
                 return again, flaky
+        return done._replace(may_need_others=True), []
     return done, []
 
 
@@ -12169,7 +12171,7 @@ def _run_and_judge(
 ) -> Outcome:
     """`start` runs the call in another way.
 
-    If that `is_part` of it, so is the run on the old state.
+    If that `is_part` of it, so is the run on the old state, unless the failure needs other tests.
     """
     line = job.line
     done, flaky = _after_reruns(
@@ -12187,8 +12189,11 @@ def _run_and_judge(
         _note_baseline(run, job, call, done, run.now.files)
     outcome = Outcome(job, PASSED, output=done.output, code=0, command=done.command)
     if done.code:
+        on_copy = partial(_run_call_on_copy, run, job, above)
         compared = _call_for_files_of(line, call, done.problems) if is_part else call
-        outcome = _judge(run, job, compared, done, partial(_run_call_on_copy, run, job, above))
+        outcome = _judge(run, job, compared, done, on_copy)
+        if outcome.status == FAILED and compared != call and done.may_need_others:
+            outcome = _judge(run, job, call, done, on_copy)
         outcome = _with_remedy(run.tree.origin, call, outcome)
     if outcome.status == OLD and line.is_test and not flaky:
         save_private(_steady_path(run, job, done.problems), b"")

@@ -257,6 +257,8 @@ def replay(library, commits, full):
             f"testmon {len(peer.ran):5} {peer.seconds:5.2f} s, "
             f"all {len(full.ran):5} {full.seconds:5.2f} s  {verdict(stop)[:90]!r}"
         )
+        if verdict(stop) == "blocked":
+            print(json.loads(stop.output)["reason"][:1500])
     medians = [statistics.median(column) for column in zip(*rows)]
     print(
         "  Median stop / full suite: {:.2f} (at most 0.3), pytest-testmon {:.2f}\n"

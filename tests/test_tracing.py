@@ -179,3 +179,15 @@ def test_any_runner_that_takes_files_is_run_in_slices(repo):
     assert first["status"] == "skipped" and " of 8 test files run, none failed" in first["reason"]
     assert any(repo.check()["suite"]["status"] == "passed" for _ in range(8))
     assert ran(repo) == set(tests)
+
+
+def test_an_old_failure_that_needs_another_test_before_it_stays_old(repo):
+    first = "import os, shop\ndef test_first():\n    os.environ['SEEN'] = str(shop.total(1))\n"
+    last = "import os\ndef test_last():\n    assert not os.getenv('SEEN')\n"
+    project = traced(repo).commit({"test_a.py": first, "test_z.py": last})
+    project.check("--all")
+    for factor in ("RATE * 1", "RATE * 1 * 1"):
+        project.write({"shop.py": SHOP.replace("a * RATE", f"a * {factor}")})
+        project.write({"test_z.py": f"import shop  # {factor}\n{last}"})
+        assert project.check("--base", "HEAD")["pytest"]["status"] == "old"
+        project.commit()
