@@ -4225,6 +4225,7 @@ class Tool(Record):
     read_failures: Callable[[str, str, str], Iterable[Problem]] | None = None  # where none will do
     stopped_early: str = ""  # it did not check everything
     fails_silently: str = ""  # it failed, although it exits with 0
+    all_ignored: str = ""  # it exits with 1 only because its settings leave out all the files
     missing: str = ""  # it is not installed
     obstacle: Callable[[str, str], str] | None = None  # why a browser run could not take place
     none_ran: str = ""  # no test passed,
@@ -4539,7 +4540,7 @@ _BIOME = Tool(
 def _propose_oxlint(project: Folder) -> Iterator[Draft]:
     if "oxlint" in js_dependencies(package_json(project.root, project.folder)):
         strict = " --deny-warnings" if _scripts_say(project, "--deny-warnings") else ""
-        command = f"{js_program(project, 'oxlint')} -f unix --no-error-on-unmatched-pattern{strict}"
+        command = f"{js_program(project, 'oxlint')} -f unix{strict}"
         yield Draft(_lintable_globs(project), "files", command)
 
 
@@ -4553,7 +4554,8 @@ _OXLINT = Tool(
     reads=_JS_SOURCES,
     mode="files",
     drops=r"--fix\S*|(?:-f|--format)[ =]\S+|--no-error-on-unmatched-pattern",
-    adds="-f unix --no-error-on-unmatched-pattern",
+    adds="-f unix",
+    all_ignored=r"\ANo files found to lint\b.*\s*\Z",  # old versions lack the flag against this
 )
 _XO = Tool(
     ("xo",),
@@ -7592,6 +7594,18 @@ _GROUPS = (
     OUTCOMES,
 )
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
+# The comment for a step of CI that has no line, and its causes that say that it checks nothing.
+NOT_RUN = "# not run: "
+NOT_A_CHECK, DEPLOYS = "it is not known to be a check", "it deploys, publishes or pushes"
+REWRITES, MIGRATES = "it rewrites sources", "it changes a database"
+
+
+def checks_left_out(config: str) -> list[str]:
+    """The commands that a config's comments name as checks of CI that are not run."""
+    # # not run: ./smoke.sh (ci.yml, job smoke): it uses a secret
+    found = re.findall(rf"(?m)^{NOT_RUN}(.+) \([^()]*\): (.*?)\s*$", config)
+    idle = NOT_A_CHECK, DEPLOYS, REWRITES, MIGRATES
+    return list(dict.fromkeys(text for text, cause in found if cause not in idle))
 
 
 class Line(Record):
@@ -11441,6 +11455,9 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
     copied, real = os.fsencode(site.root), os.fsencode(place.root)
     exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
+    if tool.all_ignored and call.files:
+        idle = re.compile(tool.all_ignored.encode())
+        exits = [one._replace(code=0) if one.code and idle.match(one.out) else one for one in exits]
     listed: set[str] = set()
     for index, one in enumerate(exits if tool.listing else ()):
         listing = re.compile(tool.listing.encode(), re.M)
@@ -15008,6 +15025,12 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
         skipped = {line.identity for line in lines if not line.mode.scans}
         behind = {identity: state.behind.get(identity, state.mark) for identity in skipped}
         state = state._replace(mark=mark, behind=behind)
+        left_out = checks_left_out(state.config) if stop.outcomes else []
+        if left_out and digest(left_out) not in state.sent:
+            first = "; ".join(one[:40] + ("…" if one[40:] else "") for one in left_out[:3])
+            more = f" and {len(left_out) - 3} more" if left_out[3:] else ""
+            remarks.append(f"Not checked here: {first}{more}. {CONFIG} says why.")
+            state = state._replace(sent=[*state.sent, digest(left_out)])
     goes_on = stop.decision.result != "released" and any(one.is_unfinished for one in stop.outcomes)
     state = state._replace(goes_on=goes_on)
     return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
@@ -16214,7 +16237,6 @@ _SHELL_TOKEN = (
 HOOK = "hook"  # the kind of a task that only pre-commit can run; its text is the hook's id
 _PARTS_VARIABLE = "parts"
 USES_SECRET = "it uses a secret"
-_NOT_A_CHECK = "it is not known to be a check"
 OTHER_MACHINES = {
     "Windows": "it runs on Windows",
     "macOS": "it runs on macOS",
@@ -16391,20 +16413,19 @@ _CHORE = r"""(?x) (?:
   | coverage\ (?!run|report.*fail-under)|git\ (?!diff|push|commit|tag)|\S*(?:nyc|c8)\ report
   | go\ tool\ cover
 )"""
-_DEPLOYS, _REWRITES = "it deploys, publishes or pushes", "it rewrites sources"
-_MIGRATES, _NOT_SH = "it changes a database", "it is not written for sh"
+_NOT_SH = "it is not written for sh"
 # What we never run, by a command's program and plain words, and why.
 _HAZARDS = {
-    _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|commit)\b"
+    DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|commit)\b"
     r"|^(?:aws|gcloud|az|kubectl|helm|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
     r"|goreleaser)\b|\b(?:apply|destroy)\b",
     "it installs": r"^sudo\b|\b(?:un)?install\b",
     "it checks other projects": r"\b(?:external|downstream)\b",
     "it needs containers": r"^(?:docker|podman|docker-compose)\b",
-    _MIGRATES: r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
+    MIGRATES: r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
     "it asks a service on the network": r"^(?:curl|wget|lychee|govulncheck|snyk|safety|trivy)\b"
     r"|\baudit\b|\bdeny\b|linkcheck",
-    _REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
+    REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
 }
 _REWRITING_OPTION = r" (?:--(?:fix|write|in-place|apply|update\S*|auto-?correct\S*)|-w)(?=[ =]|$)"
 _CHECKING_OPTION = (
@@ -16498,9 +16519,9 @@ def _hazard_of(task: _Task) -> str:
     for part in (part for part in parts if not _is_harmless(part)):
         words = " ".join(_plain_words(part)).replace("_", " ")
         reason = next((why for why, sign in _HAZARDS.items() if re.search(sign, words)), "")
-        if reason and not (reason == _REWRITES and re.search(r" --(?:dry-run|check)\b", part)):
+        if reason and not (reason == REWRITES and re.search(r" --(?:dry-run|check)\b", part)):
             return reason
-    return _REWRITES if re.search(_REWRITING_OPTION, task.text) else ""
+    return REWRITES if re.search(_REWRITING_OPTION, task.text) else ""
 
 
 def _is_harmless(command: str) -> bool:
@@ -16856,6 +16877,21 @@ def _make_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] |
     return list(_target_tasks(task._replace(env={**task.env, **exported}), recipes, targets, fill))
 
 
+def _just_value(expression: str, values: Mapping[str, str]) -> str | None:
+    """The value of texts and names that are joined or chosen among. None for anything else."""
+    # if a == "x" { "y" + a } else { "" }
+    branches = r"if (.+?) *([!=]=) *(.+?) *\{ *(.*?) *\} *else *(?:\{ *(.*?) *\}|(if .*))"
+    if choice := re.fullmatch(branches, expression):
+        left, right = (_just_value(choice[group], values) for group in (1, 3))
+        is_true = (left == right) == (choice[2] == "==")
+        chosen = choice[4] if is_true else choice[5] or choice[6] or ""
+        return None if None in (left, right) else _just_value(chosen, values)
+    words = re.findall(rf"{QUOTED}|[\w-]+|\S", expression)
+    parts = [word[1:-1] if word[0] in "'\"" else values.get(word) for word in words[::2]]
+    is_known = words and set(words[1::2]) <= {"+"} and None not in parts
+    return "".join(map(str, parts)) if is_known else None
+
+
 def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
     """just lint, with `name := "value"` above the recipes and {{name}} in them"""
     texts = (
@@ -16863,6 +16899,8 @@ def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] |
     )
     text = re.sub(r"\\\n\s*", " ", next(filter(None, texts), "").replace("\r\n", "\n"))
     values = dict(re.findall(r"""(?m)^(?:export +)?([\w-]+) *:= *['"]([^'"\n]*)['"]\s*$""", text))
+    given = (unquoted(word).partition("=") for word in takewhile(lambda one: "=" in one, words[1:]))
+    values.update((name, value) for name, _, value in given)
     recipes = {}
     rule = r"(?m)^@?([\w-]+)((?: [^:\n]*)?):(?!=)([^#\n]*).*((?:\n(?:[ \t]+.*|$))*)"
     for name, parameters, needs, body in re.findall(rule, text):
@@ -16876,10 +16914,11 @@ def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] |
             re.findall(r"(?<![\w\"'-])[\w-]+", needs), [one for one in lines if one.strip()]
         )
 
-    def fill(line: str) -> str:
-        return re.sub(
-            r"\{\{ *(.*?) *\}\}", lambda one: values.get(one[1], _unknown_value(one[1])), line
-        )
+    def value(match: re.Match[str]) -> str:
+        found = _just_value(match[1], values)
+        return _unknown_value(match[1]) if found is None else found
+
+    fill = partial(re.sub, r"\{\{ *(.*?) *\}\}", value)
 
     targets = [word for word in words[1:] if word in recipes] or (
         [] if words[1:] else list(recipes)[:1]
@@ -17204,11 +17243,12 @@ def _any_hazard(leaves: Iterable[_Task]) -> str:
         if _secret_in([leaf.text]):
             return USES_SECRET
         if rewrites or re.search(_REWRITING_OPTION, leaf.text):
-            return _REWRITES
+            return REWRITES
         if (
             leaf.doubt
             or hazard
-            or re.match(r"(?:\S*pip3?|npm|pnpm|yarn|uv|go) (?:i|ci|sync|add)\b", leaf.text)
+            or re.match(r"(?:\S*pip3?|npm|pnpm|yarn|uv|go) (?:i|ci|sync|add|venv)\b", leaf.text)
+            or re.match(r"poetry (?:env|sync|add)\b", leaf.text)
         ):
             return leaf.doubt or hazard or "it installs"
     return ""
@@ -17840,7 +17880,7 @@ def _hook_step(
             and TESTS not in tool.kinds
         ):
             is_check = _kind_of_name(name) or tool.kinds or _kind_of_command(leaves[0].text)
-            doubt = _any_hazard(leaves) or ("" if is_check else _NOT_A_CHECK)
+            doubt = _any_hazard(leaves) or ("" if is_check else NOT_A_CHECK)
             return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt or _absence(config))])
     elif tool:
         program = tool.names[0].partition(" ")[0]
@@ -17916,7 +17956,7 @@ _NEEDS = {
     ),
     r"\btwine check|check-wheel-contents|check-sdist": "it needs the package that CI has built",
     r"check-manifest": "it fails on any file that is not yet added to git",
-    r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": _NOT_A_CHECK,
+    r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": NOT_A_CHECK,
     r" \+nightly|\bmiri\b": OTHER_MACHINES["nightly"],
 }
 
@@ -17935,7 +17975,7 @@ class Omission(Record):
         room = len(text) if self.source == HOOKS_CONFIG else 160  # that one is a list of names
         text = redact(printable(text))
         text = (text[:room] + ("…" if text[room:] else "")).replace("|", "¦")
-        return f"# not run: {text} ({' '.join(printable(self.source).split())}): {self.cause}"
+        return f"{NOT_RUN}{text} ({' '.join(printable(self.source).split())}): {self.cause}"
 
 
 class Adopted(Record):
@@ -17994,6 +18034,9 @@ def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str
     env = _plain_env({name: portable(value) for name, value in task.env.items()})
     words, own = shell_words(portable(task.text)), shell_words(portable(tool_call(task.text)))
     split = len(words) - len(own) + 1
+    # A script that runs as it is must not make uv change or replace the person's environment.
+    if _PARTS_VARIABLE in task.variables and project.above(MANAGER_NAMED["uv"].lock):
+        env["UV_NO_SYNC"] = "1"
     start = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
     if task.kind == PREPARE or task.is_complex:
         return " ".join([*start, portable(task.text)]), []
@@ -18094,7 +18137,7 @@ def _script_hazard(project: Folder, task: _Task) -> str:
     )
     pushes = r"(?i)\b(?:(?:git|docker)\W+push|(?:npm|cargo|poetry|uv)\W+publish|twine\W+upload)\b"
     pushes += "|kubectl"
-    return _DEPLOYS if re.search(pushes, text) else ""
+    return DEPLOYS if re.search(pushes, text) else ""
 
 
 def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> list[Draft]:
@@ -18159,8 +18202,20 @@ def _adopt_known(
         and not is_asked
         and FORMAT_CHECK in tool.kinds
     ):
-        raise Unavailable(_REWRITES)
-    return _adopt_row(project, task, tool)
+        raise Unavailable(REWRITES)
+    drafts = _adopt_row(project, task, tool)
+    if _emits_for(project, task, later):
+        build = task._replace(kind=BUILD, names=(BUILD,))
+        return [_adopt_unknown(project, build, PREPARE), *drafts]
+    return drafts
+
+
+def _emits_for(project: Folder, task: _Task, later: Sequence[_Task]) -> bool:
+    """Whether a call of tsc also builds, into a folder of its own, what later checks use."""
+    settings = task.text + project.text("/tsconfig.json")
+    is_silent = re.search(r'--noEmit(?! false)|"noEmit"\s*:\s*true', settings)
+    emits = re.match(r"tsc\b", tool_call(task.text)) and "outDir" in settings and not is_silent
+    return bool(emits) and _is_built_on(project, task, later)
 
 
 def _checked_kind(project: Folder, task: _Task, later: Sequence[_Task]) -> str:
@@ -18173,10 +18228,10 @@ def _checked_kind(project: Folder, task: _Task, later: Sequence[_Task]) -> str:
     if need := next((why for sign, why in _NEEDS.items() if re.search(sign, task.text)), ""):
         raise Unavailable(need)
     if not kind:
-        raise Unavailable(_NOT_A_CHECK)
+        raise Unavailable(NOT_A_CHECK)
     formats = not task.kind and _kind_of_command(task.text) == FORMAT_CHECK
     if formats and not re.search(_CHECKING_OPTION, task.text):
-        raise Unavailable(_REWRITES)
+        raise Unavailable(REWRITES)
     return PREPARE if kind == BUILD and _is_built_on(project, task, later) else kind
 
 
@@ -18249,11 +18304,27 @@ def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission
     )
     says_so = re.search(r"^! |audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
     is_check = step.is_hook or _unknown_kind(task) or has_check or wraps_tool or says_so
-    may_count = PREPARE not in tool_for(task.text).kinds and reason != _DEPLOYS
+    may_count = PREPARE not in tool_for(task.text).kinds and reason != DEPLOYS
     counts = may_count and bool(is_check or _asserts(top, task))
-    if counts or reason in (_DEPLOYS, USES_SECRET, _NOT_A_CHECK, _MIGRATES, _NOT_SH):
+    if counts or reason in (DEPLOYS, USES_SECRET, NOT_A_CHECK, MIGRATES, _NOT_SH):
         return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
     return None
+
+
+def _without_middle_versions(drafts: Sequence[Draft]) -> list[Draft]:
+    """Of the calls that differ only in a version to check for, the oldest and the newest stay."""
+    version = r"(?<=version[ =])\d+(?:\.\d+)+"
+    groups: dict[Draft, list[Draft]] = {}
+    for draft in drafts:
+        groups.setdefault(draft._replace(command=re.sub(version, "", draft.command)), []).append(
+            draft
+        )
+
+    def age(draft: Draft) -> list[int]:
+        return [int(part) for one in re.findall(version, draft.command) for part in one.split(".")]
+
+    ends = ((min(group, key=age), max(group, key=age)) for group in groups.values())
+    return list(dict.fromkeys(chain.from_iterable(ends)))
 
 
 def _adopt_step(
@@ -18301,7 +18372,7 @@ def _adopt_step(
             one._replace(globs=",".join([one.globs, *step.excluded])) if one.takes_files else one
             for one in drafts
         ]
-    return Adopted(step, drafts, list(omissions.values()))
+    return Adopted(step, _without_middle_versions(drafts), list(omissions.values()))
 
 
 def _is_outside(top: Folder, task: _Task) -> bool:
@@ -18967,10 +19038,8 @@ def _is_same_check(line: Line, draft: Draft) -> bool:
         return line.mode == wanted.mode
     has_row = wanted.tool is not UNKNOWN_TOOL
     same_tool = wanted.tool is line.tool if has_row else wanted.command == line.command
-    same_use = (wanted.is_test, wanted.slow and bool(draft.name)) == (
-        line.is_test,
-        line.slow and bool(draft.name),
-    )
+    uses = {(one.is_test, one.compare, one.slow and bool(draft.name)) for one in (wanted, line)}
+    same_use = len(uses) == 1
     is_numbered = re.search(r"-\d+$", wanted.name)
     same_place = line.folder == wanted.folder or "@" in (line.folder[:1], wanted.folder[:1])
     return (wanted.name == line.name or (same_tool and same_use and not is_numbered)) and same_place
@@ -19022,9 +19091,7 @@ def updated_config(text: str, proposal: Proposal) -> Update:
         row: line for row in rows if row.lstrip()[:1] != "#" and (line := _line_or_comment(row))
     }
     dropped = {row: line for row, line in active.items() if _fingerprint(line) in outdated}
-    rows = [
-        row for row in rows if row not in dropped and not row.startswith(("# not run: ", _FOOTER))
-    ]
+    rows = [row for row in rows if row not in dropped and not row.startswith((NOT_RUN, _FOOTER))]
     known = [line for line in map(_line_or_comment, rows) if line]
     unseen = (draft for draft in drafts if _fingerprint(line_of(draft)) not in written)
     new = [draft for draft in unseen if not any(_is_same_check(line, draft) for line in known)]

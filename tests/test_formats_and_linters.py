@@ -359,7 +359,8 @@ def test_a_hook_that_is_not_installed_is_listed_and_not_run(hooked, home):
     assert "ruff" in comment and "trim" in comment and "pre-commit install-hooks" in comment
     assert "ruff" in said
     hooked.write({"basket.py": "total = 1\n"})
-    assert "ruff" not in hooked.allowed()
+    passed, left_out = hooked.allowed().split("\n")
+    assert "ruff" not in passed and left_out.startswith("Not checked here: ruff")
     assert not (home / ".cache/pre-commit").exists()
 
 

@@ -928,6 +928,24 @@ def test_a_prerequisite_keeps_only_the_parts_of_a_build_that_surely_build(repo, 
     assert_commands(repo, ["npx --no -- unbuild", "*mocha"])
 
 
+def test_a_type_check_that_also_builds_for_a_later_check_builds_first(repo, bare_path):
+    manifest = package({"test": "xo && tsc && tsd"}, types="dist/index.d.ts")
+    files = {"package.json": manifest, "tsconfig.json": '{"compilerOptions": {"outDir": "dist"}}'}
+    init(repo.commit({**files, CI: workflow("npm test")}))
+    assert_commands(repo, ["npx --no -- tsc", "*xo", "*tsc --noEmit*", "*tsd"])
+
+
+def test_a_session_is_told_once_which_checks_are_left_out(repo):
+    steps = "python3 lint.py a.txt", "check-manifest", "npm publish"
+    init(repo.write({CI: workflow(*steps), "lint.py": LINT, "a.txt": "good\n"}))
+    repo.commit().start()
+    note = repo.write({"a.txt": "better\n"}).allowed()
+    assert "✓" in note and "\nNot checked here: check-manifest. " in note
+    repo.prompt()
+    note = repo.write({"a.txt": "best\n"}).allowed()
+    assert "✓" in note and "Not checked" not in note
+
+
 def test_a_workflow_of_another_repository_is_listed_and_the_scripts_it_is_given_run(repo):
     job = {"uses": "shop/tools/.github/workflows/run.yml@main", "with": {"commands": '["deps"]'}}
     called = yaml.safe_dump({"on": "pull_request", "jobs": {"scripts": job}})
@@ -1039,6 +1057,32 @@ WRITTEN = {
     "a test of the installed package": (
         {CI: workflow("gem build", "gem install shop-*.gem", "bin/smoke.rb")},
         ["copy=yes | gem build", "not run: bin/smoke.rb"],
+    ),
+    "a recipe that is given a Python": (
+        {
+            CI: workflow("just python=python3.10 cov"),
+            "uv.lock": "",
+            "Justfile": 'python := ""\ntidy := "no"\ncov:\n'
+            "  uv run {{ if python != '' { '-p ' + python } else { '' } }} pytest -n 2\n"
+            '  {{ if tidy == "yes" { "rm .coverage" } else { "" } }}\n',
+        },
+        ["| uv run --no-sync pytest -n 2"],
+    ),
+    "a recipe that we can't take apart": (
+        {
+            CI: workflow("just test"),
+            "uv.lock": "",
+            "Justfile": "test:\n  uv run {{ env('FLAGS') }} runner\n",
+        },
+        ["| UV_NO_SYNC=1 just test"],
+    ),
+    "a type check for each version": (
+        {
+            CI: workflow("tox"),
+            "tox.ini": "[testenv]\ncommands =\n"
+            + "".join(f"  mypy --python-version=3.{minor} a\n" for minor in (14, 13, 12, 11, 9)),
+        },
+        ["version=3.9 a", "version=3.14 a"],
     ),
     "benchmarks and a release build": (
         {CI: workflow("go test -bench . ./...", "cargo build --release")},
