@@ -5571,7 +5571,8 @@ LAZY = re.compile(r"(?s)\bif (?:not )?(self\.\w+)(?: is (?:not )?None)?:.*?\n\s*
 TYPES = re.compile(r"(?i:list|dict|set|tuple|type)$|Optional$|Union$")
 FOREIGN, PLAIN, KEEPS = 0, 1, 2
 codes, sources, shared, told, unseen_fixtures = {}, {}, set(), set(), set()
-reached, keeping, results = shared, False, []
+reached, keeping, results, repeats = shared, False, [], 0
+MANY = 1000  # after so many calls that tell nothing new, such calls are no longer reported
 
 
 def local(path):
@@ -5600,36 +5601,57 @@ def classify(code):
     name, kind = code.co_filename, FOREIGN
     path = "" if name.startswith("<") else local(name)
     if name.endswith("multiprocessing/process.py") and code.co_name == "start":
-        return PLAIN, ANYTHING, code
+        return PLAIN, ANYTHING
     if path:
         try:
             kind = KEEPS if code.co_name == "<module>" or keeps_results(code, path) else PLAIN
         except Exception:
             kind = KEEPS
-    return kind, "%s:%d" % (path, code.co_firstlineno), code
+    return kind, "%s:%d" % (path, code.co_firstlineno)
 
 
 def is_kept():
     frame = frame_at(2)
-    while frame and codes.get(id(frame.f_code), (0,))[0] != KEEPS:
-        frame = frame.f_back
-    return frame is not None
+    while frame:
+        code = frame.f_code
+        if codes.get((code.co_filename, code.co_firstlineno, code.co_name), (0,))[0] == KEEPS:
+            return True
+        frame = code.co_name != "pytest_pyfunc_call" and frame.f_back
+    return False
+
+
+def listen_again():
+    global repeats
+    if repeats > MANY and SLOT:
+        repeats = 0
+        monitoring.restart_events()
+
+
+def note_in(names):
+    global reached
+    reached = names
+    listen_again()
 
 
 def started(code, offset=0):
-    global keeping
-    entry = codes.get(id(code))
+    global keeping, repeats
+    key = code.co_filename, code.co_firstlineno, code.co_name  # id() would raise an audit event
+    entry = codes.get(key)
     if entry is None:
-        codes[id(code)] = FOREIGN, "", code
-        entry = codes[id(code)] = classify(code)
-    kind, name, _ = entry
+        codes[key] = FOREIGN, ""
+        entry = codes[key] = classify(code)
+    kind, name = entry
     if not kind:
         return DISABLE
     reached.add(name)
     if kind == KEEPS:
         keeping = True
         shared.add(name)
-    elif keeping and name not in shared:
+        listen_again()
+    elif not keeping or name in shared:
+        repeats += 1
+        return DISABLE if repeats > MANY else None
+    else:
         if is_kept():
             shared.add(name)
         else:  # the stack need not be read again until such a function starts or goes on
@@ -5708,11 +5730,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_fixture_setup(fixturedef):
-    global reached
     outer, is_shared = reached, fixturedef.scope != "function"
-    reached = inner = set() if is_shared else outer
+    inner = set() if is_shared else outer
+    note_in(inner)
     yield
-    reached = outer
+    note_in(outer)
     if is_shared:
         shared.update(inner)
         unseen_fixtures.update([fixturedef.argname] * (ANYTHING in inner))
@@ -5724,11 +5746,12 @@ def pytest_runtest_logreport(report):
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
-    global reached, keeping
-    reached, keeping, name = set(), False, identity(item)
+    global keeping
+    own, keeping, name = set(), False, identity(item)
+    note_in(own)
     del results[:]
     outcome = yield
-    own, reached = reached, shared
+    note_in(shared)
     is_blind = not hasattr(sys, "addaudithook") or not (SLOT or sys.getprofile() is profiled)
     if is_blind or unseen_fixtures.intersection(getattr(item, "fixturenames", ())):
         own.add(ANYTHING)

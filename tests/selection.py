@@ -28,7 +28,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 # What the tests need beside pytest, by the name of the clone.
 NEEDS = {
-    "jinja": ["trio"],
+    "markdown": ["pyyaml"],
     "rich": ["attrs", "pygments==2.19.2", "typing_extensions"],
 }
 # A pytest plugin that says what was chosen, so that doneguard's own word is not needed. A planted

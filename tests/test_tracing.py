@@ -90,10 +90,10 @@ def ran(project):
     return names
 
 
-def traced(repo, options=""):
+def traced(repo, options="", names=()):
     files = {"shop.py": SHOP, "conftest.py": CONFTEST, "test_shop.py": TESTS, "rates.txt": "1"}
     repo.commit({CONFIG: LINE.format("", options), **files})
-    assert repo.check("--all")["pytest"]["status"] == "passed" and ran(repo) == ALL
+    assert repo.check("--all")["pytest"]["status"] == "passed" and ran(repo) == {*ALL, *names}
     return repo
 
 
@@ -191,3 +191,15 @@ def test_an_old_failure_that_needs_another_test_before_it_stays_old(repo):
         project.write({"test_z.py": f"import shop  # {factor}\n{last}"})
         assert project.check("--base", "HEAD")["pytest"]["status"] == "old"
         project.commit()
+
+
+def test_a_function_that_one_test_calls_very_often_is_still_seen_in_the_next(repo):
+    often = (
+        "import shop\n"
+        "def test_often():\n    assert all(shop.count([1]) and shop.base() for _ in range(20000))\n"
+        "def test_once():\n    assert shop.count([]) == 0\n"
+        "def test_both():\n    test_often()\n    assert shop.price() == 5\n"
+    )
+    project = traced(repo.write({"test_a.py": often}), names=re.findall(r"def (\w+)", often))
+    assert "test_once" in after(project, edited(project, "len(a)", "len(a) + 0"))[1]
+    assert "test_cached" in after(project, edited(project, "return 5", "return 4 + 1"))[1]
