@@ -2406,7 +2406,9 @@ def _loose_deltas(
     top, home = tree.top, _git_folder(tree.top)
     named = [join(tree.prefix, path) for path in paths] if len(paths) < 200 else []
     options = ["--no-merges", "--", *named]
-    visited = [mark.head, *(move.commit for move in _moves_since(tree, mark))]
+    # A reflog counts in seconds, so HEAD may have left and come back within that of the mark.
+    moves = _moves_since(tree, mark._replace(time=mark.time - 1))
+    visited = [mark.head, *(move.commit for move in moves)]
     near = _commits(top, visited, [head], *options, most=_MAX_LOOSE)
     far = _commits(top, _recent_branches(top), [head, *visited], *options, most=_MAX_LOOSE)
     # The agent may write again what stands on a branch of this machine, so there we need a sign.

@@ -314,7 +314,7 @@ def fault_in(steps, top, program):
 
 
 # Seeds that have each shown a fault of another kind.
-TELLING = (193, 1275, 2484, 2596, 3163)
+TELLING = (193, 1275, 2484, 2596, 3163, 4368)
 
 
 @pytest.mark.parametrize("seed", sorted({*range(FIRST, LAST + 1), *TELLING}))
