@@ -112,19 +112,16 @@ def test_an_error_that_the_baseline_saw_only_in_passing_is_new(project, home, pa
 
 
 def test_a_stop_does_not_wait_for_an_unfinished_baseline(project, home):
-    project.commit(
-        {
-            "lint.py": LINT.replace(
-                "while (", "while (home / step).read_text().count('\\n') == 1 and ("
-            )
-        }
-    )
+    only_the_first = 'is_first = not (home / "began").exists()\n\ndef pause'
+    held = LINT.replace("def pause", only_the_first).replace("while (", "while is_first and (")
+    project.commit({"lint.py": held})
     (home / "hold-began").touch()
     project.start()
     wait_for((home / "began").exists)
     project.write({"a.txt": "still fine\n"})
     assert "✓ lint" in project.allowed()
-    assert len((home / "read").read_text().splitlines()) == 2
+    read = (home / "read").read_text().splitlines()
+    assert [place == str(project.root) for place in read] == [True, False]  # the stop, and its copy
 
 
 def test_the_old_state_is_run_only_after_a_failure_and_only_once(project, home):
