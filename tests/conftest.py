@@ -1,5 +1,6 @@
 """The shared fixtures: a throwaway home, a real repository, and the real program run in it."""
 
+import functools
 import json
 import os
 import shutil
@@ -44,10 +45,17 @@ def pytest_configure(config):
     OPTIONS["config"] = config
 
 
+@functools.cache
+def has_recent_node():
+    """Vitest, ava and xo crash on a Node before 22."""
+    version = shutil.which("node") and subprocess.check_output(["node", "-v"], text=True)
+    return bool(version) and int(version[1:].partition(".")[0]) >= 22
+
+
 def is_installed(tool):
     kind, _, name = tool.rpartition(":")
     if kind == "npm":
-        return (MODULES / name).exists() and bool(shutil.which("node"))
+        return (MODULES / name).exists() and has_recent_node()
     if kind == "py":
         return (
             subprocess.run([sys.executable, "-c", f"import {name}"], capture_output=True).returncode
@@ -90,7 +98,7 @@ def pytest_runtest_setup(item):
         tool for mark in item.iter_markers("needs") for tool in mark.args if not is_installed(tool)
     ]
     if missing:
-        unavailable(item.config, f"needs {', '.join(missing)}; .ci/install brings it")
+        unavailable(item.config, f"needs {', '.join(missing)}; .ci/install and .ci/env bring it")
 
 
 @pytest.fixture(scope="session")
