@@ -16452,6 +16452,11 @@ _HAZARDS = {
     r"|\baudit\b|\bdeny\b|linkcheck",
     REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
 }
+# On CI's machine such a place is made for the job. On this one it is the person's.
+_MACHINE_PATH = (
+    r"""(?<=[\s='"])/(?:mnt|media|srv|var|opt|home|root|data|etc|run|Volumes|Users)(?![\w.-])"""
+)
+_LEAVES_PROJECT = "it uses a folder of CI's machine"
 _REWRITING_OPTION = r" (?:--(?:fix|write|in-place|apply|update\S*|auto-?correct\S*)|-w)(?=[ =]|$)"
 _CHECKING_OPTION = (
     r"(?i) (?:--?(?:check\S*|dry-run|diff|verify-no-changes|set-exit-if-changed|test|werror)"
@@ -16581,7 +16586,7 @@ _STARTERS = {
     r"(?:env|time|exec|command|nice|retry|\S*cross-env|xvfb-run(?: -\S+)*|timeout \d+\w?)": "",
     r"(?:npx|pnpx|bunx|bun x|(?:pnpm|yarn|npm)(?: -\S+)* (?:exec|dlx))(?: -\S*)*": "js",
     r"(?:uvx|(?:uv(?: tool)?|poetry|pdm|pipenv|pipx|rye) run)"
-    r"(?: (?:--(?:with\S*?|(?:only-|no-)?group|extra|python|package|from|spec|resolution)"
+    r"(?: (?:--(?:with[\w-]*|(?:only-|no-)?group|extra|python|package|from|spec|resolution)"
     r"|-p) \S+| -\S*)*": "py",
 }
 _COVERAGE_RUN = (
@@ -16616,7 +16621,10 @@ def _without_starters(top: Folder, task: _Task) -> _Task:
     if direct and row_name(direct[2]):
         env = {**task.env, "NODE_OPTIONS": direct[1].strip()}
         return task._replace(text=direct[2] + text[direct.end() :], env=env, language=JS)
+    # The toolchain that CI asks for would be downloaded, so the person's own serves.
     text = re.sub(r"^cargo \+(?:stable|beta|[\d.]+) ", "cargo ", text)
+    if text.startswith("uv build"):
+        text = re.sub(r" (?:-p|--python(?:-preference)?)[ =]\S+| --managed-python", "", text)
     if installed := re.match(r"(?:\./)?node_modules/\.bin/", text):
         return task._replace(text=text[installed.end() :], language=JS)
     return task._replace(text=re.sub(rf"^{_COVERAGE_RUN} ", "python ", text))
@@ -17012,11 +17020,15 @@ def _tox_sections(top: Folder, folder: str) -> dict[str, dict[str, str]]:
 
 
 def _tox_names(text: str) -> list[str]:
-    """The environments of a list such as `py{39,312}-a, lint`."""
+    """The environments of a list such as `py{39,312}-a, 3.{10-14}, lint`."""
+
+    def counted(span: re.Match[str]) -> str:
+        return ",".join(map(str, range(int(span[1]), int(span[2]) + 1)[:12]))
+
     names = []
     for name in re.findall(r"(?:\{[^{}]*\}|[^,\s])+", re.sub("#.*", "", text)):
         if choice := re.search(r"\{([^{}]*)\}", name):
-            for one in choice[1].split(",")[:12]:
+            for one in re.sub(r"(?<![\w.])(\d+)-(\d+)\b", counted, choice[1]).split(",")[:12]:
                 names += _tox_names(name[: choice.start()] + one.strip() + name[choice.end() :])
         else:
             names.append(name)
@@ -17064,6 +17076,19 @@ def _tox_setting(
     return lines
 
 
+def _tox_chosen(sections: Mapping[str, Mapping[str, str]], words: Sequence[str]) -> list[str]:
+    """The default environments, or with `-f A-B` all that have those factors."""
+    listed = _tox_names(sections.get("tox", {}).get("envlist", ""))
+    starts = (at + 1 for at, word in enumerate(words) if word == "-f")
+    asked = (" ".join(takewhile(lambda word: word[0] != "-", words[at:])) for at in starts)
+    choices = [set(re.findall(r"[\w.]+", re.sub(_UNKNOWN_VALUE, "", one))) for one in asked]
+    if not any(choices):
+        return listed
+    defined = (name for title in sections for name in _tox_names(title.partition("testenv:")[2]))
+    names = dict.fromkeys([*listed, *defined])
+    return [name for name in names if any(one <= set(name.split("-")) for one in choices)]
+
+
 def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
     """The commands of tox's environments, to be run in the project's own environment."""
     own = list(takewhile("--".__ne__, words[1:]))
@@ -17075,7 +17100,7 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
         return [task._replace(text=" ".join(words[len(own) + 2 :]), language=PYTHON)]
     joined = "".join(option[2:] for option in given if re.match(r"-e\w", option))
     asked = re.sub(_UNKNOWN_VALUE, "py", given.get("-e") or joined or task.env.get("TOXENV", ""))
-    names = _tox_names(asked or sections.get("tox", {}).get("envlist", "")) or ["py"]
+    names = _tox_names(asked) or _tox_chosen(sections, own) or ["py"]
     # The environments that differ only in their Python or their packages are one check.
     args = " ".join(words[len(own) + 2 :])
     by_commands = {
@@ -17223,7 +17248,9 @@ def _turbo_prerequisite(top: Folder, task: _Task, name: str, members: Sequence[s
     scripts = (
         one for folder in packages for one in _script_tasks(top, task._replace(folder=folder), name)
     )
-    doubt = task.doubt or _any_hazard(leaf for one in scripts for leaf in _unfold(top, one))
+    doubt = task.doubt or _any_hazard(
+        top.root, (leaf for one in scripts for leaf in _unfold(top, one))
+    )
     filters = "".join(
         f" --filter={shlex.quote(package_json(top.root, one)['name'])}" for one in packages
     )
@@ -17259,7 +17286,7 @@ def _inner_tasks(top: Folder, task: _Task) -> list[_Task] | None:
     )
 
 
-def _any_hazard(leaves: Iterable[_Task]) -> str:
+def _any_hazard(root: str, leaves: Iterable[_Task]) -> str:
     """Why some commands must not be run as they stand, or ""."""
     for leaf in leaves:
         tool = tool_for(leaf.text)
@@ -17269,6 +17296,8 @@ def _any_hazard(leaves: Iterable[_Task]) -> str:
             return USES_SECRET
         if rewrites or re.search(_REWRITING_OPTION, leaf.text):
             return REWRITES
+        if re.search(_MACHINE_PATH, leaf.text.replace(root, ".")):
+            return _LEAVES_PROJECT
         if (
             leaf.doubt
             or hazard
@@ -17320,6 +17349,9 @@ def _embedded_check(task: _Task) -> str:
 
 def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
     """The single commands that a task comes down to."""
+    if task.doubt == _NOT_SH:
+        yield task._replace(text=task.text.strip(), is_complex=True)
+        return
     for command in _commands_in(top, task) if task.kind != PREPARE else [task]:
         if command.is_complex or command.kind == PREPARE or "‹" in command.folder:
             yield command
@@ -17332,7 +17364,7 @@ def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
         for group in _by_package(inner) if _runs_package_scripts(call) else [inner]:
             leaves = [leaf for one in group for leaf in _unfold(top, one, depth + 1)]
             kind = _stays_whole(call, leaves)
-            if kind and not _any_hazard(leaves) and not _sets_connection(call, leaves):
+            if kind and not _any_hazard(top.root, leaves) and not _sets_connection(call, leaves):
                 yield _as_one_command(call, group, leaves, kind)
             else:
                 yield from leaves
@@ -17905,7 +17937,7 @@ def _hook_step(
             and TESTS not in tool.kinds
         ):
             is_check = _kind_of_name(name) or tool.kinds or _kind_of_command(leaves[0].text)
-            doubt = _any_hazard(leaves) or ("" if is_check else NOT_A_CHECK)
+            doubt = _any_hazard(top.root, leaves) or ("" if is_check else NOT_A_CHECK)
             return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt or _absence(config))])
     elif tool:
         program = tool.names[0].partition(" ")[0]
@@ -18198,6 +18230,8 @@ def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> lis
             )
         if re.search(r"\b(?:postgres\w*|mysql|mongodb|redis)\S*://", draft.command):
             raise Unavailable("it names a database server")
+        if re.search(_MACHINE_PATH, draft.command):
+            raise Unavailable(_LEAVES_PROJECT)
     if project.folder and not tool.names and re.search(r"(?<![\w.])\.\./", task.text):
         # What it checks lies outside its folder.
         place = f"cd {shlex.quote(project.folder)} && "

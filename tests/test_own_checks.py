@@ -577,6 +577,11 @@ UNSAFE = {
         "alembic upgrade head",
         "npx vitest run --db postgres://db.invalid/shop",
     ],
+    "folder of CI's machine": [
+        "python tools/verify_disk.py /mnt/nfs",
+        "pytest --data-dir=/var/shop",
+        "mix test --state '/home/runner/state'",
+    ],
     ".": [
         "./scripts/mystery --all",
         "docker compose run web pytest",
@@ -992,6 +997,7 @@ jobs:
     needs: build
     steps: [{uses: $/.github/actions/types}]
 """
+# The files, and texts that the config must have, or after a ! must not have.
 WRITTEN = {
     "a matrix of scripts": (
         {CI: MATRIX, "package.json": json.dumps({"scripts": TASKS})},
@@ -1038,6 +1044,26 @@ WRITTEN = {
     "an assertion in shell": (
         {CI: workflow("pytest", 'a=$(cat a)\nb=$(cat b)\nif [ "$a" != "$b" ]; then exit 1; fi')},
         ["not run: if ["],
+    ),
+    "factors of tox": (
+        {
+            CI: workflow("uvx --with=tox-uv tox run -f ${PYTHON}-unit -f types new"),
+            "tox.ini": "[tox]\nenv_list = 3.1{0-3}-unit, types-{old,new}\n[testenv]\ncommands =\n"
+            "  3.12-unit: pytest\n  old: pyright\n  new: mypy src\n",
+        },
+        ["| mypy src\n", "| pytest -q", "!pyright", "!not run"],
+    ),
+    "a build with a Python of CI's": (
+        {CI: workflow("uv build --python 3.14 --python-preference only-managed --wheel")},
+        ["| uv build --wheel\n"],
+    ),
+    "a step in Python": (
+        {CI: workflow("flake8", {"run": "import os\nos.rename('a', 'b')\n", "shell": "python"})},
+        ["not run: import os os.rename('a', 'b') (", "!not run: os."],
+    ),
+    "a target that uses a folder of CI's machine": (
+        {CI: workflow("make test"), "Makefile": "test:\n\tmkdir a\n\t./runner /mnt/disk\n"},
+        ["not run: ./runner /mnt/disk", "!| make"],
     ),
     "a command in an environment of tox": (
         {
@@ -1103,4 +1129,5 @@ def test_a_way_of_writing_ci_gives_its_lines(repo, case):
     files, wanted = WRITTEN[case]
     init(repo.write(files))
     config = repo.read(".doneguard.conf")
-    assert [text for text in wanted if text not in config] == [], config
+    wrong = [text for text in wanted if (text.lstrip("!") in config) == text.startswith("!")]
+    assert not wrong, config
