@@ -5390,7 +5390,11 @@ def _places_of(folder: str, word: str) -> list[str]:
     return [os.path.normpath(one) for one in found if "*" in one or exists(join(folder, one))]
 
 
-_MYPY_CONFIG_ERROR = r"\[mypy|Invalid|Expected|File contains|No \[mypy"
+# It only warns of a Python or an option that it has dropped, and then checks everything.
+_MYPY_CONFIG_ERROR = (
+    r"\[mypy(?!.*: (?:python_version: Python|Unrecognized option))"
+    r"|Invalid|Expected|File contains|No \[mypy"
+)
 _MYPY = Tool(
     ("mypy",),
     (TYPES,),

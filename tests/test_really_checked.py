@@ -132,6 +132,14 @@ def test_a_file_that_tsc_does_not_include_is_named(repo):
     assert "scripts/seed.ts" in note and "✓" not in note, note
 
 
+@pytest.mark.parametrize("setting", ["python_version = 3.6", "dropped_option = true"])
+def test_a_setting_that_mypy_only_warns_of_hides_no_result(repo, setting):
+    line = "*.py | . | filter name=mypy | mypy a.py\n"
+    repo.commit({CONFIG: line, "mypy.ini": f"[mypy]\n{setting}\n", "a.py": ""})
+    assert repo.write({"a.py": "n: int = 1\n"}).check()["mypy"]["status"] == "passed"
+    assert repo.write({"a.py": "n: int = 'one'\n"}).check()["mypy"]["status"] == "failed"
+
+
 def test_a_file_that_mypy_does_not_include_is_named(repo):
     line = "*.py | . | filter name=mypy | mypy .\n"
     repo.commit({CONFIG: line, "mypy.ini": "[mypy]\nexclude = ^scripts/\n", "src/a.py": ""})
