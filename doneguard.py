@@ -4451,7 +4451,7 @@ _TSC = Tool(
     ),
     # It has checked types only if it shows a code that no parser or config gives, such as TS2322.
     stopped_early=r"\A(?![\s\S]*error TS(?!2657|2688|2754|2809|2819)"
-    r"(?:[247]\d{3}|6133|619[268]|1804\d|1192|120[25]|1259|129\d|1308|134\d|1361|137[58]|147[09]"
+    r"(?:[2479]\d{3}|6133|619[268]|1804\d|1192|120[25]|1259|129\d|1308|134\d|1361|137[58]|147[09]"
     r"|148[45]|5097):)[\s\S]*error TS\d+:",
 )
 
@@ -5555,7 +5555,7 @@ def _pick_pytest_tests(call: Call, failed: Sequence[Problem]) -> Call:
 # It runs in the project's Python. It reads plan.json, and writes one JSON object a line: the tests
 # that were collected, each test's result with what it reached, and what tests may share.
 _PYTEST_TRACER = r'''"""Written by doneguard: notes what each test executes and opens."""
-import json, os, re, sys, threading
+import atexit, json, os, re, sys, threading
 import pytest
 
 HOME = os.path.dirname(os.path.abspath(__file__))
@@ -5578,6 +5578,7 @@ TYPES = re.compile(r"(?i:list|dict|set|tuple|type)$|Optional$|Union$")
 FOREIGN, PLAIN, KEEPS = 0, 1, 2
 codes, sources, shared, told, unseen_fixtures = {}, {}, set(), set(), set()
 reached, keeping, results, repeats = shared, False, [], 0
+ENDED = []
 MANY = 1000  # after so many calls that tell nothing new, such calls are no longer reported
 
 
@@ -5669,7 +5670,9 @@ def profiled(frame, event, value):
         started(frame.f_code)
 
 
-def audited(event, args):
+def audited(event, args, ended=ENDED):
+    if ended:
+        return
     if event in UNSEEN:
         reached.add(ANYTHING)
     elif event in ("open", "sqlite3.connect") and isinstance(args[0], (str, bytes, os.PathLike)):
@@ -5696,6 +5699,18 @@ elif not sys.getprofile():
     threading.setprofile(profiled)
 if hasattr(sys, "addaudithook"):
     sys.addaudithook(audited)
+
+
+@atexit.register
+def end():
+    """Python is about to clear this module's names, and an audit hook can't be removed."""
+    ENDED.append(True)
+    if SLOT:
+        monitoring.set_events(SLOT, 0)
+    elif sys.getprofile() is profiled:
+        sys.setprofile(None)
+
+
 # What was loaded before us has run unseen.
 LOADED = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
 PRELOADED = [local(path) for path in LOADED if isinstance(path, str) and local(path)]
@@ -8327,10 +8342,13 @@ _CANT_FAIL, _IS_SWALLOWED, _NEVER_RUNS = "can't fail", "is swallowed", "never ru
 
 
 def _rate_assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -> _Assertion:
-    text = re.sub(r",? (?=[)\]}])|(?<=[(\[{]) | (?=\.)", "", " ".join(text.split())).replace(
-        "'", '"'
-    )[:2000]
-    shape = re.sub(DOUBLE, lambda string: '""' if len(string[0]) == 2 else '"s"', judged_as or text)
+    folded = re.sub(r",? (?=[)\]}])|(?<=[(\[{]) | (?=\.)", "", " ".join(text.split()))[:2000]
+    shape = re.sub(
+        f"{DOUBLE}|{SINGLE}",
+        lambda string: '""' if len(string[0]) == 2 else '"s"',
+        judged_as or folded,
+    )
+    text = folded.replace("'", '"')
     if not flaw and (
         re.search(_ALWAYS_TRUE, shape) or re.search(_SELF_COMPARISON, judged_as or text)
     ):
@@ -12479,10 +12497,28 @@ class _Suite:
         ):
             with scratch_folder() as folder:
                 if traced := line.tool.tracer(self.call, site_of(self.run, self.job), folder):
-                    return self.traced(*traced, folder, seconds)
+                    outcome = self.traced(*traced, folder, seconds)
+                    if outcome.status != FAILED or self.fails_untraced(outcome.new, seconds):
+                        return outcome
+                    self.pace = self.pace._replace(failed=[one.path for one in outcome.new])
         if self.pace.is_too_long and (files := self.likeliest_first()):
             return self.in_batches(files, seconds)
         return self.judged(self.call, partial(self.start, self.call, seconds))
+
+    def fails_untraced(self, new: Sequence[Problem], seconds: float) -> bool:
+        """Whether the first new failure is the same without the tracer, which a test may notice.
+
+        The old state is run without it, so only then can the two be compared.
+        """
+        first = next((problem for problem in new if problem.kind == TEST), None)
+        if not first or _was_edited(self.run, self.job, [first]):  # that one must not be flaky
+            return True
+        try:
+            again = self.start(_call_for_only(self.job.line, self.call, [first]), seconds)
+        except Unavailable:
+            return True
+        seen = {identity_of(one.path, one.message, {}) for one in again.problems}
+        return identity_of(first.path, first.message, {}) in seen
 
     def start(self, call: Call, seconds: float, env: Mapping[str, str] = {}) -> _Reading:
         job = self.job._replace(line=self.job.line._replace(timeout=round(seconds, 1)))
