@@ -203,3 +203,36 @@ def test_a_function_that_one_test_calls_very_often_is_still_seen_in_the_next(rep
     project = traced(repo.write({"test_a.py": often}), names=re.findall(r"def (\w+)", often))
     assert "test_once" in after(project, edited(project, "len(a)", "len(a) + 0"))[1]
     assert "test_cached" in after(project, edited(project, "return 5", "return 4 + 1"))[1]
+
+
+NOTICES = """\
+import os, sys, shop
+
+
+def test_notices():
+    assert shop.total(1) and {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "status"),
+    [("'doneguard_tracer' not in sys.modules", "passed"), ("os.dup(1) == 0", "old")],
+    ids=["it fails only when traced", "it fails in other words when traced"],
+)
+def test_a_test_that_notices_the_tracer_is_not_held_against_the_change(repo, condition, status):
+    files = {"shop.py": SHOP, "test_shop.py": NOTICES.format(condition)}
+    repo.commit({CONFIG: LINE.format("", ""), **files}).write(edited(repo, "a * RATE", "RATE * a"))
+    assert repo.check("--base", "HEAD")["pytest"]["status"] == status
+
+
+def test_the_tracer_is_silent_while_python_shuts_down(repo):
+    late = (
+        "import os, sys\n"
+        "class Late:\n"
+        "    def __del__(self, open=open):\n        open('../late', 'w').close()\n"
+        "os.late, sys.kept = Late(), sys.modules['doneguard_tracer']\n"
+        "def test_nothing_else():\n    assert os.late\n"
+    )
+    repo.commit({CONFIG: LINE.format("", ""), "test_late.py": late})
+    assert repo.check("--all")["pytest"]["status"] == "passed"
+    assert (repo.root.parent / "late").exists()
