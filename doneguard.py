@@ -92,6 +92,10 @@ def count_of(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 # --- Records ---
 
 if TYPE_CHECKING:
@@ -634,7 +638,8 @@ class _YamlReader(_Cursor):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.anchors: dict[str, Any] = {}
+        self.anchors: dict[str, tuple[Any, int]] = {}  # each value, and its length if written out
+        self.repeated = 0  # how much text the aliases so far stand for
 
     def next_token(self) -> tuple[int, bool]:
         """Go to the next token. Gives its column, -1 at the end, and whether it begins its line."""
@@ -671,8 +676,18 @@ class _YamlReader(_Cursor):
         mark = self.need(r"&[^\s,\[\]{}]+|!reference\b", "a plain value, and not a tag")[0]
         if mark[0] == "!":
             return {mark: read()}
-        self.anchors[mark[1:]] = read()
-        return self.anchors[mark[1:]]
+        start, value = self.at + self.repeated, read()
+        self.anchors[mark[1:]] = value, self.at + self.repeated - start
+        return value
+
+    def aliased(self, name: str) -> Any:
+        if name not in self.anchors:
+            raise self.error(f"the anchor {name} is not defined")
+        value, length = self.anchors[name]
+        self.repeated += length
+        if self.repeated > MB:
+            raise self.error("its aliases stand for more than 1 MB")
+        return value
 
     def goes_on(self, column: int) -> bool:
         found, begins_line = self.next_token()
@@ -735,9 +750,7 @@ class _YamlReader(_Cursor):
         if self.peek("[&!]"):
             return self.marked(self.flow_value)
         if alias := self.take(r"\*([^\s,\[\]{}]+)"):
-            if alias[1] not in self.anchors:
-                raise self.error(f"the anchor {alias[1]} is not defined")
-            return self.anchors[alias[1]]
+            return self.aliased(alias[1])
         if opener := self.take(r"[\[{]"):
             return self.flow_collection(is_list=opener[0] == "[")
         return _yaml_scalar(self.need(f"{_YAML_QUOTED}|{_YAML_FLOW_PLAIN}", "a value")[0])
@@ -845,9 +858,8 @@ def toml_object(text: str) -> dict[str, Any]:
     return {}
 
 
-# --- Processes ---
+# --- Shell text ---
 
-MAX_OUTPUT = 8 * MB
 # A quoted text or an escaped character, in a shell command.
 QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\."""
 
@@ -857,6 +869,169 @@ def shell_words(command: str) -> list[str]:
     return re.findall(rf"""(?:{QUOTED}|[^\s'"\\])+""", command)
 
 
+# --- The fence ---
+
+_LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446  # its system calls
+# Its rights. The first are those that a single file can have.
+_EXECUTE, _WRITE, _READ, _TRUNCATE, _REACH_SOCKET = 1, 1 << 1, 1 << 2, 1 << 14, 1 << 16
+_REMOVE_OR_MAKE, _MOVE, _CONNECT = 0x1FF0, 1 << 13, 2
+_NO_NEW_PRIVILEGES, _SET_SECCOMP = 38, 22
+_SOCKET_CALLS = {"x86_64": 41, "aarch64": 198, "riscv64": 198}
+_SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+
+
+class Fence(Record):
+    """What the kernel refuses to a process and to all that it starts. Paths hold no links."""
+
+    read_only: tuple[str, ...] = ()  # nothing below these can be written,
+    writable: tuple[str, ...] = ()  # except below these
+    hidden: tuple[str, ...] = ()  # files that can't be read
+    ports: frozenset[int] = frozenset()  # TCP ports that can't be reached, on any host
+    sockets: tuple[str, ...] = ()  # Unix sockets that can't be reached
+    offline: bool = False  # nothing can be reached, and nothing can listen
+
+    def joined(self, other: Fence) -> Fence:
+        return Fence(
+            self.read_only + other.read_only,
+            self.writable + other.writable,
+            self.hidden + other.hidden,
+            self.ports | other.ports,
+            self.sockets + other.sockets,
+            self.offline or other.offline,
+        )
+
+
+NO_FENCE = Fence()
+
+
+@cache
+def _kernel() -> Callable[..., int]:
+    """Calls a function of the C library with numbers and bytes, and raises OSError if it fails."""
+    import ctypes
+
+    library = ctypes.CDLL(None, use_errno=True)
+
+    def call(name: str, *arguments: Any) -> int:
+        typed = (ctypes.c_long(one) if isinstance(one, int) else one for one in arguments)
+        result = int(library[name](*typed))
+        if result < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return result
+
+    return call
+
+
+def landlock_version() -> int:
+    with suppress(OSError):
+        return _kernel()("syscall", _LANDLOCK_CREATE, 0, 0, 1)
+    return 0
+
+
+def _new_ruleset(file_rights: int, port_rights: int, needs_version: int) -> int:
+    """A Landlock ruleset that refuses some rights, until rules allow them."""
+    import struct
+
+    if landlock_version() < needs_version:
+        raise OSError(f"the kernel lacks version {needs_version} of Landlock")
+    rights = struct.pack("QQ", file_rights, port_rights)
+    return _kernel()("syscall", _LANDLOCK_CREATE, rights, len(rights), 0)
+
+
+def _all_but(closed: Collection[str]) -> Iterator[str]:
+    """Paths that together hold everything except some others: their siblings, up to the root."""
+    avoided = {above for path in closed for above in path_and_parents(path)}
+    inside = set(closed)
+    for folder in (one for one in avoided if inside.isdisjoint(path_and_parents(one))):
+        yield from (
+            path for name in names_in(folder) if (path := join(folder, name)) not in avoided
+        )
+
+
+def _path_ruleset(rights: int, closed: Collection[str], opened: Iterable[str] = ()) -> int:
+    """Rules only allow, and a ruleset that did not allow moves would refuse them all."""
+    import struct
+
+    ruleset = _new_ruleset(rights | _MOVE, 0, 9 if rights == _REACH_SOCKET else 3)
+    for path, allowed in [("/", _MOVE), *zip((*_all_but(closed), *opened), repeat(rights))]:
+        with suppress(OSError), ExitStack() as stack:
+            place = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            stack.callback(os.close, place)
+            allowed &= ~0 if stat.S_ISDIR(os.fstat(place).st_mode) else ~_REMOVE_OR_MAKE
+            _kernel()("syscall", _LANDLOCK_ADD, ruleset, 1, struct.pack("=Qi", allowed, place), 0)
+    return ruleset
+
+
+@cache
+def _port_ruleset(closed: frozenset[int]) -> int:
+    """It takes a rule for each other port, so it is kept."""
+    import ctypes
+
+    ruleset, add = _new_ruleset(0, _CONNECT, 4), ctypes.CDLL(None).syscall
+    rule = (ctypes.c_uint64 * 2)(_CONNECT)
+    arguments = *map(ctypes.c_long, (_LANDLOCK_ADD, ruleset, 2)), rule, ctypes.c_long(0)
+    for rule[1] in (port for port in range(1 << 16) if port not in closed):
+        add(*arguments)
+    return ruleset
+
+
+def _refuse_sockets() -> None:
+    """A seccomp filter, since Landlock can't refuse every kind of socket on most kernels."""
+    import ctypes
+    import struct
+
+    load, equals, result, allow, refuse = 0x20, 0x15, 0x06, 0x7FFF0000, 0x5000D
+    io_uring, netlink = 425, 16  # one can make sockets too; the other only lists the interfaces
+    steps = (  # each is an operation, the steps to skip if it is true and if not, and a value
+        (load, 0, 0, 0),  # the call's number
+        (equals, 3, 0, io_uring),
+        (equals, 0, 3, _SOCKET_CALLS.get(os.uname().machine, io_uring)),
+        (load, 0, 0, 16),  # its first argument
+        (equals, 1, 0, netlink),
+        (result, 0, 0, refuse),
+        (result, 0, 0, allow),
+    )
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    _kernel()("prctl", _SET_SECCOMP, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+
+
+def _fence_this_thread(fence: Fence) -> None:
+    """On Linux. It binds this thread and its children for good."""
+    layers = (
+        (_WRITE | _TRUNCATE | _REMOVE_OR_MAKE, fence.read_only, fence.writable),
+        (_READ | _EXECUTE, fence.hidden, ()),
+        (_REACH_SOCKET, fence.sockets, ()),
+    )
+    _kernel()("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    for layer in (layer for layer in layers if layer[1]):
+        ruleset = _path_ruleset(*layer)
+        try:
+            _kernel()("syscall", _LANDLOCK_RESTRICT, ruleset, 0)
+        finally:
+            os.close(ruleset)
+    if fence.ports:
+        _kernel()("syscall", _LANDLOCK_RESTRICT, _port_ruleset(fence.ports), 0)
+    if fence.offline:
+        _refuse_sockets()
+
+
+def _sandbox_profile(fence: Fence) -> str:
+    """On macOS: the fence in the language of sandbox-exec, where the last matching rule counts."""
+    rules = (
+        ("deny file-write* (subpath {})", fence.read_only),
+        ("allow file-write* (subpath {})", fence.writable),
+        ("deny file-read-data process-exec (literal {})", fence.hidden),
+        ("deny network-outbound (remote tcp {})", [f"*:{port}" for port in sorted(fence.ports)]),
+        ("deny network-outbound (remote unix-socket (path-literal {}))", fence.sockets),
+        ("deny network*", [""] * fence.offline),
+    )
+    quoted = partial(json.dumps, ensure_ascii=False)
+    texts = (f"({rule.format(quoted(value))})" for rule, values in rules for value in values)
+    return "\n".join(["(version 1)", "(allow default)", *texts])
+
+
+# --- Processes ---
+
+MAX_OUTPUT = 8 * MB
 _MAX_ARGUMENTS = 100_000
 # What `git rev-parse --local-env-vars` lists. A test that inherits these from a git hook writes to
 # the real repository.
@@ -887,17 +1062,35 @@ class Exit(Record):
 
 
 def start_process(
-    argv: Sequence[str], cwd: str, env: Mapping[str, str | None], **options: Any
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str | None],
+    fence: Fence = NO_FENCE,
+    **options: Any,
 ) -> subprocess.Popen[bytes]:
     """The one place that starts a process: in its own group, and silent unless the options give it
     streams.
 
-    `env` is laid over ours, and None unsets a variable.
+    `env` is laid over ours, and None unsets a variable. Raises OSError if it can't be fenced.
     """
     layers = {**os.environ, **dict.fromkeys(_GIT_VARIABLES.split()), **env}
     merged = {name: value for name, value in layers.items() if value is not None}
     options = {**dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL), **options}
-    return subprocess.Popen(argv, cwd=cwd, env=merged, start_new_session=True, **options)
+
+    def start(*first: str) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [*first, *argv], cwd=cwd, env=merged, start_new_session=True, **options
+        )
+
+    if fence == NO_FENCE:
+        return start()
+    if sys.platform == "darwin":
+        return start(_SANDBOX_EXEC, "-p", _sandbox_profile(fence))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_fence_this_thread, fence).result()
+        return thread.submit(start).result()
 
 
 def number_from(variable: str, default: int) -> int:
@@ -907,24 +1100,42 @@ def number_from(variable: str, default: int) -> int:
 
 @contextmanager
 def live_process(
-    argv: Sequence[str], cwd: str, env: Mapping[str, str | None], **options: Any
+    argv: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str | None],
+    fence: Fence = NO_FENCE,
+    **options: Any,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A process whose whole group ends with the block.
 
-    Without a `stdin` option it also ends if we are killed.
+    Without a `stdin` option it also ends if we are killed. A fenced one has a TMPDIR of its own.
     """
     if "stdin" not in options:
-        argv, options = (
-            ["/bin/sh", "-c", _TETHER, "sh", *argv],
-            {"stdin": subprocess.PIPE, **options},
-        )
-    with start_process(
-        argv, cwd, env, **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
-    ) as process:
-        try:
-            yield process
-        finally:
-            _end_group(process)
+        argv, options["stdin"] = ["/bin/sh", "-c", _TETHER, "sh", *argv], subprocess.PIPE
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+    with ExitStack() as stack:
+        if fence != NO_FENCE:
+            private = stack.enter_context(scratch_folder())
+            env, fence = {**env, "TMPDIR": private}, fence.joined(Fence(writable=(private,)))
+            stack.callback(_end_daemons, f"TMPDIR={private}")
+        process = stack.enter_context(start_process(argv, cwd, env, fence, **options))
+        stack.callback(_end_group, process)
+        yield process
+
+
+def _end_daemons(variable: str) -> None:
+    """Kill what has left its group, and has this variable: it would serve others from the fence."""
+    for row in _process_table("axeww", "-o", "pid=,command="):
+        if os.fsencode(variable) in row:
+            with suppress(OSError):
+                os.kill(int(row.split()[0]), signal.SIGKILL)
+
+
+def _process_table(*options: str) -> list[bytes]:
+    with suppress(OSError):
+        listing = start_process(["ps", *options], "/", {}, stdout=subprocess.PIPE)
+        return listing.communicate()[0].splitlines()
+    return []
 
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:
@@ -948,13 +1159,8 @@ def _signal_groups(groups: Iterable[int], number: int) -> None:
 
 
 def _groups_below(pid: int) -> set[int]:
-    try:
-        table = start_process(
-            ["ps", "-A", "-o", "pid=,ppid=,pgid="], "/", {}, stdout=subprocess.PIPE
-        ).communicate()[0]
-    except OSError:
-        return set()
-    rows = [[int(field) for field in line.split()] for line in table.splitlines()]
+    table = _process_table("-A", "-o", "pid=,ppid=,pgid=")
+    rows = [[int(field) for field in line.split()] for line in table]
     family = reachable({pid}, lambda parent: [row[0] for row in rows if row[1] == parent])
     return {row[2] for row in rows if row[0] in family}
 
@@ -1084,16 +1290,72 @@ def run_in_parallel(tasks: Sequence[Callable[[], T]]) -> list[T]:
         return list(pool.map(lambda task: task(), tasks))
 
 
+# --- What the fence can refuse ---
+
+FILES, NETWORK, PORTS, SOCKETS = "files", "the network", "single ports", "single Unix sockets"
+# It tries each of its arguments, and ends with 13 if the kernel has refused them all.
+_PROBE = """
+import os, sys
+from _socket import *
+for attempt in sys.argv[1:]:
+    try:
+        exec(attempt)
+    except PermissionError:
+        continue
+    sys.exit(1)
+sys.exit(13)
+"""
+
+
+@cache
+def can_fence(kind: str) -> bool:
+    """Whether a process that is fenced from one kind of thing is really refused it here."""
+    import socket
+
+    with suppress(OSError), scratch_folder() as folder, ExitStack() as stack:
+        file, address = join(folder, "file"), join(folder, "s")
+        write_file(file, "")
+        listener = stack.enter_context(socket.socket())
+        if kind == PORTS:
+            listener.bind(("127.0.0.1", 0))
+        if kind == SOCKETS:
+            stack.enter_context(socket.socket(socket.AF_UNIX)).bind(address)
+        port = listener.getsockname()[1]
+        by_port = f"socket().connect(('127.0.0.1', {port}))"
+        by_file = ["open('new', 'w')", "os.truncate('file', 0)", "open('file')"]
+        fence, attempts = {
+            FILES: (Fence(read_only=(folder,), hidden=(file,)), by_file),
+            NETWORK: (Fence(offline=True), [by_port, "socket(AF_UNIX).bind('s')"]),
+            PORTS: (Fence(ports=frozenset([port])), [by_port]),
+            SOCKETS: (Fence(sockets=(address,)), ["socket(AF_UNIX).connect('s')"]),
+        }[kind]
+        argv = [sys.executable, "-I", "-S", "-c", _PROBE, *attempts]
+        return run_process(argv, folder, {}, deadline_in(10), fence=fence).code == 13
+    return False
+
+
+def listening() -> tuple[set[int], set[str]]:
+    """The TCP ports and the Unix sockets on which something listens on this machine."""
+    if sys.platform == "darwin":
+        table = as_text(run_process(["/usr/sbin/netstat", "-an"], "/", {}, deadline_in(10)).out)
+        ports = map(int, re.findall(r"(?m)^tcp\S* +\d+ +\d+ +\S*\.(\d+) .* LISTEN", table))
+    else:
+        table = "".join(read_text("/proc/net", name) for name in ("tcp", "tcp6", "unix"))
+        ports = map(partial(int, base=16), re.findall(r": \w+:(\w{4}) \w+:0000 0A ", table))
+    return set(ports), set(map(os.path.realpath, re.findall(r"(?m) (/.*)$", table)))
+
+
 # --- Secrets ---
 
 # Matches API_TOKEN and DB_PASS.
 _SECRET_NAME = (
     r"(?i)secret|token|passw|(^|_)(pass|pwd|key|apikey|auth|dsn|pat)(_|$)|credential|private|cookie"
+    r"|webhook"
 )
 # Matches SSH_AUTH_SOCK and MAX_TOKENS.
 _NOT_SECRET = (
-    r"(?i)^(old)?pwd$|_(sock|file|path|dir|url|host|user|name|enabled)$|^GIT_CONFIG_KEY|TOKENS$"
-    r"|TOKENIZERS"
+    r"(?i)^(old)?pwd$|_(sock|file|path|dir|(?<!webhook_)url|host|user|name|enabled)$"
+    r"|^GIT_CONFIG_KEY|TOKENS$|TOKENIZERS"
 )
 # A word also starts right after a colour code, or after an escape in a quoted text.
 _WORD_START = r"(?:\b|(?<=\dm)|(?<=\\[nrt]))"
@@ -1117,14 +1379,23 @@ _ASSIGNMENT = (
 )
 REDACTED = "[redacted]"
 _SHORTEST_SECRET, _SECRET_RUN = 6, 8
+_INSTALLED_FOLDERS = CACHE_FOLDERS | {".tox", ".nox", ".gradle", ".cache"}
 _FEW_SECRETS = 400  # up to here, a search for each is faster than a look at every place
 # A colour or a cursor's move, a link or a title, and the short ones such as ESC ( B
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x0e\x0f]"
 
 
+# .env.local, prod.env, .envrc, .dev.vars, and the files in a folder such as .envs
+_ENV_FILE = (
+    r"(?:^|/)(?:\.env(?:rc)?(?:[._-][^/]*)?|[^/]*\.env(?:\.(?:local|dev|test|prod\w*))?|\.flaskenv"
+    r"|\.dev\.vars[^/]*|\.secrets?|\.envs/.*)$"
+)
+
+
 def is_env_file(path: str) -> bool:
-    is_named = ".env" in path and re.fullmatch(r"\.env(?:\..*|rc)?|.*\.env", basename(path))
-    return bool(is_named) and not path.endswith(("example", "sample", "template", "dist"))
+    is_named = any(word in path for word in ("env", ".dev.vars", ".secret"))
+    is_sample = path.endswith(("example", "sample", "template", "dist"))
+    return is_named and not is_sample and bool(re.search(_ENV_FILE, path))
 
 
 def env_files(root: str, folder: str) -> list[str]:
@@ -1153,6 +1424,25 @@ def known_variables(root: str, folder: str) -> list[tuple[str, str]]:
         pair for path in env_files(root, folder) for pair in parse_env(read_text(path)).items()
     ]
     return stored + list(os.environ.items())
+
+
+def _is_opaque(word: str) -> bool:
+    """Whether a word holds a stretch that is neither made of words nor a plain number."""
+    plain = r"(?:[A-Z]?[a-z]{2,15}){1,4}\d{0,4}|[A-Z]{1,15}|\d{1,9}"
+    stretches = re.findall(r"[A-Za-z0-9]{8,}", word)
+    return any(len(one) > 24 or not re.fullmatch(plain, one) for one in stretches)
+
+
+@cache
+def project_secrets(root: str) -> list[tuple[str, str]]:
+    """For `redact`: the variables of every .env file and its kin, at any depth.
+
+    Such a file is for secrets, so a value that reads as no words is one, whatever its name.
+    """
+    paths = filter(is_env_file, walk_files(root, _INSTALLED_FOLDERS))
+    pairs = [pair for path in paths for pair in parse_env(read_text(root, path)).items()]
+    words = (word for _, value in pairs for word in re.findall(r"[\w+=-]+", value))
+    return pairs + [("KEY", word) for word in words if _is_opaque(word)]
 
 
 def assignments(text: str) -> list[tuple[str, str]]:
@@ -2813,8 +3103,19 @@ def prune_state() -> None:
 
 
 def _prune_store(store: str, in_use: Collection[str]) -> None:
-    for part in ("snapshots", "baselines", "receipts", "stops", "logs", "caches", "locks"):
-        for path in _older_than(join(store, part), _KEEP_DAYS if part == "caches" else 7):
+    for part in (
+        "snapshots",
+        "baselines",
+        "receipts",
+        "stops",
+        "logs",
+        "caches",
+        "locks",
+        "rescued",
+    ):
+        for path in _older_than(
+            join(store, part), _KEEP_DAYS if part in ("caches", "rescued") else 7
+        ):
             if basename(path) not in in_use:
                 remove_path(path)
     snapshots = [join(store, "snapshots", name) for name in names_in(join(store, "snapshots"))]
@@ -3475,16 +3776,21 @@ def _python_names(root: str, path: str) -> Iterator[str]:
             yield ".".join(parts[start:])
 
 
+def compiled_from(path: str) -> list[str]:
+    """The files that an interpreter may load in place of a source file."""
+    folder, start = join(dirname(path), "__pycache__"), basename(path).removesuffix("py")
+    names = names_in(folder) if path.endswith(".py") else []
+    return [join(folder, name) for name in names if name.startswith(start)]
+
+
 @contextmanager
 def _fresh_bytecode(site: Site) -> Iterator[dict[str, str]]:
     """Python trusts a .pyc that has its source's size and second, so those of changed files go."""
 
     def drop() -> None:
-        stems = {os.path.splitext(path)[0] for path in site.changed if path.endswith(".py")}
-        for folder in set(map(dirname, stems)):
-            for name in names_in(join(site.root, folder, "__pycache__")):
-                if join(folder, name.partition(".")[0]) in stems:
-                    remove_path(join(site.root, folder, "__pycache__", name))
+        for path in site.changed:
+            for made in compiled_from(join(site.root, path)):
+                remove_path(made)
 
     ignored = site.tree.top and is_ignored(site.tree.root, join(site.folder, "__pycache__/a.pyc"))
     options = f"-o cache_dir={shlex.quote(site.cache)} {os.environ.get('PYTEST_ADDOPTS', '')}"
@@ -6520,9 +6826,24 @@ def tool_for(command: str) -> Tool:
     return next((tool for tool in TOOLS if row_name(command) in tool.names), UNKNOWN_TOOL)
 
 
+def is_reading_call(command: str) -> bool:
+    """Whether a command is a call of a tool that only reads, with no option that we don't know."""
+    tool = tool_for(command)
+    return tool.only_reads and not re.search(tool.rewrites or "--fix", command)
+
+
 def launcher_language(command: str) -> Language | None:
     """The language of the package manager that starts a command's tool, if one does."""
     return JS if "npx" in command else None
+
+
+_CACHE_VARIABLES = "XDG_CACHE_HOME GOCACHE GOLANGCI_LINT_CACHE UV_CACHE_DIR CARGO_TARGET_DIR"
+
+
+def cache_homes() -> list[str]:
+    """The folders outside a project in which tools keep what they can make again."""
+    named = (os.environ.get(name, "") for name in _CACHE_VARIABLES.split())
+    return [*map(os.path.expanduser, ("~/.cache", "~/Library/Caches")), *filter(isdir, named)]
 
 
 def mention_of(tool: Tool) -> str:
@@ -6742,7 +7063,8 @@ class Engine(Record):
 
     image: str
     images: str  # the images that an installed server can stand in for
-    port: int
+    ports: tuple[int, ...]  # the usual ones, its own first
+    sockets: str  # a pattern for the paths of its Unix sockets
     user: str
     schemes: str
     variables: tuple[str, ...]  # always redirected
@@ -6772,7 +7094,8 @@ ENGINES = {
         image="postgres:17-alpine",
         images="postgres",
         extended=r"pgvector|postgis|timescale\w*|paradedb",
-        port=5432,
+        ports=(5432, 5433, 6432, 6543, 54322),
+        sockets=r"\.s\.PGSQL",
         user="postgres",
         schemes="postgresql|postgres|postgis",
         variables=("DATABASE_URL",),
@@ -6801,7 +7124,8 @@ ENGINES = {
         image="mysql:8",
         images="mysql|mariadb",
         extended="percona",
-        port=3306,
+        ports=(3306, 3307, 33060),
+        sockets="mysql|maria",
         user="root",
         schemes="mysql2?|mariadb",
         variables=("DATABASE_URL", "MYSQL_URL"),
@@ -6834,7 +7158,8 @@ ENGINES = {
         image="redis:7-alpine",
         images="redis|valkey",
         extended=r"redis-stack[\w-]*",
-        port=6379,
+        ports=(6379, 6380),
+        sockets="redis|valkey",
         user="default",
         schemes="rediss?|valkeys?",
         variables=("REDIS_URL",),
@@ -6853,7 +7178,8 @@ ENGINES = {
         image="mongo:7",  # 8 refuses to start on some new kernels
         images="mongo",
         extended="mongodb-atlas-local",
-        port=27017,
+        ports=(27017, 27018, 27019),
+        sockets="mongo",
         user="root",
         schemes="mongodb",
         variables=("MONGODB_URI", "MONGODB_URL", "MONGO_URI", "MONGO_URL"),
@@ -6969,7 +7295,7 @@ def _database_names(engine: Engine, urls: Mapping[str, str]) -> dict[str, str]:
     ):
         url = _parse_url(engine, urls[variable])
         host = (
-            url["host"].replace("127.0.0.1", "localhost").removesuffix(f":{engine.port}")
+            url["host"].replace("127.0.0.1", "localhost").removesuffix(f":{engine.ports[0]}")
             if url
             else ""
         )
@@ -7104,6 +7430,47 @@ def _refuse_override(
             raise refusal(f"{place} loads {loaded[0]} with override", line)
 
 
+def _named_ports(engine: Engine, known: Iterable[tuple[str, str]]) -> tuple[set[int], set[int]]:
+    """The ports that some variables give to an engine, and those that they give to others."""
+    own: set[int] = set()
+    others: set[int] = set()
+    for name, value in known:
+        port = value if name.upper().endswith("PORT") else ""
+        numbers = re.findall(r":(\d{2,5})(?=[/?,\s]|$)", value + f" :{port}")
+        is_part = "://" not in value and re.search(rf"(?:^|_)(?:{engine.prefixes})", name)
+        (own if is_part or _parse_url(engine, value) else others).update(map(int, numbers))
+    return own, others
+
+
+def database_fence(
+    tree: Tree, now: Snapshot, engines: Collection[Engine], allowed: Collection[int]
+) -> Fence:
+    """What keeps checks from the person's own servers, wherever their addresses are written.
+
+    Raises Unavailable if there is no fence, and such a server may be running.
+    """
+    ports, sockets = listening()
+    usual = {port for engine in engines for port in engine.ports}.difference(allowed)
+    if not can_fence(PORTS):
+        for port in sorted(usual & ports):
+            why = "and this machine can't keep the checks from it"
+            raise Unavailable(f"a server listens on port {port}, {why}. Stop it for the run")
+        return NO_FENCE
+    known = [*project_secrets(tree.origin), *os.environ.items()]
+    sources = (read_text(tree.root, path) for path in all_versions(tree, now) if language_of(path))
+    urls = (re.findall(r"""\w[\w+]{3,30}://[^\s'"`]+""", text) for text in sources if "://" in text)
+    written = [("", url) for url in chain.from_iterable(urls)]
+    own = {port for engine in engines for port in _named_ports(engine, known + written)[0]}
+    services = {port for engine in engines for port in _named_ports(engine, known)[1]}
+    services.update(port for engine in ENGINES.values() for port in engine.ports)
+    closed = usual | own | {port for port in ports - services if port > 1023}
+    paths = tuple(path for path in sockets if any(re.search(one.sockets, path) for one in engines))
+    return Fence(
+        ports=frozenset(closed.difference(allowed)),
+        sockets=paths if paths and can_fence(SOCKETS) else (),
+    )
+
+
 # --- Servers ---
 
 NO_DOCKER = "no Docker engine answers"
@@ -7120,6 +7487,7 @@ class ServerCommand(Record):
     """One way to start a server."""
 
     origin: str  # which server it is, for the person
+    port: int
     argv: list[str]
     env: dict[str, str | None]
     inside: Sequence[str] = ()  # goes before a command that must run beside the server
@@ -7147,15 +7515,21 @@ def _image_settings(image: str, deadline: float) -> dict[str, Any]:
 def _docker_command(server: Server, image: str, deadline: float) -> ServerCommand:
     settings, engine = _image_settings(image, deadline), server.engine
     name = f"doneguard-{os.urandom(6).hex()}"
-    pairs = (f"PORT={engine.port}", "PASSWORD=$PASSWORD", "PGPASSWORD=$PASSWORD", *engine.image_env)
+    pairs = (
+        f"PORT={engine.ports[0]}",
+        "PASSWORD=$PASSWORD",
+        "PGPASSWORD=$PASSWORD",
+        *engine.image_env,
+    )
     env = dict(pair.replace("$PASSWORD", server.password).split("=", 1) for pair in pairs)
     argv = ["docker", "run", "-i", "--rm", "--sig-proxy=false", "--name", name]
-    argv += ["--label", "doneguard", "-p", f"127.0.0.1:{server.port}:{engine.port}"]
+    argv += ["--label", "doneguard", "-p", f"127.0.0.1:{server.port}:{engine.ports[0]}"]
     for variable in env:
         argv += ["-e", variable]
     argv += ["--entrypoint", "sh", image, "-c", _CONTAINER_TETHER, "sh"]
     argv += as_list(settings.get("Entrypoint")) + as_list(settings.get("Cmd"))
-    return ServerCommand(f"{image} in Docker", argv, {**env}, ["docker", "exec", name], name)
+    inside = ["docker", "exec", name]
+    return ServerCommand(f"{image} in Docker", server.port, argv, {**env}, inside, name)
 
 
 def _installed_server(engine: Engine) -> str | None:
@@ -7200,7 +7574,8 @@ def installed_command(server: Server, image: str, why_not_docker: str) -> Server
     }
     name = f"{basename(program)} {version[0] if version else ''}"
     argv = ["/bin/sh", "-ec", engine.installed, "sh"]
-    return ServerCommand(f"{name}, as installed ({why_not_docker})", argv, env, stand_in=name)
+    origin = f"{name}, as installed ({why_not_docker})"
+    return ServerCommand(origin, server.port, argv, env, stand_in=name)
 
 
 def _free_port() -> int:
@@ -7666,11 +8041,17 @@ class Line(Record):
     copy: bool = False  # it runs in a temporary copy, because it writes files
     compare: bool = False  # a `command` line that the lines below need, also on the old state
     early: bool | None = None  # whether it may start before the stop; by default, if it only reads
+    allow: tuple[int, ...] = ()  # the ports that stay open below a database line
 
     @property
     def starts_early(self) -> bool:
         by_default = self.tool.only_reads and self.is_lone_tool and not (self.slow or self.copy)
         return self.mode.follows_tool and (by_default if self.early is None else self.early)
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether it surely writes none of the project's files."""
+        return self.is_lone_tool and is_reading_call(self.command)
 
     @property
     def is_lone_tool(self) -> bool:
@@ -7722,7 +8103,7 @@ class Line(Record):
 
 def _parse_options(text: str) -> tuple[_Mode, dict[str, str]]:
     """The mode, and its options by name. A database's image is the option "image"."""
-    first, *rest = re.sub(r"\s*=\s*", "=", text).split() or [""]
+    first, *rest = re.sub(r"\s*([=,])\s*", r"\1", text).split() or [""]
     name, _, image = first.partition("=")
     mode = MODES.get(name.lower())
     if not mode:
@@ -7735,7 +8116,9 @@ def _parse_options(text: str) -> tuple[_Mode, dict[str, str]]:
         key, _, value = option.partition("=")
         if key.lower() in _SWITCHES and value.lower() not in ("yes", "no"):
             raise UserError(f"'{option}': write {key.lower()}=yes or {key.lower()}=no")
-        if key.lower() not in ("timeout", "name", *_SWITCHES) or not value:
+        if key.lower() == "allow" and not (mode.engine and re.fullmatch(r"[0-9,]*[0-9]", value)):
+            raise UserError(f"'{option}': a database line takes ports, such as allow=8025,9000")
+        if key.lower() not in ("timeout", "name", "allow", *_SWITCHES) or not value:
             known = ", ".join(f"{switch}=yes" for switch in _SWITCHES)
             raise UserError(f"unknown option '{option}'. Use timeout=SECONDS, name=NAME, {known}.")
         options[key.lower()] = value
@@ -7828,7 +8211,8 @@ def parse_line(text: str) -> Line:
     timeout = float(options.get("timeout", _SLOW_TIMEOUT if slow else mode.timeout))
     folder = _parse_folder(columns[1])
     line = Line(globs, folder, mode, command, name, timeout, options["image"], slow, copy, compare)
-    return line._replace(early=early) if "early" in options else line
+    allow = tuple(map(int, re.findall("[0-9]+", options.get("allow", ""))))
+    return line._replace(early=early if "early" in options else None, allow=allow)
 
 
 def line_of(draft: Draft) -> Line:
@@ -7944,6 +8328,7 @@ class Job(Record):
     whole: bool = False
     databases: tuple[Line, ...] = ()  # the database lines above it
     prerequisites: tuple[Line, ...] = ()  # the lines above it that may generate what it needs
+    below_databases: tuple[Line, ...] = ()  # those of them that may connect to a database
 
     @property
     def label(self) -> str:
@@ -8008,6 +8393,7 @@ class Run(Record):
     deadline: float = NEVER
     reuse: bool = True
     on_progress: Callable[[Job, Outcome | None], None] | None = None
+    fence: Fence = NO_FENCE
 
 
 def with_status(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -10206,7 +10592,7 @@ def scan_for_shortcuts(run: Run, job: Job) -> Outcome:
     return with_findings(
         Outcome(job, PASSED, code=0),
         findings,
-        known_variables(run.tree.root, "") if findings else [],
+        project_secrets(run.tree.origin) if findings else [],
     )
 
 
@@ -10581,6 +10967,7 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
     jobs: list[Job] = []
     databases: tuple[Line, ...] = ()
     prerequisites: tuple[Line, ...] = ()
+    connected: tuple[Line, ...] = ()
 
     def has_files(job: Job) -> bool:
         return job.whole or any(isfile(join(tree.root, path)) for path in job.files)
@@ -10594,11 +10981,12 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
         # No test imports a migration, and any test may depend on what it makes.
         if databases and line.is_test and any(re.search(SCHEMA_FILE, p) for p in scope.changed):
             found = [job._replace(whole=True) for job in found]
-        jobs += [job._replace(databases=databases, prerequisites=prerequisites) for job in found]
+        jobs += [Job(*job[:5], databases, prerequisites, connected) for job in found]
         if line.is_database:
             databases += (line,)
         elif line.mode.generates and not line.slow:
             prerequisites += (line,)
+            connected += (line,) if databases else ()
     while jobs and jobs[-1].line.is_database:
         jobs.pop()
     return jobs
@@ -10705,7 +11093,6 @@ _IGNORED_CACHES = (
 )
 _MAX_COPY = 1024 * MB  # all that one copy holds
 _MAX_IGNORED, _MAX_IGNORED_FILES = 256 * MB, 20_000  # of that, its ignored files
-_MAX_CLONED = 32 * MB  # of dependencies, beyond which their files are hard links
 
 
 class _Place(Record):
@@ -10714,12 +11101,13 @@ class _Place(Record):
     root: str
     env: Mapping[str, str | None] = {}
     is_old: bool = False  # it holds an earlier state, of which no evidence is kept
+    fence: Fence = NO_FENCE
 
 
 def _may_install(line: Line) -> bool:
-    """Whether a line may write to the installed dependencies. Only a lone known tool does not."""
+    """Whether a line may write to the installed dependencies. A lone known tool does not."""
     is_known = line.tool is not UNKNOWN_TOOL or any(line.command == m.lock_check for m in MANAGERS)
-    runs = line.mode.holds == COMMAND and line.command != "-"
+    runs = line.mode.holds == COMMAND and line.command != "-" and not line.reads_single_files
     return runs and (
         line.compare or (line.copy and line.slow) or not (line.is_lone_tool and is_known)
     )
@@ -10785,7 +11173,8 @@ class _Copy:
         self.root = join(self.top, tree.prefix).rstrip("/")
         self.late: list[str] = []  # ignored files that are newer than its state, and were left out
         self.missing: list[str] = []  # files that are too large, or whose content we don't have
-        self.size, self.ignored_size, self.ignored_count, self.cloned = 0, 0, 0, 0
+        self.size, self.ignored_size, self.ignored_count = 0, 0, 0
+        self.fence = NO_FENCE
 
     def grow(self, size: int) -> None:
         self.size += size
@@ -10800,6 +11189,7 @@ class _Copy:
         if self.tree.top:
             make_repository(self.tree.top, snapshot.head, self.top)
         self.write_versions(snapshot.files)
+        self.repoint_links("")
 
     def write_versions(self, versions: Mapping[str, str]) -> None:
         for path in versions:
@@ -10878,75 +11268,95 @@ class _Copy:
         for name in set(names_in(join(self.source, path))) - _MODULE_CACHES:
             (self.link_modules if name.startswith("@") else self.link)(join(path, name))
 
-    def clone(self, path: str) -> None:
-        """Give the copy dependencies of its own, in which the project's paths are the copy's.
+    def share(self, path: str) -> None:
+        if basename(path) == "node_modules":
+            self.link_modules(path)
+        else:
+            os.symlink(join(self.source, path), join(self.top, path))
 
-        An installer replaces files, so most may be hard links. What tools generate is copied.
-        """
+    def clone(self, path: str) -> None:
+        """Give the copy dependencies of its own, in which the project's paths are the copy's."""
         import shutil
 
         real, target = os.path.realpath(join(self.source, path)), join(self.top, path)
-        moves = {real: target, self.source: self.top}
-        moved = re.compile(b"|".join(re.escape(os.fsencode(one)) for one in moves))
+        moves = {
+            os.fsencode(a): os.fsencode(b) for a, b in ((real, target), (self.source, self.top))
+        }
+        moved = re.compile(b"|".join(map(re.escape, moves)))
+        may_hold_paths = r"^(?:/bin|/lib/[^/]+/site-packages)?/[^/]+$|/\.(?!pnpm/|bun/)"
 
         def bring(source: str, destination: str) -> None:
-            name, size = source[len(real) :], os.stat(source).st_size
-            is_own = re.search(
-                r"^(?:/bin|/lib/[^/]+/site-packages)?/[^/]+$|/\.(?!pnpm/|bun/)", name
-            )
-            self.cloned += size + 8000
-            if self.cloned > _MAX_CLONED and not is_own:
-                with suppress(OSError):
-                    return os.link(source, destination)
-            self.grow(size)
             shutil.copy2(source, destination)
-            text = read_bytes(source, MB // 8) if is_own else None
+            text = re.search(may_hold_paths, source[len(real) :]) and read_bytes(source, MB // 8)
             if text and b"\0" not in text and moved.search(text):
-                write_file(
-                    destination, moved.sub(lambda m: os.fsencode(moves[os.fsdecode(m[0])]), text)
-                )
-            return None
+                write_file(destination, moved.sub(lambda one: moves[one[0]], text))
 
-        caches = shutil.ignore_patterns(*_MODULE_CACHES, "__pycache__")
+        left_out = {*_MODULE_CACHES, "__pycache__"}
+        infos = (lstat(join(real, name)) for name in walk_files(real, left_out))
+        self.grow(sum(info.st_size for info in infos if info))
+        caches = shutil.ignore_patterns(*left_out)
         shutil.copytree(real, target, symlinks=True, ignore=caches, copy_function=bring)
         self.repoint_links(path)
 
     def repoint_links(self, path: str) -> None:
-        """A package that was linked by its whole path still leads to the project."""
-        for name in names_in(join(self.top, path)):
-            place = join(path, name)
-            if name.startswith("@"):
-                self.repoint_links(place)
-            elif is_under(os.path.realpath(join(self.top, place)), self.source):
-                os.unlink(join(self.top, place))
-                self.link(place)
+        """A link that names a whole path still leads to the project."""
+        for name in walk_files(join(self.top, path).rstrip("/"), [".git"]):
+            place = join(self.top, path, name)
+            if os.path.islink(place) and is_under(real := os.path.realpath(place), self.source):
+                os.unlink(place)
+                os.symlink(join(self.top, relative(real, self.source)), place)
+
+    def bring_dependencies(self, path: str, is_written: bool) -> None:
+        """They are shared only behind the fence, where no line writes them or they are big."""
+        if not can_fence(FILES):
+            return self.clone(path)
+        size = self.size
+        with suppress(Unavailable):
+            if is_written:
+                return self.clone(path)
+        self.size = size
+        return self.share(path)
+
+    def fence_off(self, snapshot: Snapshot, now: Snapshot, shared: Iterable[str]) -> None:
+        """No run in it writes to the project, or reads there what differs in the copy."""
+        tree, differing = self.tree, differing_files(self.tree, snapshot, now)
+        paths = [join(tree.origin, path) for path in (*differing, *self.late)]
+        paths += [made for path in paths for made in compiled_from(path)]
+        homes = [self.source, *shared, *([common_folder(tree.top)] if tree.top else [])]
+        self.fence = Fence(
+            read_only=tuple(map(os.path.realpath, homes)),
+            writable=tuple(map(os.path.realpath, (dirname(self.top), tree.store))),
+            hidden=tuple(path for path in paths if isfile(path) and not os.path.islink(path)),
+        )
 
 
 @contextmanager
 def _copy_of(
-    tree: Tree, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line] = ()
+    run: Run, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line]
 ) -> Iterator[_Copy]:
-    """A temporary copy of a snapshot. It shares the dependencies, unless a line may write to them.
+    """A temporary copy of a snapshot, with the project's dependencies.
 
     Other ignored files come along only if they were last written before `ignored_until`: a later
     one may have been built from the new code.
     """
+    tree = run.tree
     with scratch_folder() as scratch:
         copy, installs = _Copy(tree, scratch), any(map(_may_install, lines))
         copy.write_snapshot(snapshot)
+        dependencies = list(filter(None, [virtual_env(tree.origin, "")]))
         for path in _ignored_paths(tree):
             real, target = join(copy.source, path), join(copy.top, path)
             if os.path.lexists(target) or not isdir(dirname(target)):
                 continue
             with suppress(OSError):
-                if not _is_dependency(real):
-                    copy.bring_ignored(path, ignored_until)
-                elif installs and isdir(real):
-                    copy.clone(path)
-                elif basename(path) == "node_modules":
-                    copy.link_modules(path)
+                if _is_dependency(real) and isdir(real):
+                    dependencies.append(real)
+                    copy.bring_dependencies(path, installs)
                 else:
-                    os.symlink(real, target)
+                    copy.bring_ignored(path, ignored_until)
+        if can_fence(FILES):
+            on_disk = run.now if tree.root == tree.origin else take_snapshot(open_tree(tree.origin))
+            copy.fence_off(snapshot, on_disk, dependencies)
         yield copy
 
 
@@ -10957,11 +11367,12 @@ def _may_read(line: Line, path: str) -> bool:
     return not line.tool.only_reads or bool(language_of(path)) or path.endswith((".json", "/"))
 
 
-def _copy_place(site: Site, env: Mapping[str, str | None]) -> _Place:
+def _copy_place(site: Site, outer: _Place) -> _Place:
     """A copy's variables. It shares the project's dependencies, so nothing may install from it."""
     added = [manager.copy_env for manager in MANAGERS]
     added += [language.copy_env(site) for language in LANGUAGES.values() if language.copy_env]
-    return _Place(site.root, {**env, **{key: value for one in added for key, value in one.items()}})
+    env = {**outer.env, **{key: value for one in added for key, value in one.items()}}
+    return outer._replace(root=site.root, env=env)
 
 
 def _job_stamps(root: str, job: Job) -> dict[str, float]:
@@ -11232,9 +11643,7 @@ def _stamps_for(tree: Tree, job: Job) -> str:
     return "" if job.line.mode.scans else digest(_job_stamps(tree.root, job))
 
 
-def _leave_receipt(
-    run: Run, outcome: Outcome, began: float, installed: str, is_early: bool = False
-) -> None:
+def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> None:
     """A stop has no time to look at every file again, so it leaves that to whoever reads the
     receipt.
     """
@@ -11262,12 +11671,6 @@ def _leave_receipt(
         unchecked=outcome.unchecked,
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
-    if is_early and outcome.status not in (PASSED, SKIPPED):
-        # A receipt says only how a run ended. The stop needs what a failure printed.
-        whole = {**outcome._replace(output=outcome.output[-MB:])._asdict(), "job": None}
-        save_private(
-            join(tree.store, "baselines", f"early-{receipt.slot}"), {**whole, "at": receipt.time}
-        )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
     if not save_private(path, {**fields, "signature": _signature(state_home(), fields)}):
         remove_path(path)
@@ -11302,7 +11705,7 @@ def _has_same_old_state(tree: Tree, job: Job, receipt: _Receipt) -> bool:
 
 
 def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
-    """The outcome of a fresh run that answered this question: a pass, or any early result.
+    """The outcome of a fresh run that answered this question with a pass.
 
     A clean pass holds for the files that it ran, whatever they were compared with.
     """
@@ -11310,11 +11713,10 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
     receipt = read_receipt(run.tree, slot) if run.reuse and not job.line.mode.scans else None
     if not receipt or not 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600):
         return None
-    early = None if receipt.status == PASSED else _early_outcome(run, job, receipt)
     is_same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
     is_within = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
     is_clean = receipt.status == PASSED and receipt.code == 0
-    if not (is_within if is_clean else is_same and (early or receipt.status == PASSED)):
+    if not (is_within if is_clean else is_same and receipt.status == PASSED):
         return None
     if not _is_fresh(run, job, receipt) or not (
         is_clean or _has_same_old_state(run.tree, job, receipt)
@@ -11322,17 +11724,7 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
         return None
     outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
     unchecked = [path for path in receipt.unchecked if path in job.files]
-    return early or outcome._replace(
-        cached=True, has_caveat=receipt.has_caveat, unchecked=unchecked
-    )
-
-
-def _early_outcome(run: Run, job: Job, receipt: _Receipt) -> Outcome | None:
-    fields = read_json(join(run.tree.store, "baselines", f"early-{receipt.slot}"))
-    if fields.get("at") != receipt.time:
-        return None
-    problems = {name: [Problem(*one) for one in fields[name]] for name in ("new", "old")}
-    return Outcome(**{**only_fields(Outcome._fields, fields), **problems, "job": job})
+    return outcome._replace(cached=True, has_caveat=receipt.has_caveat, unchecked=unchecked)
 
 
 def _receipt_covers(tree: Tree, receipt: _Receipt, job: Job) -> bool:
@@ -11413,8 +11805,7 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
     """Run any command with its output shown, and leave a receipt under a label."""
     job, began, output = label_job(label, Scope(run.now, ())), time.time(), hashlib.sha256()
     installed = _stamps_for(run.tree, job)
-    known = known_variables(run.tree.root, relative(os.path.realpath("."), run.tree.root))
-    known += assignments(shlex.join(argv))
+    known = project_secrets(run.tree.root) + assignments(shlex.join(argv))
     command = redact(printable(shlex.join(argv)), known)
     remove_path(join(run.tree.store, "receipts", slot_of(run.tree, job)))
     with live_process(
@@ -11483,9 +11874,9 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
     unset = {"CI": None} if line.mode.keeps_evidence and not (site.is_copy or job.databases) else {}
     with ExitStack() as stack:
         if (calls[0].builds or line.copy) and not site.is_copy:
-            copy = stack.enter_context(_copy_of(tree, run.now, NEVER, [line]))
+            copy = stack.enter_context(_copy_of(run, run.now, NEVER, [line]))
             site = site._replace(root=copy.root)
-            inner = _copy_place(site, place.env)
+            inner = _copy_place(site, place._replace(fence=place.fence.joined(copy.fence)))
         env = _check_env(line, site)
         calls = [one._replace(flags=(*one.flags, *_left_out_flags(site, tool))) for one in calls]
         if tool.lane:
@@ -11496,9 +11887,9 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
             calls = [stack.enter_context(_recording_call(tool, call, site))]
         for prepare in _preparations(job):
             env.update(stack.enter_context(prepare(site)))
-        exits, command = _run_batches(
-            run, job, calls, _Place(site.root, {**env, **unset, **inner.env})
-        )
+        fence = _with_outputs_open(run.fence.joined(inner.fence), site, tool, env.get(EVIDENCE))
+        ready = _Place(site.root, {**env, **unset, **inner.env}, fence=fence)
+        exits, command = _run_batches(run, job, calls, ready)
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
     copied, real = os.fsencode(site.root), os.fsencode(place.root)
     exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
@@ -11510,13 +11901,25 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
         listing = re.compile(tool.listing.encode(), re.M)
         listed.update(map(os.fsdecode, listing.findall(one.out)))
         exits[index] = one._replace(out=listing.sub(b"", one.out))
-    known = known_variables(tree.origin, job.folder)
+    known = project_secrets(tree.origin) if any(one.out for one in exits) else []
     if exits[-1].code is None:
         cut = [one._replace(code=1) for one in exits]
         reason = _out_of_time(line, own_limit=time.monotonic() < run.deadline)
         raise _OutOfTime(reason, partial(_read_exits, job, place, cut, command, known))
     done = _read_exits(job, place, exits, command, known)
     return done._replace(evidence=env.get(EVIDENCE, ""), listed=listed)
+
+
+def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | None) -> Fence:
+    """A fenced tool may still write its build folder, our caches for it, and its evidence."""
+    if not fence.read_only:
+        return fence
+    folders = path_and_parents(site.folder) if tool.build_folder else ()
+    outputs = [dirname(site.cache), *(join(site.root, one, tool.build_folder) for one in folders)]
+    os.makedirs(outputs[0], exist_ok=True)
+    return fence.joined(
+        Fence(writable=tuple(map(os.path.realpath, filter(None, [*outputs, evidence]))))
+    )
 
 
 def _left_out_flags(site: Site, tool: Tool) -> list[str]:
@@ -11563,7 +11966,8 @@ def _run_batches(
         for batch in argument_batches(names):
             argv = ["/bin/sh", "-c", script, "sh", *batch]
             grace = _GRACE if job.line.is_test and not job.line.mode.keeps_evidence else 0
-            exits.append(run_process(argv, folder, place.env, min(limit, run.deadline), grace))
+            end = min(limit, run.deadline)
+            exits.append(run_process(argv, folder, place.env, end, grace, fence=place.fence))
             if exits[-1].code is None:
                 return exits, "; ".join(shown)
     return exits, "; ".join(shown)
@@ -11680,7 +12084,8 @@ def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iter
     """Keep a result as the baseline of the present state, unless the tool may have seen other
     content.
     """
-    if not written_since(run.tree, watched, run.now.time):
+    may_be_refused = run.fence != NO_FENCE and done.code and not done.problems
+    if not (may_be_refused or written_since(run.tree, watched, run.now.time)):
         done = done._replace(likenesses=_likenesses(run.tree.root, (*done.problems, *done.crash)))
         save_private(
             _baseline_path(run.tree, job, call, run.now.key, run.now.time),
@@ -12012,22 +12417,33 @@ def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
 # --- Starting databases ---
 
 
-def _run_migration(run: Run, job: Job, env: Mapping[str, str | None]) -> Outcome:
+def _run_migration(run: Run, job: Job, place: _Place) -> Outcome:
     """A database line's command. Its exit code decides."""
     if job.line.command == "-":
         return Outcome(job, PASSED)
     try:
-        done = _run_call(run, job, Call(job.line.command), _place_for(run, job, env))
+        place = _place_for(run, job, place._replace(env={**place.env, "NODE_ENV": "test"}))
+        done = _run_call(run, job, Call(job.line.command), place)
     except (Unavailable, OSError) as error:
         return Outcome(job, SKIPPED, redact(str(error)))
     reason = f"exit code {done.code}" if done.code and not done.problems else ""
     outcome = Outcome(job, FAILED if done.code else PASSED, reason, done.output, code=done.code)
-    return outcome._replace(command=done.command, new=done.problems)
+    return _with_closed_ports(outcome._replace(command=done.command, new=done.problems), place)
 
 
-def _place_for(run: Run, job: Job, env: Mapping[str, str | None]) -> _Place:
-    site = site_of(run, job)
-    return _copy_place(site, env) if site.is_copy else _Place(site.root, env)
+def _with_closed_ports(outcome: Outcome, place: _Place) -> Outcome:
+    """The kernel does not say what it has refused, so a failure names all that it may have."""
+    if not (place.fence.ports and outcome.code):
+        return outcome
+    ports = ", ".join(map(str, sorted(place.fence.ports)))
+    said = f"it could not connect to the ports {ports}; allow=PORT on the database line opens one"
+    return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])))
+
+
+def _place_for(run: Run, job: Job, below: _Place | None = None) -> _Place:
+    """Where a job of a run takes place. `below` is what the databases above it give."""
+    site, place = site_of(run, job), below or _Place(run.tree.root)
+    return _copy_place(site, place) if site.is_copy else place
 
 
 def _report_progress(run: Run, outcome: Outcome) -> Outcome:
@@ -12048,39 +12464,6 @@ def _database_for(
     return throwaway_database(run.tree, run.now, engine, line.image, users, deadline)
 
 
-def _start_databases(
-    run: Run,
-    databases: Sequence[Job],
-    jobs: Sequence[Job],
-    env: Mapping[str, str | None],
-    servers: ExitStack,
-) -> tuple[dict[str, str | None], list[Outcome]]:
-    """Start some database jobs' servers, then migrate each. It ends at one that does not pass."""
-    env, launches, outcomes, started = dict(env), {}, [], time.monotonic()
-    for job in {job.line: job for job in databases}.values():
-        if run.on_progress:
-            run.on_progress(job, None)
-        try:
-            redirects, launches[job.line] = servers.enter_context(
-                _database_for(run, job.line, jobs)
-            )
-        except (Unavailable, OSError) as error:
-            return env, [_report_progress(run, Outcome(job, SKIPPED, str(error)))]
-        env.update(redirects)
-    for job in databases:
-        outcome = _run_migration(run, job, {**env, "NODE_ENV": "test"})
-        outcome = outcome._replace(
-            reason="; ".join(filter(None, [outcome.reason, launches[job.line].origin])),
-            seconds=time.monotonic() - started,
-            stand_in=launches[job.line].stand_in,
-        )
-        outcomes.append(_report_progress(run, outcome))
-        started = time.monotonic()
-        if outcome.status != PASSED:
-            break
-    return env, outcomes
-
-
 def _check_ready(databases: Iterable[Outcome]) -> None:
     for outcome in databases:
         if outcome.status != PASSED:
@@ -12088,17 +12471,68 @@ def _check_ready(databases: Iterable[Outcome]) -> None:
             raise Unavailable(f"not run, because {outcome.job.label} {cause}")
 
 
+class _Databases:
+    """The servers of one run. Each is started when the first job below it has something to run."""
+
+    def __init__(self, servers: ExitStack, jobs: Sequence[Job]) -> None:
+        self.servers, self.jobs = servers, jobs
+        self.launches: dict[tuple[str, str], ServerCommand] = {}  # lines that are alike share one
+        self.env: dict[str, str | None] = {}
+        self.fence = NO_FENCE
+        self.outcomes: list[Outcome] = []
+
+    def place_below(self, run: Run, above: Sequence[Job]) -> _Place:
+        """Start and migrate what some database jobs need. Raises Unavailable unless all pass."""
+        _check_ready(self.outcomes)
+        began, waiting = time.monotonic(), above[len(self.outcomes) :]
+        for job in waiting:
+            self.start(run, job, above)
+        place = _Place(run.tree.root, dict(self.env), fence=self.fence)
+        for job in waiting:
+            outcome = _run_migration(run, job, place)
+            launch = self.launches[job.line.mode.name, job.line.image]
+            reason = "; ".join(filter(None, [outcome.reason, launch.origin]))
+            seconds, began = time.monotonic() - began, time.monotonic()
+            self.add(
+                run, outcome._replace(reason=reason, seconds=seconds, stand_in=launch.stand_in)
+            )
+        return place
+
+    def start(self, run: Run, job: Job, above: Sequence[Job]) -> None:
+        line, key = job.line, (job.line.mode.name, job.line.image)
+        if key in self.launches:
+            return
+        if run.on_progress:
+            run.on_progress(job, None)
+        try:
+            engines = [one.line.mode.engine for one in above if one.line.mode.engine]
+            allowed = [port for one in above for port in one.line.allow]
+            ours = [launch.port for launch in self.launches.values()]
+            self.fence = database_fence(run.tree, run.now, engines, allowed + ours)
+            users = [one for one in self.jobs if one.databases or one.line.is_database]
+            env, self.launches[key] = self.servers.enter_context(_database_for(run, line, users))
+        except (Unavailable, OSError) as error:
+            self.add(run, Outcome(job, SKIPPED, str(error)))
+        self.env.update(env)
+
+    def add(self, run: Run, outcome: Outcome) -> None:
+        self.outcomes.append(_report_progress(run, outcome))
+        _check_ready(self.outcomes)
+
+
 # --- One job ---
 
 
-def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line]) -> None:
+def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line], below: _Place | None) -> None:
     """Generate in a copy what a job needs. Raises Unavailable if a line that it must have fails."""
     for line in lines:
         for folder in sorted(folders_of(copy.tree, copy.now, line)):
             if is_under(job.folder, folder) or is_under(folder, job.folder):
                 first = Job(line, folder, (), job.scope)
                 try:
-                    done = _run_call(copy, first, Call(line.command), _place_for(copy, first, {}))
+                    done = _run_call(
+                        copy, first, Call(line.command), _place_for(copy, first, below)
+                    )
                 except _OutOfTime:
                     raise
                 except Unavailable:
@@ -12120,16 +12554,20 @@ def _prepared_copy(
         raise Unavailable("its command reaches the real project, even from a copy")
     firsts = [line for line in job.prerequisites if not leaves(line.command)]
     lines = [job.line, *firsts, *job.databases]
-    with _copy_of(run.tree, snapshot, ignored_until, lines) as made, ExitStack() as servers:
+    with _copy_of(run, snapshot, ignored_until, lines) as made, ExitStack() as servers:
         for path in (path for path in made.missing if _may_read(job.line, path)):
             raise Unavailable(f"a copy can't have {path} as it was, within its size limit")
         late = [path for path in made.late if _may_read(job.line, path)]
-        copy = Run(run.tree._replace(root=made.root), snapshot, run.deadline)
-        _run_prerequisites(copy, job, (line for line in firsts if line.compare or late))
-        env, outcomes = _start_databases(copy, above, [*above, job], {}, servers)
-        _check_ready(outcomes)
+        tree, fence = run.tree._replace(root=made.root), run.fence.joined(made.fence)
+        copy = Run(tree, snapshot, run.deadline, fence=fence)
+        needed = [line for line in firsts if line.compare or late]
+        connected = [line for line in needed if line in job.below_databases]
+        _run_prerequisites(copy, job, (line for line in needed if line not in connected), None)
+        below = _Databases(servers, [*above, job]).place_below(copy, above)
+        _run_prerequisites(copy, job, connected, below)
         lacking = [path for path in late if not exists(join(made.root, path))]
-        yield _place_for(copy, job, env)._replace(is_old=True), lacking
+        place = _place_for(copy, job, below)
+        yield place._replace(is_old=True, fence=place.fence.joined(fence)), lacking
 
 
 def _run_call_on_copy(
@@ -12694,9 +13132,9 @@ def _outcome_in_time(
 
 
 def _run_job_afresh(
-    run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]], above: Sequence[Job]
+    run: Run, job: Job, below: Callable[[], _Place] | None, above: Sequence[Job]
 ) -> Outcome:
-    """`env_for` starts the databases above the job, so it is called only if something will run."""
+    """`below` starts the databases above the job, so it is called only if something will run."""
     language = job.line.tool.language
     try:
         if job.line.mode.scans:
@@ -12711,7 +13149,7 @@ def _run_job_afresh(
         if not call:
             reason = "no related tests" if job.line.is_test else "no files to check"
             return Outcome(job, EMPTY, reason)
-        place = _place_for(run, job, env_for())
+        place = _place_for(run, job, below() if below else None)
         if job.line.takes_test_files and place.root == run.tree.origin and not job.line.copy:
             return _Suite(run, job, call, place, above).outcome()
         try:
@@ -12757,14 +13195,14 @@ def _join_early_run(run: Run, job: Job) -> None:
 
 
 def _reused_or_run(
-    run: Run, job: Job, env_for: Callable[[], Mapping[str, str | None]], above: Sequence[Job]
+    run: Run, job: Job, below: Callable[[], _Place] | None, above: Sequence[Job]
 ) -> Outcome:
     if job.line.starts_early:
         _join_early_run(run, job)
     if cached := _reusable_outcome(run, job):
         return cached
     began, installed = time.time(), _stamps_for(run.tree, job)
-    outcome = _run_job_afresh(run, job, env_for, above)
+    outcome = _run_job_afresh(run, job, below, above)
     _leave_receipt(run, outcome, began, installed)
     return outcome
 
@@ -12772,7 +13210,7 @@ def _reused_or_run(
 def _run_job(
     run: Run,
     job: Job,
-    env_for: Callable[[], Mapping[str, str | None]] = dict,
+    below: Callable[[], _Place] | None = None,
     above: Sequence[Job] = (),
 ) -> Outcome:
     """Take one job to its outcome.
@@ -12785,37 +13223,62 @@ def _run_job(
     if job.line.mode.wants_receipt:
         outcome = _check_receipt(run, job)
     elif run.tree.root != run.tree.origin:
-        outcome = _run_job_afresh(run, job, env_for, above)
+        outcome = _run_job_afresh(run, job, below, above)
     else:
-        outcome = _reused_or_run(run, job, env_for, above)
+        outcome = _reused_or_run(run, job, below, above)
     return _report_progress(run, outcome._replace(seconds=time.monotonic() - started))
 
 
-class _Databases:
-    """The servers of one run. Each is started when the first job below it has something to run."""
+def _run_below(databases: _Databases, run: Run, job: Job, jobs: Sequence[Job]) -> Outcome:
+    """Run one of some jobs, below the databases that are above it."""
+    if not job.databases:
+        return _run_job(run, job)
+    above, count = [one for one in jobs if one.line in job.databases], len(databases.outcomes)
+    outcome = _run_job(run, job, partial(databases.place_below, run, above), above)
+    waited = sum(database.seconds for database in databases.outcomes[count:])
+    outcome = _with_closed_ports(outcome, _Place(run.tree.root, fence=databases.fence))
+    return outcome._replace(seconds=outcome.seconds - waited)
 
-    def __init__(self, servers: ExitStack) -> None:
-        self.servers = servers
-        self.env: dict[str, str | None] = {}
-        self.outcomes: list[Outcome] = []
 
-    def env_for(self, run: Run, above: Sequence[Job], jobs: Sequence[Job]) -> dict[str, str | None]:
-        _check_ready(self.outcomes)
-        waiting = above[len(self.outcomes) :]
-        self.env, started = _start_databases(run, waiting, jobs, self.env, self.servers)
-        self.outcomes += started
-        _check_ready(started)
-        return self.env
+def _rescue(run: Run, paths: Collection[str]) -> str:
+    """Put aside what some files held when a run began, and say how to get it back."""
+    tree, versions = run.tree, versions_at(run.tree, run.now, paths)
+    folder, contents = join(tree.store, "rescued", timestamp()), contents_of(tree, versions)
+    lost = [path for path, version in versions.items() if version and path not in contents]
+    for path, data in contents.items():
+        target, version = join(folder, path), versions[path]
+        try:
+            os.makedirs(dirname(target), exist_ok=True)
+            if version.startswith(LINK):
+                os.symlink(data, os.fsencode(target))
+            else:
+                write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+        except OSError:
+            lost.append(path)
+    command = f"cp -RPf {shlex.quote(folder + '/.')} {shlex.quote(tree.root)}"
+    said = [f"To get back what they held before: {command}"] if set(contents) - set(lost) else []
+    said += [f"No copy could be kept of {first_few(lost)}"] if lost else []
+    return ". ".join(said or ["They are new, so ignore them in git if they are its output"])
 
-    def run_job(self, run: Run, job: Job, jobs: Sequence[Job]) -> Outcome:
-        """Run one of some jobs, below the databases that are above it."""
-        if not job.databases:
-            return _run_job(run, job)
-        above = [one for one in jobs if one.line in job.databases]
-        users, count = [one for one in jobs if one.databases or one in above], len(self.outcomes)
-        outcome = _run_job(run, job, partial(self.env_for, run, above, users), above)
-        waited = sum(database.seconds for database in self.outcomes[count:])
-        return outcome._replace(seconds=outcome.seconds - waited)
+
+def _with_writers_named(run: Run, outcomes: Sequence[Outcome]) -> tuple[Run, list[Outcome]]:
+    """Checks that ran while the project's files changed get no ✓. The run goes on from there."""
+    lines = (one.job.line for one in outcomes if one.command and not one.cached)
+    suspects = {one for one in lines if not (one.mode.generates or one.copy or one.only_reads)}
+    if not suspects or run.tree.root != run.tree.origin:
+        return run, list(outcomes)
+    now = take_snapshot(run.tree)
+    written = changed_files(run.tree, run.now, now)
+    if not written:
+        return run, list(outcomes)
+    said = f"files changed while it ran: {first_few(written)}. {_rescue(run, written)}"
+
+    def named(outcome: Outcome) -> Outcome:
+        status = FAILED if outcome.status == FAILED else SKIPPED
+        reason = "; ".join(filter(None, [outcome.reason, said]))
+        return outcome._replace(status=status, reason=reason, has_caveat=True)
+
+    return run._replace(now=now), [named(o) if o.job.line in suspects else o for o in outcomes]
 
 
 def _next_group(waiting: Sequence[Job]) -> list[Job]:
@@ -12826,6 +13289,11 @@ def _next_group(waiting: Sequence[Job]) -> list[Job]:
 
     fast = [job for job in waiting if not job.line.slow] or waiting
     return list(takewhile(lambda job: not runs_alone(job), fast)) or [fast[0]]
+
+
+def _on_present_content(run: Run) -> Run:
+    is_copy = run.tree.root != run.tree.origin
+    return run if is_copy else run._replace(now=take_snapshot(run.tree))
 
 
 def _with_generated(
@@ -12873,7 +13341,7 @@ def run_jobs(
     waiting = [job for job in jobs if not job.line.is_database]
     outcomes: list[Outcome] = []
     with ExitStack() as servers:
-        databases = _Databases(servers)
+        databases = _Databases(servers, jobs)
         while waiting:
             group = _next_group(waiting)
             line, taken = group[0].line, set(map(id, group))
@@ -12884,10 +13352,14 @@ def run_jobs(
                 continue
             feeds_others = line.mode.generates and asked and line != lines[-1]
             is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
-            outcomes += run_in_parallel([partial(databases.run_job, run, j, jobs) for j in group])
+            found = run_in_parallel([partial(_run_below, databases, run, j, jobs) for j in group])
+            run, found = _with_writers_named(run, found)
+            outcomes += found
+            if line.mode.generates and not is_watched and waiting:
+                run = _on_present_content(run)
             if is_watched:
                 run, asked = _with_generated(run, asked)
-                jobs = _replanned(run, jobs, asked)
+                databases.jobs = jobs = _replanned(run, jobs, asked)
                 below = (job for job in jobs if order[job.line] > order[line])
                 waiting = [job for job in waiting if order[job.line] <= order[line]]
                 waiting += [job for job in below if not job.line.is_database]
@@ -12898,6 +13370,22 @@ def run_jobs(
 
 def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
     return run_jobs(run, _plan_each(run.tree, run.now, asked), asked)
+
+
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/shm", "/dev/ptmx", "/dev/pts", "/dev/fd", "/dev/tty")
+
+
+def _unasked_run(run: Run, line: Line) -> Run | None:
+    """How a line may run before anyone has asked for it, if it may."""
+    if not line.starts_early:
+        return None
+    if line.early:
+        return run
+    if not (can_fence(FILES) and can_fence(NETWORK)):
+        return run if line.only_reads else None
+    homes = map(os.path.realpath, cache_homes())
+    caches = (path for path in homes if not is_under(run.tree.origin, path))
+    return run._replace(fence=Fence(("/",), (*_DEVICES, *caches), offline=True))
 
 
 def run_early(
@@ -12913,14 +13401,17 @@ def run_early(
         if job.line.starts_early and not job.databases
         if job.line.reads_single_files or not job.prerequisites
     ]
-    waiting = [job for job in jobs if not _reusable_outcome(run, job)]
+    waiting = [
+        job for job in jobs if _unasked_run(run, job.line) and not _reusable_outcome(run, job)
+    ]
     slots = [slot_of(run.tree, job) for job in waiting]
     announce({"pid": os.getpid(), "key": run.now.key, "time": time.time(), "slots": slots})
 
     def finish(job: Job) -> None:
         began, installed = time.time(), _stamps_for(run.tree, job)
-        outcome = _run_job_afresh(run, job, dict, ())
-        _leave_receipt(run, outcome, began, installed, is_early=True)
+        outcome = _run_job_afresh(_unasked_run(run, job.line) or run, job, None, ())
+        if outcome.status == PASSED:  # anything else may be the fence's doing
+            _leave_receipt(run, outcome, began, installed)
 
     run_in_parallel([partial(finish, job) for job in waiting])
 
@@ -12929,11 +13420,11 @@ def run_early(
 def in_copy(
     run: Run, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line]
 ) -> Iterator[Run]:
-    with _copy_of(run.tree, snapshot, ignored_until, lines) as copy:
+    with _copy_of(run, snapshot, ignored_until, lines) as copy:
         for path in copy.missing:
             if snapshot.files.get(path, STAMPED)[:1].isdigit() and language_of(path):
                 raise Unavailable(f"the earlier content of {path} is no longer stored")
-        yield run._replace(tree=run.tree._replace(root=copy.root), now=snapshot)
+        yield run._replace(tree=run.tree._replace(root=copy.root), now=snapshot, fence=copy.fence)
 
 
 def take_baselines(run: Run, lines: Sequence[Line]) -> None:
@@ -12946,15 +13437,16 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
         # Below these a result depends on what they set up, and that is not ours to do unasked.
         if line.is_database or line.compare:
             return
-        if not line.mode.has_baseline or line.slow or line.copy:
+        unasked = _unasked_run(run, line) if line.mode.has_baseline else None
+        if not unasked or line.slow or line.copy:
             continue
         for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
             job, call = Job(line, folder, (), Scope(run.now, ())), Call(line.command)
             with suppress(Unavailable, OSError):
-                done = _run_call(run, job, call, _Place(run.tree.root))
+                done = _run_call(unasked, job, call, _Place(run.tree.root))
                 if take_snapshot(run.tree).key != run.now.key:
                     return
-                _note_baseline(run, job, call, done, files)
+                _note_baseline(unasked, job, call, done, files)
 
 
 # --- The test side ---
@@ -14757,9 +15249,7 @@ def _definition_of_done(root: str) -> str:
     text = read_text(root, DOD)
     text = (
         text
-        and redact(
-            printable(re.sub(r"(?s)<!--.*?-->", "", text)), known_variables(root, "")
-        ).strip()
+        and redact(printable(re.sub(r"(?s)<!--.*?-->", "", text)), project_secrets(root)).strip()
     )
     return text and f"This project's definition of done, from {DOD}:\n\n{text}"
 
@@ -14800,9 +15290,7 @@ def on_prompt(event: Event) -> Answer:
                 history = _history_now(tree, state, session.started, by_agent=False)
                 state = _with_history(tree, state, history)
                 state = _begin_turn(event, tree, state, take_snapshot(tree))
-            prompt = f"{state.prompt}\n{redact(event.prompt[:4000], known_variables(root, ''))}"[
-                -8000:
-            ]
+            prompt = f"{state.prompt}\n{redact(event.prompt[:4000], project_secrets(root))}"[-8000:]
             session.states[root] = state._replace(in_turn=True, prompt=prompt)
         if session.states:
             _save_session(session._replace(last_stop={**session.last_stop, "vias": []}))
@@ -16291,7 +16779,7 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
 # apart through scripts and targets, down to single commands, and `_adopt` makes a draft of each one
 # that is known to check and is safe, or says why not. `own_checks` gives the result to `init`.
 
-# --- Shell text ---
+# --- Tasks ---
 
 # Stands in a text for a value that we don't know: ‹matrix.os›, ‹$TOKEN›
 _UNKNOWN_VALUE = r"‹([^›]*)›"
@@ -19153,7 +19641,7 @@ def _line_or_comment(text: str) -> Line | None:
 
 def _fingerprint(line: Line) -> str:
     options = line.name, line.timeout, line.image, line.slow, line.copy, line.compare, line.early
-    return digest(line.globs, line.folder, line.mode.name, line.command, options)[:4]
+    return digest(line.globs, line.folder, line.mode.name, line.command, options + line.allow)[:4]
 
 
 def _footer_of(proposal: Proposal) -> list[str]:
@@ -20043,6 +20531,23 @@ def _ci_advice(tree: Tree, source: str) -> Iterator[Advice]:
         yield Advice("not run", comment.partition(": ")[2], is_absent=True)
 
 
+_WITHOUT_FENCE = {
+    FILES: "a copy gets dependencies of its own, and only calls that just read start early",
+    NETWORK: "only calls that just read start early",
+    PORTS: "nothing runs below a database line while a server listens on its usual port",
+    SOCKETS: "a check below a database line can reach your server by its socket",
+}
+
+
+def _fence_advice() -> Iterator[Advice]:
+    if kinds := list(filter(can_fence, _WITHOUT_FENCE)):
+        means = "sandbox-exec" if sys.platform == "darwin" else f"Landlock {landlock_version()}"
+        yield Advice("fence", f"{means} refuses {', '.join(kinds)}")
+    for kind, effect in _WITHOUT_FENCE.items():
+        if kind not in kinds:
+            yield Advice("fence", f"none for {kind}, so {effect}", is_absent=True)
+
+
 def all_advice(tree: Tree, source: str) -> list[Advice]:
     lines, now = load_config(source), take_snapshot(tree)
     advice = [_line_advice(tree, now, line) for line in lines]
@@ -20061,7 +20566,7 @@ def all_advice(tree: Tree, source: str) -> list[Advice]:
     advice.append(Advice("other agents", f"not found or hooked: {others}", is_absent=True))
     state = "installed" if git_hook else "not installed; `doneguard init git` adds it"
     advice.append(Advice("git hook", state, is_absent=not git_hook))
-    return [*advice, path_advice(), _version_advice()]
+    return [*advice, *_fence_advice(), path_advice(), _version_advice()]
 
 
 def advice_text(advice: Sequence[Advice]) -> str:
