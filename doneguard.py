@@ -869,6 +869,90 @@ def shell_words(command: str) -> list[str]:
     return re.findall(rf"""(?:{QUOTED}|[^\s'"\\])+""", command)
 
 
+def unquoted(word: str) -> str:
+    with suppress(ValueError):
+        return " ".join(shlex.split(word))
+    return word
+
+
+# A quoted text, a here-document, an operator or a word.
+_SHELL_TOKEN = (
+    rf"{QUOTED}|`[^`]*`|<<-? *['\"]?(\w+)[\s\S]*?\n\s*\1\b|&&|\|\||[;\n()]"
+    r"|(?:[<>]&|&>|[^\s;&|()'\"`\\])+|\S"
+)
+_OPERATORS = ("\n", ";", "&&", "||", "|", "&", "(", ")")
+_OPENERS, _CLOSERS = ("if", "for", "while", "until", "case", "{"), ("fi", "done", "esac", "}")
+_SHELL_KEYWORDS = (*_OPENERS, *_CLOSERS, "then", "do", "else", "elif", "!")
+
+
+def _shell_pieces(script: str) -> Iterator[tuple[str, str, int]]:
+    """The one splitter: each simple command, the operator or keyword after it, and how deep that
+    lies in loops, branches and brackets. Comments are gone.
+    """
+    script = re.sub(rf"\\\n\s*|({QUOTED})|(?<![^\s;])#.*", lambda one: one[1] or " ", script)
+    start, opened = 0, list[str]()
+    for token in re.finditer(_SHELL_TOKEN, script):
+        word = token[0]
+        is_keyword = word in _SHELL_KEYWORDS and not script[start : token.start()].strip()
+        if word in _OPERATORS or is_keyword:
+            if word == "(" or word in _OPENERS:
+                opened.append(word)
+            elif word in _CLOSERS or (word == ")" and opened[-1:] == ["("]):
+                opened = opened[:-1]
+            yield script[start : token.start()], word, len(opened)
+            start = token.end()
+    yield script[start:], "\n", 0
+
+
+def statements_in(script: str) -> list[str]:
+    """A script split at line ends, `;` and `&&`, each part on one line.
+
+    A loop, a pipe or a command with its condition stays whole.
+    """
+    statements, text = [], ""
+    for command, end, depth in _shell_pieces(script):
+        text += command
+        goes_on = re.search(r"(?:[|&;({]|\b(?:then|do|else|in))\s*$|^\s*$", text[-200:])
+        is_condition = end == "&&" and re.match(r"\s*(?:\[|test )", text)
+        if end in ("\n", ";", "&&") and not (depth or is_condition or text.rstrip()[-1:] == "|"):
+            statements.append(text.strip())
+            text = ""
+        else:
+            text += end if end != "\n" else " " if goes_on else "; "
+    return list(filter(None, [*statements, text.strip()]))
+
+
+def commands_in(script: str) -> list[str]:
+    """Every simple command of a script, at any depth."""
+    found: list[str] = []
+    substituted, goes_on = list[bool](), False  # after `$(…)` the command before it goes on
+    for command, end, _ in _shell_pieces(script):
+        found += filter(None, [] if goes_on else [command.strip()])
+        for word in re.findall(rf"<<[\s\S]*|{QUOTED}|`[^`]*`", command):
+            inner = re.search(r"(?s)\$\((.*)\)|(?<!\\)`(.*)`", word) if word[0] in '"`' else None
+            found += commands_in(inner[1] or inner[2] or "") if inner else []
+        substituted += [command.endswith(("$", "<"))] * (end == "(")
+        goes_on = end == ")" and bool(substituted) and substituted.pop()
+    return found
+
+
+def is_simple(command: str) -> bool:
+    """Whether a text is one command, with no pipe, loop or other command in it."""
+    return not re.search(r"[;&|(`!{\n]", command) or commands_in(command) == [command.strip()]
+
+
+def with_braces_expanded(word: str, most: int = 100) -> list[str]:
+    """The words that `a{b,c}` stands for."""
+    choice = re.search(r"(?<!\$)\{([^{}]*,[^{}]*)\}", word)
+    if not choice:
+        return [word]
+    words: list[str] = []
+    for one in choice[1].split(","):
+        filled = word[: choice.start()] + one.strip() + word[choice.end() :]
+        words += with_braces_expanded(filled, most - len(words)) if len(words) < most else []
+    return words
+
+
 # --- The fence ---
 
 _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 444, 445, 446  # its system calls
@@ -3158,12 +3242,18 @@ SIDE_FOLDERS = (
 )
 
 
+@cache
+def _files_like(files: tuple[str, ...], folder: str, globs: str) -> list[str]:
+    own = (relative(path, folder) for path in files if is_under(path, folder))
+    return list(filter(partial(matches, split_globs(globs)), own))
+
+
 class Folder(Record):
     """One folder of a project. `files` are all the project's, by their paths from the root."""
 
     root: str
     folder: str
-    files: Sequence[str]
+    files: tuple[str, ...]
 
     @property
     def path(self) -> str:
@@ -3171,8 +3261,7 @@ class Folder(Record):
 
     def find(self, globs: str) -> list[str]:
         """The files that match, by their paths from this folder."""
-        own = (relative(path, self.folder) for path in self.files if is_under(path, self.folder))
-        return [path for path in own if is_among(globs, path)]
+        return list(_files_like(self.files, self.folder, globs))
 
     def text(self, globs: str) -> str:
         return "\n".join(read_text(self.path, path) for path in self.find(globs))
@@ -3194,7 +3283,7 @@ def project_of(tree: Tree) -> Folder:
         for path in files
         if CACHE_FOLDERS.isdisjoint(path.split("/")) and not path.startswith("venv/")
     )
-    return Folder(tree.root, "", sorted(own))
+    return Folder(tree.root, "", tuple(sorted(own)))
 
 
 # === Languages and tools ===
@@ -3213,7 +3302,6 @@ class Manager(Record):
 
     program: str
     language: str
-    launcher: str  # a pattern for the words with which it starts another tool
     lock: str = ""  # its lock file
     run: str = ""  # starts a tool in its environment; `init` writes this, and `doctor` looks there
     install: str = ""  # installs what is locked
@@ -3238,7 +3326,6 @@ MANAGERS = (
     Manager(
         "pnpm",
         "js",
-        launcher="pnpm (?:exec|run)|pnpm",
         lock="pnpm-lock.yaml",
         install="pnpm install",
         bootstrap="command -v pnpm || npm install -g pnpm",
@@ -3253,7 +3340,6 @@ MANAGERS = (
     Manager(
         "yarn",
         "js",
-        launcher="yarn (?:exec|run)|yarn",
         lock="yarn.lock",
         install="yarn install",
         bootstrap="corepack enable",
@@ -3268,7 +3354,6 @@ MANAGERS = (
     Manager(
         "bun",
         "js",
-        launcher="bunx",
         lock="bun.lock*",
         install="bun install",
         bootstrap="command -v bun || npm install -g bun",
@@ -3280,7 +3365,6 @@ MANAGERS = (
     Manager(
         "npm",
         "js",
-        launcher="npx|npm (?:exec|run)",
         lock="package-lock.json",
         install="npm install",
         add="npm install -D",
@@ -3297,7 +3381,6 @@ MANAGERS = (
     Manager(
         "uv",
         "py",
-        launcher="uvx|uv run",
         lock="uv.lock",
         run="uv run --no-sync",
         install="uv sync",
@@ -3313,7 +3396,6 @@ MANAGERS = (
     Manager(
         "poetry",
         "py",
-        launcher="poetry run",
         lock="poetry.lock",
         run="poetry run",
         install="poetry install",
@@ -3330,7 +3412,6 @@ MANAGERS = (
     Manager(
         "pip",
         "py",
-        launcher=r"\S*python[\d.]*(?! +-c)",
         lock="requirements*.txt",
         fresh_installs=dict.fromkeys(
             ("requirements*.txt", "requirements/*.txt", "pyproject.toml", "setup.py"),
@@ -3338,13 +3419,12 @@ MANAGERS = (
         ),
         own_install=r"""pip3? install.* (?:-r|-e|['"]?\.(?:\[|$|\s))""",
     ),
-    Manager("pipenv", "py", launcher="pipenv run", lock="Pipfile.lock"),
-    Manager("pdm", "py", launcher="pdm run", lock="pdm.lock"),
-    Manager("hatch", "py", launcher="hatch run"),
+    Manager("pipenv", "py", lock="Pipfile.lock"),
+    Manager("pdm", "py", lock="pdm.lock"),
+    Manager("hatch", "py"),
     Manager(
         "bundle",
         "rb",
-        launcher="bundle (?:exec|run)",
         lock="Gemfile.lock",
         install="bundle install",
         fresh_installs={"Gemfile": "bundle install"},
@@ -3355,7 +3435,6 @@ MANAGERS = (
     Manager(
         "composer",
         "php",
-        launcher="",
         lock="composer.lock",
         install="composer install",
         fresh_installs={"composer.json": "composer install --no-interaction"},
@@ -4422,11 +4501,13 @@ class Draft(Record):
     command: str
     folder: str = ""
     note: str = ""
-    is_guess: bool = False  # the project only depends on the tool, and no script or config names it
     name: str = ""
     kind: str = ""  # where its tool's row does not say
     slow: bool = False
     copy: bool = False
+    connects: bool = False  # it belongs below the database lines
+    ask: str = ""  # it is a question, and this says what it would run
+    parts: tuple[str, ...] = ()  # the commands that a question or a build comes down to
 
     @property
     def takes_files(self) -> bool:
@@ -4478,7 +4559,7 @@ class Tool(Record):
     configs: str = ""  # a change to one of these, or to a manifest, may change any result
 
     # How it is recognised in a project.
-    propose: Callable[[Folder], Iterable[Draft]] | None = None
+    propose: Callable[[Folder], Iterable[str]] | None = None  # its usual calls, if it is set up
     mention: str = ""  # a pattern for a script's call of it as a check, where a name won't do
     package: str = ""  # what pip installs for it
     fresh_install: str = ""  # what a new machine runs for it, where a folder has its config
@@ -4490,6 +4571,8 @@ class Tool(Record):
     # How a project's own call of it becomes a line.
     reads: str = "*"  # a glob for the files that it checks
     mode: str = "filter"
+    verbs: str = ""  # if it has subcommands: those that check
+    options: str = ""  # globs for the options that we know to be harmless, and keep
     drops: str = ""  # a pattern for the options that rewrite, watch, cache or change its output
     adds: str = ""  # options that make it only check, and print what we can read
     rewrites: str = ""  # a pattern for its calls that rewrite files, and don't check them
@@ -4553,9 +4636,9 @@ class Tool(Record):
         return self.mode == _FILES_MODE
 
 
-def _always(*drafts: Draft) -> Callable[[Folder], Iterable[Draft]]:
-    """For `propose`: lines that suit every project in the tool's language."""
-    return lambda project: drafts
+def _where(files: str, *calls: str) -> Callable[[Folder], Iterable[str]]:
+    """For `propose`: the calls for a folder that has one of some files."""
+    return lambda project: calls if project.find(files) else ()
 
 
 def _named_like(globs: str) -> Callable[[Site, Iterable[str]], Iterable[str]]:
@@ -4566,14 +4649,8 @@ def _named_like(globs: str) -> Callable[[Site, Iterable[str]], Iterable[str]]:
 VERB = "check|ci|format|lint|run"
 # Options that are followed by a path, which is then not something to check.
 _PATH_OPTION = (
-    r"-c|-p|--(?:\S*(?:config|ignore|exclude|dir|path|file|project|plugin)\S*|cov|deselect)"
+    r"-[cpokmW]|--(?:\S*(?:config|ignore|exclude|dir|path|file|project|plugin)\S*|cov|deselect)"
 )
-
-
-def unquoted(word: str) -> str:
-    with suppress(ValueError):
-        return " ".join(shlex.split(word))
-    return word
 
 
 def _without_paths(usage: Usage) -> tuple[list[str], list[str]]:
@@ -4628,8 +4705,8 @@ def adopt_by_row(usage: Usage) -> Iterator[Draft]:
 
 # --- JavaScript tools ---
 
-JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
-TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
+_JS_GLOBS = "*.js,*.jsx,*.mjs,*.cjs"
+_TS_GLOBS = "*.ts,*.tsx,*.mts,*.cts"
 _JS_SOURCES = "*.{js,jsx,mjs,cjs,ts,tsx,mts,cts,vue,svelte,astro}"
 _CACHE_OPTIONS = r"--cache(?:-(?:location|strategy)[ =]\S+)?|--(?:no-)?color"
 
@@ -4643,6 +4720,16 @@ def js_uses(project: Folder, package: str) -> bool:
         package in js_dependencies(package_json(project.root, folder))
         for folder in path_and_parents(project.folder)
     )
+
+
+def _with_package(package: str, call: str, files: str = "") -> Callable[[Folder], Iterable[str]]:
+    """For `propose`: a call for a package that depends on a tool, or has its config."""
+
+    def propose(project: Folder) -> list[str]:
+        is_own = package in js_dependencies(package_json(project.root, project.folder))
+        return [call] if is_own or (project.find(files) and js_uses(project, package)) else []
+
+    return propose
 
 
 def _tsconfig_references(path: str) -> list[str]:
@@ -4703,17 +4790,15 @@ def _tsc_calls(call: Call, site: Site) -> list[Call]:
 
 
 def _typed_globs(project: Folder, with_vue: bool) -> str:
-    globs = f"{TS_GLOBS},*.json" + (",*.vue" if with_vue else "")
+    globs = f"{_TS_GLOBS},*.json" + (",*.vue" if with_vue else "")
     takes_js = re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/[jt]sconfig*.json"))
-    return f"{globs},{JS_GLOBS}" if takes_js or project.find("/jsconfig.json") else globs
+    return f"{globs},{_JS_GLOBS}" if takes_js or project.find("/jsconfig.json") else globs
 
 
-def _propose_tsc(project: Folder) -> Iterator[Draft]:
-    tool = "vue-tsc" if js_uses(project, "vue-tsc") else "tsc"
+def _propose_tsc(project: Folder) -> Iterator[str]:
     installed = js_uses(project, "typescript") or node_program(project.path, "tsc")
     if project.find("/tsconfig.json") and installed and not js_uses(project, "svelte-check"):
-        command = f"{js_program(project, tool)} --noEmit --pretty false -p ."
-        yield Draft(_typed_globs(project, tool == "vue-tsc"), "filter", command)
+        yield "vue-tsc --noEmit" if js_uses(project, "vue-tsc") else "tsc --noEmit"
 
 
 def _adopt_tsc(usage: Usage) -> Iterator[Draft]:
@@ -4744,6 +4829,9 @@ _TSC = Tool(
     JS,
     propose=_propose_tsc,
     mention="tsc",
+    options="-p -b --project --build --strict* --no[A-Z]* --skipLibCheck --composite --allow* "
+    "--check* --target --module* --lib --jsx --types --esModuleInterop --declaration* "
+    "--emitDeclarationOnly --sourceMap",
     drops=r"--(?:noEmit|pretty|incremental)(?: true| false)?"
     r"|--emitDeclarationOnly(?! false)(?: true)?"
     r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
@@ -4762,23 +4850,10 @@ _TSC = Tool(
 )
 
 
-def _lintable_globs(project: Folder) -> str:
-    components = (f"*.{name}" for name in ("vue", "svelte") if js_uses(project, name))
-    return ",".join([JS_GLOBS, TS_GLOBS, *components])
-
-
-def _scripts_say(project: Folder, pattern: str) -> bool:
-    return bool(re.search(pattern, " ".join(js_scripts(project.root, project.folder).values())))
-
-
-def _propose_eslint(project: Folder) -> Iterator[Draft]:
-    globs, eslint = _lintable_globs(project), js_program(project, "eslint")
+def _propose_eslint(project: Folder) -> Iterator[str]:
     old_config = project.find("/.eslintrc*") or '"eslintConfig"' in project.text("/package.json")
-    if project.find("/eslint.config.*"):
-        strict = " --max-warnings 0" if _scripts_say(project, "--max-warnings[ =]0") else ""
-        yield Draft(globs, "files", f"{eslint} --no-warn-ignored{strict}")
-    elif old_config and js_uses(project, "eslint"):
-        yield Draft(globs if js_uses(project, "typescript") else JS_GLOBS, "files", eslint)
+    if project.find("/eslint.config.*") or (old_config and js_uses(project, "eslint")):
+        yield "eslint ."
 
 
 def _adopt_eslint(usage: Usage) -> Iterator[Draft]:
@@ -4806,6 +4881,9 @@ _ESLINT = Tool(
     hooks=("eslint",),
     reads=_JS_SOURCES,
     mode="files",
+    options="--ext --max-warnings --ignore-* --no-ignore --rule --rulesdir --no-eslintrc "
+    "--no-inline-config --report-unused-* --no-error-on-* --no-warn-ignored --flag "
+    "--concurrency --resolve-plugins-* --parser* --plugin",
     drops=rf"--fix(?:-dry-run)?|{_CACHE_OPTIONS}"
     r"|(?:-f|--format|--fix-type|-o|--output-file)[ =]\S+",
     adopt=_adopt_eslint,
@@ -4814,21 +4892,18 @@ _ESLINT = Tool(
 )
 
 
-def _propose_biome(project: Folder) -> Iterator[Draft]:
-    if project.find("/biome.json,/biome.jsonc"):
-        command = f"{js_program(project, 'biome')} lint --reporter=github --no-errors-on-unmatched"
-        yield Draft(_lintable_globs(project), "files", command)
-
-
 _BIOME = Tool(
     ("biome",),
     (LINT,),
     JS,
     configs="biome.json,biome.jsonc",
-    propose=_propose_biome,
+    propose=_where("/biome.json,/biome.jsonc", "biome lint"),
     hooks=("biome-check", "biome-ci", "biome-lint", "biome-format"),
     reads="*.{js,jsx,mjs,cjs,ts,tsx,mts,cts,vue,svelte,astro,json,jsonc,css,graphql}",
     mode="files",
+    verbs="check ci lint format",
+    options="--error-on-warnings --diagnostic-level --*-enabled --files-ignore-unknown --only "
+    "--skip --enforce-assist",
     drops=r"--(?:write|fix|apply(?:-unsafe)?|unsafe|staged|changed|no-errors-on-unmatched)"
     r"|--(?:reporter|colors|max-diagnostics)[ =]\S+",
     adds="--reporter=github --no-errors-on-unmatched",
@@ -4845,22 +4920,17 @@ _BIOME = Tool(
 )
 
 
-def _propose_oxlint(project: Folder) -> Iterator[Draft]:
-    if "oxlint" in js_dependencies(package_json(project.root, project.folder)):
-        strict = " --deny-warnings" if _scripts_say(project, "--deny-warnings") else ""
-        command = f"{js_program(project, 'oxlint')} -f unix{strict}"
-        yield Draft(_lintable_globs(project), "files", command)
-
-
 _OXLINT = Tool(
     ("oxlint",),
     (LINT,),
     JS,
     configs=".oxlintrc.json,oxlint.config.*",
-    propose=_propose_oxlint,
+    propose=_with_package("oxlint", "oxlint"),
     hooks=("oxlint",),
     reads=_JS_SOURCES,
     mode="files",
+    options="-D -A -W --deny* --allow --warn --max-warnings --type-* --tsconfig --*-plugin "
+    "--ignore-* --report-unused-* --disable-nested-config",
     drops=r"--fix\S*|(?:-f|--format)[ =]\S+|--no-error-on-unmatched-pattern",
     adds="-f unix",
     all_ignored=r"\ANo files found to lint\b.*\s*\Z",  # old versions lack the flag against this
@@ -4872,18 +4942,19 @@ _XO = Tool(
     configs="xo.config.*,.xo-config*",
     reads="*.{js,jsx,mjs,cjs,ts,tsx,mts,cts}",
     mode="files",
+    options="--space --prettier --ignore",
     drops=r"--fix|--reporter[ =]\S+",
     # `  ✖  1:14  Missing semicolon.  semi`, below the file's name
     errors=(r"^  (?P<level>[✖⚠]) +(?P<line>\d+):\d+ +(?P<message>.*)",),
 )
 
 
-def _propose_prettier(project: Folder) -> Iterator[Draft]:
+def _propose_prettier(project: Folder) -> Iterator[str]:
     in_manifest = "prettier" in package_json(project.root, project.folder)
     if (in_manifest or project.find("/.prettierrc*,/prettier.config.*")) and js_uses(
         project, "prettier"
     ):
-        yield Draft("*", "files", f"{js_program(project, 'prettier')} {_PRETTIER.adds}")
+        yield "prettier --check"
 
 
 _PRETTIER = Tool(
@@ -4895,6 +4966,8 @@ _PRETTIER = Tool(
     mention=r"prettier(?=.* (?:--check|-c|-l|--list-different)\b)",
     hooks=("prettier",),
     mode="files",
+    options="--ignore-path --plugin --parser --single-quote --trailing-comma --tab-width "
+    "--print-width --no-semi --end-of-line --experimental-cli --with-node-modules",
     drops=rf"--(?:write|check|list-different|ignore-unknown|no-error-on-unmatched-pattern)|-[wclu]"
     rf"|{_CACHE_OPTIONS}|--log-?level[ =]\S+",
     adds="--check --ignore-unknown --no-error-on-unmatched-pattern",
@@ -4904,19 +4977,15 @@ _PRETTIER = Tool(
 )
 
 
-def _propose_svelte_check(project: Folder) -> Iterator[Draft]:
-    if "svelte-check" in js_dependencies(package_json(project.root, project.folder)):
-        command = f"{js_program(project, 'svelte-check')} {_SVELTE_CHECK.adds}"
-        yield Draft(_SVELTE_CHECK.reads, "filter", command)
-
-
 _SVELTE_CHECK = Tool(
     ("svelte-check",),
     (TYPES,),
     JS,
     configs="svelte.config.*",
-    propose=_propose_svelte_check,
+    propose=_with_package("svelte-check", "svelte-check"),
     reads="*.{svelte,ts,js,json}",
+    options="--tsconfig --no-tsconfig --fail-on-warnings --threshold --compiler-warnings "
+    "--ignore --diagnostic-sources --incremental --tsgo",
     drops=r"--output[ =]\S+",
     adds="--output machine",
     # 1798356560199 ERROR "A.svelte" 2:5 "Type 'string' is not assignable"
@@ -4927,18 +4996,13 @@ _SVELTE_CHECK = Tool(
 )
 
 
-def _propose_generator(package: str, command: str, reads: str, project: Folder) -> Iterator[Draft]:
-    if package in js_dependencies(package_json(project.root, project.folder)):
-        yield Draft(reads, "command", js_program(project, command), kind=PREPARE)
-
-
 def _generator(package: str, command: str, reads: str = _JS_SOURCES) -> Tool:
     """The row of a command that writes types, in every project that depends on its package."""
-    propose = partial(_propose_generator, package, command, reads)
-    return Tool((command,), (PREPARE,), JS, propose=propose, reads=reads, mode="command")
+    tool = Tool((command,), (PREPARE,), JS, propose=_with_package(package, command), reads=reads)
+    return tool._replace(mode="command", options="--schema --sql --no-engine --no-hints")
 
 
-def _propose_next_types(project: Folder) -> Iterator[Draft]:
+def _propose_next_types(project: Folder) -> Iterator[str]:
     """`next typegen` came with 15.5. It leaves the types of deleted routes, so those go first."""
     own = package_json(project.root, project.folder)
     homes = (
@@ -4947,7 +5011,7 @@ def _propose_next_types(project: Folder) -> Iterator[Draft]:
     installed = next((read_json(path).get("version") for path in homes if isfile(path)), None)
     version = re.findall(r"\d+", str(installed or value_at(own, "dependencies", "next")))
     if "next" in js_dependencies(own) and [*map(int, version[:2])] >= [15, 5]:
-        yield Draft(_JS_SOURCES, "command", js_program(project, "next typegen"), kind=PREPARE)
+        yield "next typegen"
 
 
 @contextmanager
@@ -4966,9 +5030,9 @@ def _fresh_route_types(site: Site) -> Iterator[dict[str, str]]:
     yield {}
 
 
-def _propose_prisma_client(project: Folder) -> Iterator[Draft]:
+def _propose_prisma_client(project: Folder) -> Iterator[str]:
     if project.find("/prisma/**/*.prisma,/*.prisma"):
-        yield from _propose_generator("prisma", "prisma generate", "*.prisma", project)
+        yield from _with_package("prisma", "prisma generate")(project)
 
 
 GENERATORS = (
@@ -4983,30 +5047,6 @@ GENERATORS = (
     _generator("nuxt", "nuxt prepare")._replace(names=("nuxt prepare", "nuxi prepare")),
     _generator("prisma", "prisma generate", "*.prisma")._replace(propose=_propose_prisma_client),
 )
-
-
-def _test_script_steps(project: Folder) -> list[str]:
-    """The single commands of a package's unit test scripts, those of `test` first."""
-    scripts = js_scripts(project.root, project.folder)
-    names = (name for name in sorted(scripts, key=len) if re.match("test|unit", name))
-    named = [scripts[name] for name in names if "e2e" not in name]
-    return [step.strip() for script in named for step in re.split(r"&&|\|\||;", script)]
-
-
-def _propose_related_tests(tool: str, words: str, project: Folder) -> Iterator[Draft]:
-    """A runner that picks related tests itself, with the variables and options of its script."""
-    call = rf"(^|[ /]){tool}(\.js)?( |$)"
-    step = next((step for step in _test_script_steps(project) if re.search(call, step)), "")
-    is_named = bool(step or project.find(f"/{tool}.config.*"))
-    if not is_named and tool not in js_dependencies(package_json(project.root, project.folder)):
-        return
-    env = "".join(re.findall(r"(?<![\w-])[A-Z_]+=(?:'[^']*'|\"[^\"]*\"|\S+) ", step))
-    if "vm-modules" in step and "vm-modules" not in env:
-        env += "NODE_OPTIONS=--experimental-vm-modules "
-    kept = r" (?:--(?:config|dir|root|environment|env)[ =]\S+|-c \S+|--typecheck|--globals"
-    options = "".join(re.findall(kept + "|--runInBand)", step))
-    command = f"{env}{js_program(project, tool)}{words.format(options)} --passWithNoTests"
-    yield Draft("*", "files", command, is_guess=not is_named)
 
 
 def _js_runner_settings(site: Site) -> tuple[list[str], str]:
@@ -5067,7 +5107,12 @@ _VITEST = Tool(
     (TESTS,),
     JS,
     configs="vite.config.*,vitest.config.*,vitest.workspace.*",
-    propose=partial(_propose_related_tests, "vitest", " related --run{}"),
+    propose=_with_package("vitest", "vitest run", "/vitest.config.*"),
+    verbs="run watch",
+    options="--project --dir --root -r --environment --dom --globals --typecheck* --coverage* "
+    "--no-coverage --pool* --*threads --m??Workers --*isolate --*ile*arallelism "
+    "--*imeout --retry --bail --exclude --mode --sequence.* --browser* --no-cache "
+    "--configLoader -t --testNamePattern --logHeapUsage --allowOnly --disable-console-*",
     drops=rf"^(?:run|watch)|--run|--watch|-u|--update|{_REPORT_OPTIONS}",
     adopt=partial(_adopt_related_tests, " related --run{}", " run{}"),
     flags=("--passWithNoTests",),
@@ -5096,7 +5141,12 @@ _JEST = Tool(
     (TESTS,),
     JS,
     configs="jest.config.*,babel.config.*,.babelrc*,.swcrc",
-    propose=partial(_propose_related_tests, "jest", "{} --findRelatedTests"),
+    propose=_with_package("jest", "jest", "/jest.config.*"),
+    options="-i -w -t --runInBand --maxWorkers --env --testEnvironment --coverage "
+    "--collectCoverage* --no-coverage --forceExit --detectOpenHandles --testPath* "
+    "--testMatch --testRegex --testTimeout --testNamePattern --selectProjects "
+    "--projects --root* --no-cache --bail --logHeapUsage --workerIdleMemoryLimit "
+    "--errorOnDeprecated --useStderr --no-watchman",
     drops=rf"--watch(?:All)?(?:=\w+)?|-u|--updateSnapshot|--json|{_REPORT_OPTIONS}",
     adopt=partial(_adopt_related_tests, "{} --findRelatedTests", "{}"),
     flags=("--passWithNoTests",),
@@ -5119,17 +5169,10 @@ _JEST = Tool(
 )
 
 
-def _propose_node_test(project: Folder) -> Iterator[Draft]:
-    # TZ=UTC node --import ./env.mjs --test
-    call = r"""\b(?:[A-Z_]+=(?:'[^']*'|"[^"]*"|\S+) +)*node (?:.* )?--test\b(?!-).*"""
-    own = next(
-        (hit[0] for step in _test_script_steps(project) if (hit := re.search(call, step))), ""
-    )
-    if own and "watch" not in own:
-        yield Draft("*", "tests", own + (" {tests}" if own.split()[-1].startswith("--") else ""))
-
-
 def _adopt_node_test(usage: Usage) -> Iterator[Draft]:
+    own = " ".join(takewhile("--test".__ne__, usage.args))
+    if re.sub(r"(?:-r|--require|--import|--loader) \S+|-\S+", "", own).strip():
+        return  # a script, to which --test is an argument
     names_no_file = usage.args[-1].startswith("--") and not usage.whole
     yield Draft("*", "tests", usage.command(adds="{tests}" if names_no_file else ""))
 
@@ -5138,7 +5181,10 @@ _NODE_TEST = Tool(
     ("node --test",),
     (TESTS,),
     JS,
-    propose=_propose_node_test,
+    options="--test --test-concurrency --test-timeout --test-force-exit --test-name-pattern "
+    "--test-skip-pattern --test-coverage-* --import --require -r --loader "
+    "--experimental-* --env-file* --conditions --no-warnings --disable-warning "
+    "--enable-source-maps --expose-gc",
     drops=r"--test-(?:reporter(?:-destination)?|shard)[ =]\S+|--watch",
     adopt=_adopt_node_test,
     flags=("--test-reporter=spec",),
@@ -5155,22 +5201,16 @@ _NODE_TEST = Tool(
 )
 
 
-def _propose_test_script(tool: str, project: Folder) -> Iterator[Draft]:
-    """A runner that can't be narrowed is called as its script calls it."""
-    steps = (
-        step for step in _test_script_steps(project) if re.match(rf"{tool}\b(?!.*watch)", step)
-    )
-    yield from (Draft("*", "tests", js_program(project, step)) for step in islice(steps, 1))
-
-
 _NODE_FRAME = r"^ +at (?:.*\()?(?:file://)?(?P<path>[^\n(]+?):(?P<line>\d+):\d+\)?$"
 _MOCHA = Tool(
     ("mocha", "_mocha"),
     (TESTS,),
     JS,
     configs=".mocharc*",
-    propose=partial(_propose_test_script, "mocha"),
     mode="tests",
+    options="-r -t -u -g --require --import --loader --recursive --exit --timeout --slow --ui "
+    "--grep --invert --check-leaks --file --ignore --exclude --extension --parallel "
+    "--forbid-* --colors --retries --spec",
     drops=r"(?:-R|--reporter|--reporter-options?)[ =]\S+|--bail|-b|--watch",
     failures=(
         # `  2) cart`, and then `       adds:`
@@ -5195,8 +5235,8 @@ _AVA = Tool(
     (TESTS,),
     JS,
     configs="ava.config.*",
-    propose=partial(_propose_test_script, "ava"),
     mode="tests",
+    options="-s -T --serial --timeout --match --concurrency",
     drops="--tap|-u|--update-snapshots|--fail-fast|--watch",
     failures=(
         # `  cart › adds`, below a rule or three empty lines
@@ -5224,8 +5264,8 @@ _TAP = Tool(
     (TESTS,),
     JS,
     configs=".taprc",
-    propose=partial(_propose_test_script, "tap"),
     mode="tests",
+    options="-t -j --timeout --jobs --*coverage* --no-check-coverage --ts --node-arg",
     drops=r"(?:-R|--reporter)[ =]?\S+|--snapshot",
     mention=r"(?<![\w-] )tap",
     build_folder=".tap",
@@ -5248,18 +5288,18 @@ _UVU = Tool(
     ("uvu",),
     (TESTS,),
     JS,
-    propose=partial(_propose_test_script, "uvu"),
     mode="tests",
     # `   FAIL  cart  "adds"`
     failures=(_Failure(r'   FAIL .*"', end=r"   FAIL |\S| \S|  Total:", frame=_NODE_FRAME),),
     none_ran=r"^  Passed: +0$",
     some_ran=r"^  Passed: +[1-9]",
+    options="-r -i --require --ignore",
 )
 
 
-def _propose_bun_test(project: Folder) -> Iterator[Draft]:
+def _propose_bun_test(project: Folder) -> Iterator[str]:
     if "bun:test" in project.text("*.{test,spec}.*,*_{test,spec}.*"):
-        yield Draft("*", "tests", "bun test {tests}")
+        yield "bun test"
 
 
 def _adopt_bun_test(usage: Usage) -> Iterator[Draft]:
@@ -5297,6 +5337,7 @@ _BUN_TEST = Tool(
     JS,
     configs="bunfig.toml",
     propose=_propose_bun_test,
+    options="-t --timeout --preload --coverage* --concurrent --rerun-each",
     drops=r"--watch|-u|--update-snapshots|--bail\S*|--reporter\S*[ =]\S+",
     adopt=_adopt_bun_test,
     collects=_named_like("*.{test,spec}.*,*_{test,spec}.*"),
@@ -5382,9 +5423,9 @@ def _playwright_obstacle(command: str, output: str) -> str:
     return ""
 
 
-def _propose_playwright(project: Folder) -> Iterator[Draft]:
+def _propose_playwright(project: Folder) -> Iterator[str]:
     if "webServer" in project.text("/playwright.config.*"):
-        yield Draft(SOURCE_GLOBS, "e2e", js_program(project, "playwright test"), slow=True)
+        yield "playwright test"
 
 
 def _adopt_playwright(usage: Usage) -> Iterator[Draft]:
@@ -5400,6 +5441,9 @@ _PLAYWRIGHT = Tool(
     configs="playwright.config.*",
     propose=_propose_playwright,
     mention="playwright test",
+    verbs="test",
+    options="-j -g --project --workers --grep* --retries --timeout --forbid-only "
+    "--fully-parallel --max-failures --trace --pass-with-no-tests",
     drops=r"--(?:reporter|shard|output)[ =]\S+|-u|--update-snapshots\S*|--ui|--headed",
     adopt=_adopt_playwright,
     fresh_install="npx --no -- playwright install --with-deps",
@@ -5505,13 +5549,11 @@ def _python_lacks(module: str) -> str:
     return rf"^\S*python[\d.]*: No module named {module}\b.*"
 
 
-def _propose_ruff(project: Folder) -> Iterator[Draft]:
+def _propose_ruff(project: Folder) -> Iterator[str]:
     own_file = project.above("ruff.toml") or project.above(".ruff.toml")
     configured = own_file or "[tool.ruff" in project.text(PYTHON_SETTINGS)
     if configured or _python_uses(project, "ruff") or which("ruff"):
-        ruff = python_program(project, "ruff", standalone=True)
-        rules = "" if configured else " --select E9,F63,F7,F82"
-        yield Draft(_PYTHON_GLOBS, "files", f"{ruff} check --no-fix --output-format concise{rules}")
+        yield "ruff check" if configured else "ruff check --select E9,F63,F7,F82"
 
 
 # `error[E0308]: mismatched types`, then ` --> src/a.rs:1:17` and the quoted source
@@ -5530,6 +5572,9 @@ _RUFF = Tool(
     actions={"astral-sh/ruff-action": "ruff check", "chartboost/ruff-action": "ruff check"},
     reads=_PYTHON_SOURCES,
     mode="files",
+    verbs="check format",
+    options="--select --extend-* --ignore --exclude --per-file-ignores --line-length "
+    "--target-version --preview --no-cache --statistics",
     drops=r"--(?:(?:no-)?fix(?:-only)?|unsafe-fixes|show-fixes|exit-non-zero-on-fix|diff|watch)"
     r"|--output-format[ =]\S+|--force-exclude",
     adds="--no-fix --output-format concise",
@@ -5541,11 +5586,10 @@ _RUFF = Tool(
 )
 
 
-def _propose_if_configured(section: str, command: str, project: Folder) -> Iterator[Draft]:
-    """A Python tool that checks files, in a project whose settings have its section."""
+def _propose_if_configured(section: str, call: str, project: Folder) -> Iterator[str]:
+    """A Python tool, in a project whose settings have its section."""
     if re.search(rf"(?m)^\[(?:tool[.:])?{section}\]", project.text(f"{PYTHON_SETTINGS},/.*")):
-        program, _, rest = command.partition(" ")
-        yield Draft(_PYTHON_GLOBS, "files", f"{python_program(project, program)} {rest}".strip())
+        yield call
 
 
 def _adopt_unless_excluding(usage: Usage) -> Iterator[Draft]:
@@ -5585,6 +5629,8 @@ _BLACK = Tool(
     actions={"psf/black": "black --check ."},
     reads=_PYTHON_SOURCES,
     mode="files",
+    options="-l -t -S --line-length --target-version --*exclude --include --skip-* --preview "
+    "--fast",
     drops="--(?:check|diff|color|quiet|verbose)|-[qv]",
     adds="--check",
     rewrites=r"^(?!.* --check)",
@@ -5604,6 +5650,7 @@ _ISORT = Tool(
     actions={"isort/isort-action": "isort --check-only ."},
     reads=_PYTHON_SOURCES,
     mode="files",
+    options="-l --profile --settings* --skip* --extend-skip* --line-length --project",
     drops="--(?:check(?:-only)?|diff|df|color|filter-files|recursive)|-c|-rc",
     adds="--check-only --filter-files",
     rewrites=r"^(?!.* (?:--check|-c\b))",
@@ -5620,6 +5667,8 @@ _FLAKE8 = Tool(
     hooks=("flake8",),
     reads="*.py",
     mode="files",
+    options="-j --select --ignore --exclude --extend-* --max-* --per-file-ignores --jobs "
+    "--exit-zero",
     drops=r"--(?:count|statistics|show-source)|--format[ =]\S+",
     adopt=_adopt_unless_excluding,
     missing=_python_lacks("flake8"),
@@ -5631,12 +5680,14 @@ _PYLINT = Tool(
     configs="{,.}pylintrc",
     package="pylint",
     reads="*.py",
+    options="-d -e -E -j -r* -s* --rcfile --disable --enable --errors-only --jobs --fail-* "
+    "--recursive --ignore* --load-plugins --score --reports --max-* --py-version",
     drops=r"(?:-f|--output-format)[ =]\S+",
     missing=_python_lacks("pylint"),
 )
 
 
-def _propose_mypy(project: Folder) -> Iterator[Draft]:
+def _propose_mypy(project: Folder) -> Iterator[str]:
     settings = project.text(f"{PYTHON_SETTINGS},/mypy.ini,/.mypy.ini")
     section = re.search(r"(?ms)^\[(tool\.)?mypy\].*?(?=^\[|\Z)", settings)
     if not section:
@@ -5646,8 +5697,7 @@ def _propose_mypy(project: Folder) -> Iterator[Draft]:
     places = ["src"] if project.find("/src/**/*.py") else own or ["."]
     if re.search(r"(?m)^(files|packages|modules)\s*=", section[0]):
         places = []
-    command = f"{python_program(project, 'mypy')} {shlex.join(places)}"
-    yield Draft(_PYTHON_GLOBS, "filter", command.strip())
+    yield shlex.join(["mypy", *places])
 
 
 @contextmanager
@@ -5709,6 +5759,10 @@ _MYPY = Tool(
     propose=_propose_mypy,
     package="mypy",
     reads=_PYTHON_SOURCES,
+    options="-p -m --package --module --strict* --no-* --warn-* --disallow-* --allow-* "
+    "--check-* --show-* --hide-* --ignore-missing-imports --follow-* --python-version "
+    "--platform --exclude* --explicit-package-bases --namespace-packages "
+    "--*able-error-code --scripts-are-modules --extra-checks",
     drops=r"--(?:pretty|install-types|non-interactive)|--(?:cache-dir|junit-xml|\w+-report)[ =]\S+",
     flags=("--no-pretty",),
     lane="mypy",
@@ -5722,18 +5776,13 @@ _MYPY = Tool(
 )
 
 
-def _propose_pyright(project: Folder) -> Iterator[Draft]:
-    settings, python = project.text(PYTHON_SETTINGS), python_program(project, "python")
-    pyright = python_program(project, "pyright", standalone=True)
+def _propose_pyright(project: Folder) -> Iterator[str]:
+    settings = project.text(PYTHON_SETTINGS)
     if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
-        interpreter = f" --pythonpath {python}" if "/" in python else ""
-        yield Draft(_PYTHON_GLOBS, "filter", pyright + interpreter)
+        yield "pyright"
     if public := re.search(r"(?m)^[^#\n]*--verifytypes\W+(\w[\w.]*)(.*)", settings):
-        # With this flag pyright finds the package through the Python on PATH.
-        path = f'PATH={dirname(python)}:"$PATH" ' if "/" in python else ""
         external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
-        command = f"{path}{pyright} --verifytypes {public[1]}{external}"
-        yield Draft(f"{_PYTHON_GLOBS},py.typed", "filter", command, name="verifytypes")
+        yield f"pyright --verifytypes {public[1]}{external}"
 
 
 def _adopt_pyright(usage: Usage) -> Iterator[Draft]:
@@ -5741,7 +5790,9 @@ def _adopt_pyright(usage: Usage) -> Iterator[Draft]:
     python = python_program(usage.project, "python")
     if "--verifytypes" in usage.args:
         path = f'PATH={dirname(python)}:"$PATH" ' if "/" in python else ""
-        yield Draft(_PYTHON_SOURCES, "filter", path + usage.command(), name="verifytypes")
+        yield Draft(
+            f"{_PYTHON_SOURCES},py.typed", "filter", path + usage.command(), name="verifytypes"
+        )
     else:
         is_told = "/" not in python or "--pythonpath" in usage.args
         adds = "" if is_told else f"--pythonpath {python}"
@@ -5757,6 +5808,8 @@ _PYRIGHT = Tool(
     package="pyright",
     actions={"jakebailey/pyright-action": "pyright"},
     reads=_PYTHON_SOURCES,
+    options="-p --project --python* --venvpath --level --warnings --stats --threads "
+    "--verifytypes --ignoreexternal",
     drops="--outputjson",
     adopt=_adopt_pyright,
     includes=partial(_is_among_targets, "pyright", "include"),
@@ -6135,17 +6188,15 @@ def _import_path(project: Folder, cwd: bool = False) -> str:
     return "" if finds_root else "PYTHONPATH=. "
 
 
-def _propose_pytest(project: Folder) -> Iterator[Draft]:
-    pytest = f"{_import_path(project)}{python_program(project, 'pytest')} -q --tb=short"
+def _propose_pytest(project: Folder) -> Iterator[str]:
+    pytest = f"{_import_path(project)}pytest"
     plain = re.search(r"(?m)^(import pytest|(async )?def test_)", project.text(_PYTEST_FILES))
     is_used = _python_uses(project, "pytest") or plain or project.find("/pytest.ini,conftest.py")
     browser = next(map(dirname, _python_browser_tests(project)), "")
     if is_used and _has_own_python_tests(project):
-        yield Draft("*", "tests", f"{pytest}{browser and f' --ignore={browser}'} {{tests}}")
+        yield f"{pytest} --ignore={browser}" if browser else pytest
     if browser:
-        evidence = "--screenshot on --video on --tracing retain-on-failure"
-        command = f"{pytest} {browser} {evidence} --output {{evidence}}/results"
-        yield Draft(SOURCE_GLOBS, "e2e", command, name="playwright", slow=True)
+        yield f"{pytest} {browser}"
 
 
 def _adopt_pytest(usage: Usage) -> Iterator[Draft]:
@@ -6159,6 +6210,13 @@ def _adopt_pytest(usage: Usage) -> Iterator[Draft]:
         args = re.sub(r"(?<!\S)--cov(?:-\w+)?(?:[= ](?!-)\S+|=)?(?!\S)", "", args)
     usage = usage._replace(args=shell_words(args))
     options, paths = _without_paths(usage)
+    if paths and set(map(dirname, _python_browser_tests(project))) >= {
+        *map(os.path.normpath, paths)
+    }:
+        evidence = "--screenshot on --video on --tracing retain-on-failure"
+        command = usage.command(adds=f"-q --tb=short {evidence} --output {{evidence}}/results")
+        yield Draft(SOURCE_GLOBS, "e2e", command, name="playwright", kind=BROWSER, slow=True)
+        return
     has_ids = any("::" in word or word == "--pyargs" for word in options)
     if usage.whole or has_ids or (paths and home != project.folder):
         yield Draft("*", "tests", usage.command(adds="-q --tb=short"))
@@ -6177,6 +6235,12 @@ _PYTEST = Tool(
     configs=_PYTEST_CONFIGS,
     propose=_propose_pytest,
     package="pytest",
+    options="-k -m -n -o -p -l -W* -n* --cov* --no-cov --numprocesses --dist --maxprocesses "
+    "--ignore* --deselect --strict* --doctest-* --pyargs --import-mode --rootdir "
+    "--timeout* --reruns* --capture --disable-warnings --disable-pytest-warnings "
+    "--no-header --durations-min --log-cli-level --log-level --ds --dc --*migrations "
+    "--reuse-db --create-db --asyncio-mode --random* --benchmark-* --cache-clear "
+    "--disable-socket --allow-* --forked --browser --mypy",
     drops=r"-[vqsx]+|--(?:verbose|quiet|exitfirst|showlocals|lf|ff|snapshot-update)|-r\w+"
     r"|--(?:tb|color|durations|maxfail|basetemp|junit-?xml|html|splits|group|report-log)[ =]\S+",
     adopt=_adopt_pytest,
@@ -6199,14 +6263,13 @@ _PYTEST = Tool(
 )
 
 
-def _propose_unittest(project: Folder) -> Iterator[Draft]:
+def _propose_unittest(project: Folder) -> Iterator[str]:
     if not project.find(_UNITTEST_FILES) or not _has_own_python_tests(project):
         return
     folders = [folder for folder in ("tests", "test") if project.find(f"/{folder}/test*.py")]
     loose = [folder for folder in folders if not project.find(f"/{folder}/__init__.py")]
-    python = _import_path(project, cwd=True) + python_program(project, "python")
     arguments = f"discover -s {loose[0]}" if loose else "{tests}"
-    yield Draft("*", "tests", f"{python} -m unittest {arguments}")
+    yield f"{_import_path(project, cwd=True)}python -m unittest {arguments}"
 
 
 def _unittest_passes(output: str) -> int:
@@ -6221,6 +6284,7 @@ _UNITTEST = Tool(
     PYTHON,
     propose=_propose_unittest,
     mode="tests",
+    options="-s -t -p -k --start-directory --top-level-directory --pattern --buffer",
     drops="-[vfb]+|--(?:verbose|failfast)",
     prepare=_fresh_bytecode,
     collects=_named_like(_UNITTEST_FILES),
@@ -6232,32 +6296,33 @@ _UNITTEST = Tool(
 )
 
 
-def _propose_django_tests(project: Folder) -> Iterator[Draft]:
+def _propose_django_tests(project: Folder) -> Iterator[str]:
     """Django's own runner: for a site, unless pytest is set up for it, and for a reusable app."""
-    python, is_site = python_program(project, "python"), project.find("/manage.py")
+    is_site = project.find("/manage.py")
     for_pytest = _pytest_settings(project.root, project.folder)[1] + project.text("conftest.py")
     call = r"(?:-m django|django-admin) test\b.*?(--settings[= ][\w.]+)"
     reusable_app = re.search(call, project.text("/tox.ini,/Makefile"))
     if not _has_own_python_tests(project):
         return
     if reusable_app and not is_site:
-        yield Draft("*", "tests", f"{python} -m django test --noinput {reusable_app[1]}")
+        yield f"python -m django test {reusable_app[1]}"
     elif is_site and "DJANGO_SETTINGS" not in for_pytest:
-        yield Draft("*", "tests", f"{python} manage.py test --noinput", name="django")
+        yield "python manage.py test"
 
 
 def _adopt_django(usage: Usage) -> Iterator[Draft]:
-    """Its tests, and its checks that only read. The others are run where they are safe, or not."""
-    verb = "".join(usage.args[:1])
-    if verb == "test":
-        yield Draft("*", "tests", usage.command(adds="--noinput"), name="django")
-    elif verb == "check":
+    if "check" in usage.args[:1]:
         yield Draft("*.py", "filter", usage.command(), name="django-check", kind=LINT)
+    else:
+        yield Draft("*", "tests", usage.command(["test --noinput", *usage.args[1:]]), name="django")
 
 
 _DJANGO = _UNITTEST._replace(
     names=("manage.py", "django", "django-admin"),
     propose=_propose_django_tests,
+    verbs="test check",
+    options="-k --settings --pythonpath --parallel --tag --exclude-tag --shuffle --buffer "
+    "--timing --pattern --deploy --fail-level",
     drops=r"--(?:no-?input|failfast|keepdb)|(?:-v|--verbosity)[ =]?\d",
     adopt=_adopt_django,
     mention=r"(?:manage\.py|django) test",
@@ -6280,9 +6345,11 @@ _GO_VET = Tool(
     ("go vet",),
     (TYPES, LINT),
     _GO,
-    propose=_always(Draft("*.go", "filter", "go vet ./...")),
+    propose=_where("/go.mod", "go vet ./..."),
     mention=r"go(?: -\S+)* vet",
     reads="*.go",
+    options="-tags -race -mod -trimpath -buildvcs -a -all -composites -copylocks -printf* "
+    "-structtag -unsafeptr -unreachable",
     drops="-v",
     # An error in a package's syntax, imports or types hides the rest: `a.go:2:1: undefined: x`
     stopped_early=r"^vet: |^# \S+\n\S+\.go:\d+:\d+: (?:undefined|syntax error|cannot use)"
@@ -6298,6 +6365,7 @@ _GO_BUILD = Tool(
     mention=r"go(?: -\S+)* build",
     backs=(BUILD,),
     reads="*.go",
+    options="-tags -race -mod -trimpath -buildvcs -a -gcflags",
     drops=r"-v|-o[ =]\S+|-ldflags[ =](?:\"[^\"]*\"|'[^']*'|\S+)",
     adopt=lambda usage: [
         Draft("*.go", "filter", usage.command(["build -o /dev/null", *usage.args[1:]]))
@@ -6324,8 +6392,10 @@ _GO_TEST = Tool(
     ("go test",),
     (TESTS,),
     _GO,
-    propose=_always(Draft("*", "tests", "go test {test_dirs}")),
+    propose=_where("/go.mod", "go test ./..."),
     mention=r"go(?: -\S+)* test",
+    options="-tags -race -mod -trimpath -buildvcs -a -count -short -timeout -run -skip -p "
+    "-parallel -cpu -shuffle -vet -bench* -ldflags -gcflags",
     drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
     adopt=_adopt_go_test,
     collects=_go_test_files,
@@ -6350,6 +6420,8 @@ _GOLANGCI_LINT = Tool(
     hooks=("golangci-lint", "golangci-lint-full"),
     actions={"golangci/golangci-lint-action": "golangci-lint run"},
     reads="*.go",
+    options="-E -D --timeout --enable* --disable* --build-tags --max-* --modules-download-mode "
+    "--allow-parallel-runners --fast* --tests --path-mode",
     drops=r"--fix|-v|--verbose|--(?:out-format|new-from-rev|color|output\.\S+)[ =]\S+",
     # By default it shows only the first few, so a new one could hide behind old ones.
     flags=("--max-issues-per-linter=0", "--max-same-issues=0", "--allow-parallel-runners"),
@@ -6363,6 +6435,7 @@ _GOFMT = Tool(
     hooks=("go-fmt", "gofmt"),
     reads="*.go,!vendor",
     mode="files",
+    options="-s -extra -local",
     drops=r"-[wdle]+|\./\.\.\.",
     adds="-l",
     rewrites=r" -w\b",
@@ -6392,12 +6465,11 @@ def _cargo_members(project: Folder) -> str:
     return " --workspace" if "[workspace]" in project.text("/Cargo.toml") else ""
 
 
-def _propose_cargo_check(project: Folder) -> Iterator[Draft]:
+def _propose_cargo_check(project: Folder) -> Iterator[str]:
     # Benchmarks that need the nightly compiler would make every check fail.
     needs_nightly = "feature(test)" in project.text("**/benches/*.rs")
     targets = "--tests --examples" if needs_nightly else "--all-targets"
-    command = f"cargo check {targets}{_cargo_members(project)} --message-format short"
-    yield Draft("*.rs", "filter", command)
+    yield f"cargo check {targets}{_cargo_members(project)}"
 
 
 _CARGO_CHECK = Tool(
@@ -6408,6 +6480,10 @@ _CARGO_CHECK = Tool(
     mention=r"cargo(?: -\S+)* check",
     hooks=("cargo-check",),
     reads="*.rs",
+    options="-p -F -j -D* -W* -A* --all* --workspace --package --exclude --features "
+    "--no-default-features --locked --frozen --offline --lib --bin* --test* --example* "
+    "--bench* --doc* --release --profile --manifest-path --no-deps --no-fail-fast "
+    "--deny --warn --allow --skip --include-ignored",
     drops=r"-v+|--(?:verbose|fix|allow-dirty|allow-staged)|--(?:message-format|color)[ =]\S+",
     adds="--message-format short",
     lane="cargo",
@@ -6431,22 +6507,18 @@ _CLIPPY = _CARGO_BUILD._replace(
 )
 
 
-def _propose_rustfmt(project: Folder) -> Iterator[Draft]:
-    if project.find("/{,.}rustfmt.toml"):
-        yield Draft("*.rs", "filter", "cargo fmt --all --check")
-
-
 # It follows `mod` from any file that it is given, so it runs whole, and only new diffs count.
 _RUSTFMT = Tool(
     ("cargo fmt", "rustfmt"),
     (FORMAT_CHECK,),
     _RUST,
     configs="{,.}rustfmt.toml",
-    propose=_propose_rustfmt,
+    propose=_where("/{,.}rustfmt.toml", "cargo fmt --all --check"),
     mention=r"(?:cargo fmt|rustfmt)(?=.* --check)",
     hooks=("fmt",),
     actions={"actions-rust-lang/rustfmt": "cargo fmt --all --check"},
     reads="*.rs",
+    options="-p --all --package --manifest-path --edition",
     drops=r"(?:-- )?--check$|--check|-v|--verbose",
     adds="--check",
     rewrites=r"^(?!.* --check)",
@@ -6458,7 +6530,7 @@ _RUSTFMT = Tool(
 _CARGO_TEST = _CARGO_CHECK._replace(
     names=("cargo test",),
     kinds=(TESTS,),
-    propose=lambda project: [Draft("*", "tests", f"cargo test{_cargo_members(project)}")],
+    propose=lambda project: [f"cargo test{_cargo_members(project)}"],
     mention=r"cargo(?: -\S+)* test",
     hooks=(),
     reads="*",
@@ -6479,15 +6551,6 @@ _CARGO_TEST = _CARGO_CHECK._replace(
 )
 
 
-def _propose_maven(project: Folder) -> Iterator[Draft]:
-    maven = "./mvnw" if project.find("/mvnw") else "mvn"
-    if project.find("/pom.xml"):
-        yield Draft(
-            "*.java,*.kt", "filter", f"{maven} -B -q test-compile", name="compile", kind=TYPES
-        )
-        yield Draft("*", "tests", f"{maven} -B test", name="maven", kind=TESTS)
-
-
 # e: file:///shop/Cart.kt:3:7 Unresolved reference
 _KOTLIN_ERROR = (
     r"^(?:\[ERROR\] |e: )(?:file://)?(?P<path>/.*?\.kts?):(?: \()?(?P<line>\d+)[:, \d)]*"
@@ -6495,18 +6558,39 @@ _KOTLIN_ERROR = (
 )
 
 
+def _propose_goals(files: str, program: str, compiles: str, project: Folder) -> Iterator[str]:
+    program = f"./{program}w" if project.find(f"/{program}w") else program
+    yield from _where(files, f"{program} {compiles}", f"{program} test")(project)
+
+
+# The goals of Maven and Gradle that only check, by what they check.
+_GOALS = {
+    TESTS: r"(?:\w+(?:Test|UnitTest)|test(?:[A-Z]\w*Test)?|verify|package|build|check)",
+    TYPES: r"(?:test-)?compile|testClasses|classes|compile\w+",
+    BUILD: r"assemble\w*|\w*[jJ]ar|javadoc|validate|lint\w*|detekt\w*|jacoco\w*(?::report)?"
+    r"|(?:spotless|ktlint|checkstyle|spotbugs|pmd|api|license|fmt):?(?:[cC]heck|Main|Test)",
+}
+
+
 def _adopt_goals(name: str, adds: str, usage: Usage) -> Iterator[Draft]:
-    """A build tool runs whole. Its goals say whether it tests, and whether it may run at all."""
+    """A build tool runs whole. Its goals say what it checks, and we must know them all."""
     args = [re.sub(r"^install$", "verify", word) for word in usage.args if word != "clean"]
-    goals = " ".join(word for word in args if not word.startswith("-"))
-    if re.search(r"(?i)deploy|publish|release:|upload|push|apply|:format|jib|sonar|docker", goals):
-        raise Unavailable("it publishes or rewrites sources")
-    skips_tests = re.search(r"skipTests|maven\.test\.skip|-x test", " ".join(args))
-    if not skips_tests and re.search(
-        r"(?i)test\b(?!-)|\b(?:verify|package|build|check)(?: |$)", goals
-    ):
+    goals = re.sub(r"(?<!\S)(?:(?:-[xPfTp]|-pl|--file) \S+|-\S+)", "", " ".join(args)).split()
+    kinds = [
+        next(
+            (kind for kind, known in _GOALS.items() if re.fullmatch(rf"(?:.*:)?(?:{known})", one)),
+            "",
+        )
+        for one in goals
+    ]
+    if not kinds or not all(kinds):
+        return
+    if TESTS in kinds and not re.search(r"skipTests|maven\.test\.skip|-x test", " ".join(args)):
         yield Draft("*", "tests", usage.command(args, adds), name=name, kind=TESTS)
-    elif re.search("(?i)check|lint|compile|assemble|verify|package|build|detekt|javadoc", goals):
+    elif set(kinds) == {TYPES}:
+        command = usage.command(["-q", *args], adds)
+        yield Draft("*.java,*.kt", "filter", command, name="compile", kind=TYPES)
+    else:
         yield Draft(SOURCE_GLOBS, "filter", usage.command(args, adds), name=name, kind=BUILD)
 
 
@@ -6514,7 +6598,9 @@ def _adopt_goals(name: str, adds: str, usage: Usage) -> Iterator[Draft]:
 _MAVEN = Tool(
     ("mvn", "mvnw"),
     language=_JVM,
-    propose=_propose_maven,
+    propose=partial(_propose_goals, "/pom.xml", "mvn", "test-compile"),
+    options="-D* -P* -T* -f -pl -am -ntp -fae -o --file --no-transfer-progress --fail-at-end "
+    "--errors --offline --projects --also-make",
     drops=r"-[BVUqe]|--(?:batch-mode|show-version|update-snapshots|quiet)|-Dstyle\.color=\S+",
     adopt=partial(_adopt_goals, "maven", "-B"),
     mention=r"mvnw?(?: -\S+)* (?:test|check|verify|lint)",
@@ -6535,17 +6621,12 @@ _MAVEN = Tool(
 )
 
 
-def _propose_gradle(project: Folder) -> Iterator[Draft]:
-    gradle = ("./gradlew" if project.find("/gradlew") else "gradle") + " --console=plain"
-    if project.find("/{build,settings}.gradle{,.kts}"):
-        yield Draft("*.java,*.kt", "filter", f"{gradle} -q testClasses", name="compile", kind=TYPES)
-        yield Draft("*", "tests", f"{gradle} --continue test", name="gradle", kind=TESTS)
-
-
 _GRADLE = Tool(
     ("gradle", "gradlew"),
     language=_JVM,
-    propose=_propose_gradle,
+    propose=partial(_propose_goals, "/{build,settings}.gradle{,.kts}", "gradle", "testClasses"),
+    options="-D* -P* -x -p -S --parallel --*build-cache --*configuration-cache --offline "
+    "--warning-mode --max-workers --tests",
     drops=r"--(?:scan|info|stacktrace|continue|no-daemon|refresh-dependencies)|--console[ =]\S+",
     adopt=partial(_adopt_goals, "gradle", "--console=plain --continue"),
     mention=r"gradlew?(?: -\S+)* (?:test|check|verify|lint)",
@@ -6562,8 +6643,10 @@ _SWIFT_BUILD = Tool(
     ("swift build",),
     (TYPES, BUILD),
     _SWIFT,
-    propose=_always(Draft("*.swift", "filter", "swift build")),
+    propose=_where("/Package.swift", "swift build"),
     reads="*.swift",
+    options="--parallel --filter --skip --build-tests --enable-code-coverage --package-path "
+    "-Xswiftc",
     drops="-v|--verbose",
     lane="swift",
     build_folder=".build",
@@ -6572,7 +6655,7 @@ _SWIFT_BUILD = Tool(
 _SWIFT_TEST = _SWIFT_BUILD._replace(
     names=("swift test",),
     kinds=(TESTS,),
-    propose=_always(Draft("*", "tests", "swift test")),
+    propose=_where("/Package.swift", "swift test"),
     reads="*",
     mode="tests",
     failures=(
@@ -6598,17 +6681,25 @@ def _adopt_cmake(usage: Usage) -> Iterator[Draft]:
     if "--build" in usage.args:
         command = "cmake --build {cache} --parallel 4"
         yield Draft(SOURCE_GLOBS, "command", command, name="cmake-build", kind=PREPARE)
-    elif not {"--install", "-E", "-P", "--version"} & set(usage.args):
+    else:
         settings = re.findall(r"(?<!\S)-D ?\w+(?::\w+)?=[\w.+-]+(?!\S)", " ".join(usage.args))
         plain = (one for one in settings if not re.search("COMPILER|TOOLCHAIN|LAUNCHER", one))
         command = " ".join(["cmake -S . -B {cache}", *plain])
         yield Draft(SOURCE_GLOBS, "command", command, kind=PREPARE)
 
 
-_CMAKE = Tool(("cmake",), (PREPARE,), adopt=_adopt_cmake, builds_apart=True, lane="cmake")
+_CMAKE = Tool(
+    ("cmake",),
+    (PREPARE,),
+    adopt=_adopt_cmake,
+    builds_apart=True,
+    lane="cmake",
+    options="-B* -S* -G* -D* -j* --build --parallel",
+)
 _CTEST = Tool(
     ("ctest",),
     (TESTS,),
+    options="-C -j* --test-dir --output-on-failure --parallel --timeout --no-tests --build-config",
     adopt=lambda usage: [
         Draft(SOURCE_GLOBS, "tests", usage.command(["--test-dir {cache} --output-on-failure"]))
     ],
@@ -6627,23 +6718,22 @@ def _adopt_meson(usage: Usage) -> Iterator[Draft]:
         yield Draft(
             SOURCE_GLOBS, "command", "meson compile -C {cache}", name="meson-compile", kind=PREPARE
         )
-    elif not {"install", "dist", "configure", "subprojects", "--cross-file"} & set(usage.args):
+    else:
         command = " ".join(["meson setup {cache}", *settings])
         yield Draft(SOURCE_GLOBS, "command", command, name="meson-setup", kind=PREPARE)
 
 
-_MESON = Tool(("meson",), (PREPARE,), adopt=_adopt_meson, builds_apart=True, lane="meson")
+_MESON = Tool(
+    ("meson",),
+    (PREPARE,),
+    adopt=_adopt_meson,
+    builds_apart=True,
+    lane="meson",
+    verbs="setup compile test",
+    options="-C -D* --werror --buildtype --print-errorlogs",
+)
 
 # --- Ruby tools ---
-
-
-def _ruby_program(project: Folder, tool: str) -> str:
-    return f"bundle exec {tool}" if project.above("Gemfile") else tool
-
-
-def _propose_rubocop(project: Folder) -> Iterator[Draft]:
-    if project.find("/.rubocop.yml"):
-        yield Draft(_RUBOCOP.reads, "files", f"{_ruby_program(project, 'rubocop')} {_RUBOCOP.adds}")
 
 
 _RUBOCOP = Tool(
@@ -6651,10 +6741,11 @@ _RUBOCOP = Tool(
     (LINT,),
     _RUBY,
     configs=".rubocop.yml,.rubocop_todo.yml,.standard.yml",
-    propose=_propose_rubocop,
+    propose=_where("/.rubocop.yml", "rubocop"),
     hooks=("rubocop",),
     reads="{*.rb,*.rake,*.gemspec,*.ru,Gemfile,Rakefile}",
     mode="files",
+    options="-D -E --only --except --fail-level --display-* --extra-details --cache --require",
     drops=r"-[aAxP]|--(?:auto-?correct(?:-all)?|fix\S*|parallel|force-exclusion)"
     r"|(?:-f|--format)[ =]\S+",
     adds="--format emacs --force-exclusion",
@@ -6662,18 +6753,15 @@ _RUBOCOP = Tool(
 )
 
 
-def _propose_rspec(project: Folder) -> Iterator[Draft]:
-    if project.find("/.rspec,/spec/**/*_spec.rb"):
-        yield Draft("*", "tests", f"{_ruby_program(project, 'rspec')} {{tests}}")
-
-
 _RSPEC = Tool(
     ("rspec",),
     (TESTS,),
     _RUBY,
     configs=".rspec",
-    propose=_propose_rspec,
+    propose=_where("/.rspec,/spec/**/*_spec.rb", "rspec {tests}"),
     mode="tests",
+    options="-t -P -I -r --tag --pattern --exclude-pattern --require --order --seed --profile "
+    "--backtrace",
     drops=r"(?:-f|--format|-o|--out)[ =]\S+|--fail-fast|--(?:force-)?color",
     everything=(),
     failures=(
@@ -6694,19 +6782,16 @@ _RSPEC = Tool(
 # --- PHP tools ---
 
 
-def _propose_phpunit(project: Folder) -> Iterator[Draft]:
-    if project.find("/phpunit*.xml*"):
-        yield Draft("*", "tests", "vendor/bin/phpunit")
-
-
 # It is never given files, because version 9 runs only the first.
 _PHPUNIT = Tool(
     ("phpunit", "simple-phpunit"),
     (TESTS,),
     PHP,
     configs="phpunit*.xml*",
-    propose=_propose_phpunit,
+    propose=_where("/phpunit*.xml*", "vendor/bin/phpunit"),
     mode="tests",
+    options="-d --testsuite --group --exclude-group --filter --bootstrap --no-coverage "
+    "--display-* --fail-on-* --order-by",
     drops=r"--(?:coverage-(?:clover|html|xml|cobertura)|log-junit)[ =]\S+|--coverage-text"
     r"|--(?:colors\S*|testdox|verbose|stop-on-\w+)",
     flags=("--do-not-cache-result",),
@@ -6765,48 +6850,56 @@ UNKNOWN_TOOL = Tool(
     none_ran=r"(?i)^0 (?:runs|tests),|\bno tests? (?:to run|is available|found|executed)",
     some_ran=r"^[1-9]\d* (?:runs|tests?|doctests?),|Passed: +[1-9]|[Tt]ests passed",
 )
-# Tools without a row that are known to only check, although their names do not say so.
-OTHER_CHECKERS = {
-    TYPES: "tsd tstyche attw flow ty pyrefly phpstan psalm srb steep dialyzer",
-    LINT: "standard knip sherif publint madge cspell codespell typos bandit vulture "
-    "deptry pydocstyle"
-    " pycodestyle pyflakes doc8 credo brakeman phpcs revive zizmor tsp size-limit "
-    "interrogate sobelow",
-    FORMAT_CHECK: "pint php-cs-fixer dprint oxfmt shfmt clang-format taplo stylua csharpier"
-    " rector deps.unlock",
-    TESTS: "pest behat cucumber jasmine karma qunit tape bats borp nextest gotestsum ginkgo",
-    BUILD: "sphinx-build",
-}
-# Programs that run another one, beyond the launchers that a check's name leaves out.
-_WRAPPER = r"(?:(?:\S*dotenv(?: -\S+ \S+)* --|\S*coverage run(?: -\S+)*|\S*cross-env|php)\s+)"
-# The words that only start a tool, such as `TZ=UTC`, `npx --no --`, `uv run` and `python -m`.
-_LAUNCHER = (
-    r"""(?:(?:\w+=(?:'[^']*'|"[^"]*")?\S*|env|exec|time|cd \S+ &&|(?:ba)?sh(?! +-c)|"""
-    + "|".join(manager.launcher for manager in MANAGERS if manager.launcher)
-    + r"|(?:--(?:with|group|extra|python|project|package|filter)|-[WX]) \S+|-\S*)\s+)*"
+
+
+class _Launcher(Record):
+    """Words that only start another command, as a pattern. Options may follow them."""
+
+    words: str
+    language: Language | None = None  # whose installed programs it puts on PATH
+    stays: bool = False  # it changes how the command runs, so a line keeps it
+    names_check: bool = False  # a check that has no name of its own gets this one's
+
+
+LAUNCHERS = (
+    _Launcher("env|exec|time"),
+    _Launcher(r"npx|pnpx|bunx|bun x|(?:npm|pnpm|yarn)(?: -\S+)* (?:exec|dlx)", JS),
+    _Launcher(r"uvx|(?:uv(?: tool)?|poetry|pdm|pipenv|pipx|rye)(?: -\S+)* run", PYTHON),
+    _Launcher(r"\S*cross-env|xvfb-run|timeout \d+\w?|nice|retry", names_check=True),
+    _Launcher(r"(?:c8|nyc)(?! (?:report|check))(?: -[rxn] \S+)*", JS, names_check=True),
+    _Launcher(r"\S*coverage run", PYTHON, stays=True, names_check=True),
+    _Launcher(r"\S*dotenv(?: -\S+ \S+)* --|php[\d.]*", stays=True, names_check=True),
+    _Launcher(r"""\w+=(?:'[^']*'|"[^"]*")?\S*|cd \S+ &&|(?:ba)?sh(?! +-c)""", stays=True),
+    _Launcher(r"(?:npm|pnpm|yarn|hatch) run|pnpm|yarn|bundle (?:exec|run)", stays=True),
+    _Launcher(r"\S*python[\d.]*(?! +-c)", PYTHON, stays=True),
+)
+# Those that take a value, and any other.
+LAUNCHER_OPTIONS = (
+    r"(?:(?:--(?:with[\w-]*|(?:only-|no-)?group|extra|python|project|directory|package|filter|from"
+    r"|spec|resolution|reporter|exclude|include|source|omit|rcfile)|-[WXp]) \S+\s+|-\S*\s+)*"
 )
 # Programs whose verb is part of their name, such as `go vet`. Checks are named after it, and people
 # and receipts know them by that name, so this can't grow. A row may still name any verb.
 _TOOL_WITH_VERB = r"(?:go|cargo|swift|npm|deno|bun|dotnet|make) +[a-z][\w:-]*|node(?= .*--test\b)"
 
 
-def _after_launchers(command: str) -> str:
-    return re.sub("^" + _LAUNCHER, "", command) if command.partition(" ")[2] else command
+def _after_launchers(command: str, for_name: bool = False) -> str:
+    if not command.partition(" ")[2]:
+        return command
+    words = "|".join(one.words for one in LAUNCHERS if not (for_name and one.names_check))
+    return re.sub(rf"^(?:(?:{words})\s+{LAUNCHER_OPTIONS})*", "", command)
 
 
 @cache
 def tool_call(command: str) -> str:
     """A command from its tool's own word on."""
-    call = _after_launchers(command)
-    while " " in call and (wrapper := re.match(_WRAPPER, call)):
-        call = _after_launchers(call[wrapper.end() :])
-    return call
+    return _after_launchers(command)
 
 
 @cache
 def tool_name(command: str) -> str:
     """What a check is called if its line gives no name."""
-    program, _, rest = " ".join(_after_launchers(command).split()).partition(" ")
+    program, _, rest = " ".join(_after_launchers(command, for_name=True).split()).partition(" ")
     program = basename(program.strip("'\"(){};")) or "command"
     verb = rest and re.match(_TOOL_WITH_VERB, f"{program} {rest}")
     return {"node": "node --test"}.get(verb[0], verb[0]) if verb else program
@@ -6826,12 +6919,6 @@ def tool_for(command: str) -> Tool:
     return next((tool for tool in TOOLS if row_name(command) in tool.names), UNKNOWN_TOOL)
 
 
-def is_reading_call(command: str) -> bool:
-    """Whether a command is a call of a tool that only reads, with no option that we don't know."""
-    tool = tool_for(command)
-    return tool.only_reads and not re.search(tool.rewrites or "--fix", command)
-
-
 def launcher_language(command: str) -> Language | None:
     """The language of the package manager that starts a command's tool, if one does."""
     return JS if "npx" in command else None
@@ -6849,6 +6936,199 @@ def cache_homes() -> list[str]:
 def mention_of(tool: Tool) -> str:
     """A pattern for the places where a script runs a tool as a check."""
     return tool.mention or "|".join(tool.names)
+
+
+# --- Calls that we understand ---
+
+# Options that mean the same, and do no harm, in every tool that has them.
+_COMMON_OPTIONS = "- -- -v -vv -q -c --verbose --quiet --silent --color* --no-color* --config*"
+
+
+class Standard(Record):
+    """Commands that are known to only check or build, and that have no row. They run whole.
+
+    Each is a program, its verbs and the options that it must have; after `|`, those that it may.
+    """
+
+    kind: str
+    calls: Sequence[str]
+    reads: str = "*"
+    slow: bool = False
+    feeds: bool = False  # a build whose output later steps may read
+
+
+_BUNDLER = "-p --mode -m --minify --sourcemap --format --dts --clean --target --project --progress"
+_DOTNET = "--no-restore --no-build --nologo --verbosity -f --framework -p:* -warnaserror --logger"
+_STANDARDS = (
+    Standard(
+        TESTS,
+        (
+            "mix test | --warnings-as-errors --cover --trace --exclude --include --max-* --slowest",
+            f"dotnet test | {_DOTNET} --filter --collect* --blame* --settings",
+            "rails test",
+            "artisan test | --parallel --compact --testsuite --exclude-group --without-tty",
+            "pest | --parallel --ci --compact --testsuite --exclude-group",
+            "flutter test | --coverage --no-pub",
+            "dart test | -p --platform",
+            "deno test | -A --allow-* --parallel --doc --no-check",
+            f"cargo nextest run | {_CARGO_TEST.options} -E --no-capture",
+            "gotestsum | -f --format -race -tags -count -timeout -short -cover",
+            "ng test --watch=false | --browsers --no-progress",
+            "react-scripts test | --watchAll --passWithNoTests --env --coverage",
+            *("behat | --strict --format", "jasmine", "tape", "qunit", "bats | -r", "borp"),
+        ),
+    ),
+    Standard(
+        TYPES,
+        (
+            *("tsd", "tstyche", "flow check", "astro check", "nuxi typecheck", "nuxt typecheck"),
+            *("ty check | --python* --error* --exclude", "pyrefly check", "deno check"),
+            *("phpstan | -l --level --memory-limit --no-progress --error-format", "srb tc"),
+            "psalm | --threads --no-progress --show-info --output-format",
+            "mix compile | --warnings-as-errors --force --all-warnings",
+            *("flutter analyze | --*fatal-* --no-pub", "dart analyze | --*fatal-*", "steep check"),
+        ),
+    ),
+    Standard(LINT, ["actionlint", "zizmor | --offline --persona"], "/.github/**"),
+    Standard(LINT, ["hadolint | --ignore --failure-threshold"], "*Dockerfile*"),
+    Standard(
+        LINT, ["shellcheck | -x -e -s -S --severity --shell --exclude"], "*.sh,*.bash,**/bin/*"
+    ),
+    Standard(TYPES, ["mix dialyzer | --format --no-check --halt-exit-status"], slow=True),
+    Standard(
+        LINT,
+        (
+            *("standard", "sherif", "publint | --strict", "attw | --pack --profile --ignore-rules"),
+            "knip | --production --strict --include --exclude --dependencies --no-* --reporter",
+            "stylelint | --ignore-path --max-warnings --allow-empty-input --custom-syntax --cache",
+            *("next lint | --dir --max-warnings", "ng lint", "deno lint", "tslint | -p --project"),
+            *("markdownlint | -i --ignore* --disable", "markdownlint-cli2", "madge --circular"),
+            *("cspell | --no-* --gitignore --dot", "codespell | -L -S -I --skip --ignore-* --toml"),
+            *(
+                "typos",
+                "yamllint | -s -d -f --strict --format",
+            ),
+            "jshint",
+            "bandit | -r -l* -i* -x -s --skip --exclude --ini --recursive --*-level",
+            *("vulture | --min-confidence --exclude", "deptry", "pydocstyle", "pyflakes", "doc8"),
+            *("pycodestyle | --ignore --max-line-length --exclude", "interrogate | --fail-under"),
+            *("djlint | --lint --check --profile", "lint-imports", "sqlfluff lint | --dialect"),
+            *("staticcheck | -checks -tags", "revive | -config -formatter -set_exit_status"),
+            *("go mod verify", "go mod tidy -diff", "cargo machete", "size-limit", "buf lint"),
+            *("mix credo | --strict --all", "mix sobelow | --exit --skip --ignore", "mix xref"),
+            *("mix deps.unlock --check-unused", "mix gettext.extract --check-up-to-date"),
+            "brakeman | -A -w* -z --no-pager --ensure-* --exit-on-* --no-exit-on-* --skip-*",
+            *("haml-lint", "slim-lint", "erb_lint | --lint-all", "rails zeitwerk:check"),
+            *("phpcs | -p -s -n --standard --extensions", "parallel-lint | --exclude"),
+            *("composer validate | --strict --no-check-*", "rector --dry-run | --no-progress-bar"),
+        ),
+    ),
+    Standard(
+        FORMAT_CHECK,
+        (
+            *("mix format --check-formatted | --dry-run", "pint --test | --parallel"),
+            *("php-cs-fixer fix --dry-run | --diff --using-cache", "php-cs-fixer check | --diff"),
+            *(f"dotnet format --verify-no-changes | {_DOTNET} --severity", "csharpier check"),
+            *("dart format --output=none --set-exit-if-changed", "deno fmt --check"),
+            *("dprint check", "oxfmt --check", "shfmt -d | -i -ci -s", "stylua --check"),
+            *("clang-format --dry-run | --Werror -Werror --style", "taplo fmt --check"),
+        ),
+    ),
+    Standard(
+        BUILD,
+        (
+            *(f"{one} | {_BUNDLER}" for one in ("vite build", "tsup", "tsdown", "unbuild", "tshy")),
+            *(f"{one} | {_BUNDLER}" for one in ("rollup", "rolldown", "webpack", "parcel build")),
+            *(f"{one} | {_BUNDLER}" for one in ("bunchee", "pkgroll", "svelte-package", "rspack")),
+            *("nest build", "tsc-alias | -p", f"dotnet build | {_DOTNET}"),
+        ),
+        SOURCE_GLOBS,
+        feeds=True,
+    ),
+    Standard(
+        BUILD,
+        (
+            "next build | --turbo* --webpack --no-lint",
+            *("nuxt build", "nuxi build", "nuxt generate", "astro build", "react-router build"),
+            *("ng build", "react-scripts build", "vue-cli-service build", "remix vite:build"),
+        ),
+        SOURCE_GLOBS,
+    ),
+    Standard(
+        BUILD,
+        (
+            "sphinx-build | -b -M -W -n -E -a -T -j -d --keep-going --fail-on-warning",
+            *("mkdocs build | -s --strict", "vitepress build", "docusaurus build", "mdbook build"),
+        ),
+        "**/doc*/**,*.rst,/mkdocs.yml",
+    ),
+    Standard(
+        BUILD,
+        (
+            *(
+                "build | --sdist --wheel -s -w -o --outdir",
+                "uv build | --sdist --wheel --no-sources",
+            ),
+            *("poetry build", "hatch build", "flit build", "pdm build", "gem build"),
+        ),
+        "pyproject.toml,setup.py,setup.cfg,MANIFEST.in,*.gemspec",
+    ),
+)
+
+
+def _unknown_option(args: Iterable[str], options: str) -> str:
+    """The first of some arguments that is an option, and that no glob of some options matches."""
+    from fnmatch import fnmatchcase
+
+    def is_known(name: str) -> bool:
+        return any(fnmatchcase(name, one) for one in f"{_COMMON_OPTIONS} {options}".split())
+
+    names = ((word, word.partition("=")[0]) for word in args if word.startswith("-"))
+    # Go takes -race and --race alike.
+    return next(
+        (
+            word
+            for word, name in names
+            if not is_known(name) and not (name[4:] and f" {name[1:]} " in f" {options} ")
+        ),
+        "",
+    )
+
+
+def standard_for(command: str) -> Standard | None:
+    """What a command without a row is, if we know it and all its options."""
+    program, *args = map(unquoted, shell_words(tool_call(command)) or [""])
+    if program == "build" and "-m build" not in command or {"serve", "watch", "init"} & {*args}:
+        return None
+    for standard in _STANDARDS:
+        for call, _, options in (one.partition(" | ") for one in standard.calls):
+            name, *words = call.split()
+            verbs = [word for word in words if word[0] != "-"]
+            if basename(program) == name and args[: len(verbs)] == verbs and {*words} <= {*args}:
+                known = " ".join([options, *(word.split("=")[0] for word in words)])
+                return None if _unknown_option(args, known) else standard
+    return None
+
+
+def unknown_word(tool: Tool, args: Sequence[str]) -> str:
+    """The first verb or option of a tool's call that its row neither drops nor knows, or ""."""
+    verb = "".join(args[:1])
+    if tool.verbs and re.fullmatch("[a-z][a-z_-]*", verb) and verb not in tool.verbs.split():
+        return verb
+    rest = re.sub(rf"(?<!\S)(?:{tool.drops or '(?!)'})(?!\S)", "", " ".join(args))
+    own = " ".join(word.split("=")[0] for word in (*tool.adds.split(), *tool.flags))
+    return _unknown_option(shell_words(rest), f"{tool.options} {own}")
+
+
+@cache
+def is_reading_call(command: str) -> bool:
+    """Whether a command is a call of a tool that only reads, with nothing that could write."""
+    tool, args = tool_for(command), shell_words(tool_call(command))[1:]
+    if not tool.only_reads or re.search(tool.rewrites or "(?!)", command) or ">" in command:
+        return False
+    return not unknown_word(
+        tool._replace(drops="", options=f"{tool.options} --noEmit --pretty"), args
+    )
 
 
 # --- Reading output ---
@@ -7085,7 +7365,7 @@ class Engine(Record):
     numbered: bool = False  # its databases have numbers for names
     refuses_root: bool = False
     schemaless: bool = False  # it has nothing to migrate, unless an ORM gives it a schema
-    client_prefix: str = ""  # how the variables begin that its own client library reads
+    client_prefix: str = ""  # how the variables for a URL's parts begin that are always set
     client_env: tuple[tuple[str, str], ...] = ()
 
 
@@ -7144,6 +7424,7 @@ ENGINES = {
             exec "$SERVER" $own "$data" --bind-address=127.0.0.1 --port=$PORT --socket=s \
                 --init-file="$PWD/init" "$@"
         """,
+        client_prefix="MYSQL_",
         greeting=lambda password: b"",
         answer=rb"(?s)^...\0\n",
         # An image loads the named time zones by itself. $SERVER is set for an installed server.
@@ -7171,6 +7452,7 @@ ENGINES = {
         installed='exec "$SERVER" --bind 127.0.0.1 --port $PORT "$@"',
         greeting=lambda password: b"PING\r\n",
         answer=rb"^-NOAUTH",
+        client_prefix="REDIS_",
         numbered=True,
         schemaless=True,
     ),
@@ -7192,6 +7474,7 @@ ENGINES = {
         '--bind_ip 127.0.0.1 --port $PORT --nounixsocket --auth "$@"',
         greeting=_mongodb_greeting,
         answer=rb"\x01ok\0",
+        client_prefix="MONGO_",
         query="authSource=admin",
         unfit=(
             "*.prisma",
@@ -7350,7 +7633,8 @@ def _part_variables(server: Server, name: str, known: Collection[str]) -> dict[s
     env: dict[str, str | None] = {}
     if engine.client_prefix:
         stems.add(engine.client_prefix)
-        inherited = (one for one in known if re.fullmatch(engine.client_prefix + "[A-Z]+", one))
+        own = engine.client_prefix + "[A-Z]+" if engine.client_env else "(?!)"
+        inherited = (one for one in known if re.fullmatch(own, one))
         env = {**dict.fromkeys(inherited), **dict(engine.client_env)}
     ends = [(end, parts[part]) for part, words in _URL_PARTS.items() for end in words.split()]
     return {**env, **{stem + end: value for stem in stems for end, value in ends}}
@@ -7417,7 +7701,7 @@ def _refuse_override(
         return Unavailable(f"{cause}, so the checks would reach the real database. {remedy}")
 
     scripts = _scripts_run_by(tree, files, "\n".join(users.commands))
-    sets_url = r"""(?<![\w:{])(\w+)['"]? *[=:] *['"`]?(?!sqlite|file)[\w+:]+://"""  # URL=mysql://
+    sets_url = r"""(?<![\w:{])(\w+)['"]? *[=:] *['"`]?(?!sqlite|file)[\w+:]+://(?!\$\{\w+#)"""
     for place, script in scripts.items():
         for hit in re.finditer(sets_url, script):
             if hit[1] in redirected:
@@ -7679,33 +7963,18 @@ def throwaway_database(
 SCHEMA_FILE = r"(?i)(^|/)(alembic|drizzle|[^/]*(migrat|seed)[^/]*)(/|$)|\.(sql|prisma)$"
 
 
-def _script_step(project: Folder, names: str) -> str:
-    """The npm script with one of these names, unless it may destroy data."""
-    scripts = js_scripts(project.root, project.folder)
-    safe = (
-        name
-        for name in scripts
-        if not re.search(r"reset|drop|fresh|force|migrate dev|data-loss", scripts[name])
-    )
-    return next((f"npm run -s {name}" for name in safe if re.fullmatch(names, name)), "")
-
-
-def _script_seed(project: Folder) -> str:
-    return _script_step(project, r"(db[:-])?seed(:db|:run)?")
-
-
 def _prisma_steps(project: Folder) -> list[str]:
     prisma = js_program(project, "prisma")
     seeds = value_at(
         package_json(project.root, project.folder), "prisma", "seed"
     ) or "seed" in project.text("/prisma.config.*")
     migrate = "migrate deploy" if project.find("**/migrations/*/migration.sql") else "db push"
-    return [f"{prisma} {migrate}", f"{prisma} db seed" if seeds else _script_seed(project)]
+    return [f"{prisma} {migrate}", f"{prisma} db seed" if seeds else ""]
 
 
 def _drizzle_steps(project: Folder) -> list[str]:
     verb = "migrate" if project.find("_journal.json,migration.sql") else "push"
-    return [f"{js_program(project, 'drizzle-kit')} {verb}", _script_seed(project)]
+    return [f"{js_program(project, 'drizzle-kit')} {verb}"]
 
 
 def _knex_steps(project: Folder) -> list[str]:
@@ -7719,11 +7988,6 @@ def _knex_steps(project: Folder) -> list[str]:
         f"{knex} migrate:latest{env}",
         f"{knex} seed:run{env}" if project.find("**/seeds/*") else "",
     ]
-
-
-def _script_steps(project: Folder) -> list[str]:
-    migrate = _script_step(project, r"(db[:-])?migrat(e|ion:run)(:up|:deploy|:latest|:db)?")
-    return [migrate, _script_seed(project)] if migrate else []
 
 
 class _Migrator(Record):
@@ -7759,11 +8023,6 @@ _MIGRATORS = (
     ),
     # Rails lets DATABASE_URL win over its database.yml.
     _Migrator("/bin/rails", "", lambda project: ["RAILS_ENV=test bin/rails db:schema:load"]),
-    _Migrator(
-        "/package.json",
-        f"{JS_GLOBS},{TS_GLOBS},/database.json,/config/*.json,!*.{{test,spec}}.*",
-        _script_steps,
-    ),
 )
 _MANIFESTS = (
     "/package.json,/pyproject.toml,/requirements*.txt,/requirements/*,/Pipfile,/go.mod,/Cargo.toml"
@@ -7824,10 +8083,11 @@ def _image_in_use(project: Folder, engine: Engine) -> str:
     return "" if "$" in pinned else pinned
 
 
-def _database_draft(project: Folder, mode: str) -> Draft:
+def _database_draft(project: Folder, mode: str, image: str) -> Draft:
     engine = ENGINES[mode]
-    draft = Draft("*", f"{mode}={_image_in_use(project, engine)}".rstrip("="), "-", project.folder)
-    in_use = (one for one in _MIGRATORS if project.find(one.markers) and one.steps(project))
+    image = image or _image_in_use(project, engine)
+    draft = Draft("*", f"{mode}={image}".rstrip("="), "-", project.folder)
+    in_use = (one for one in _MIGRATORS if project.find(one.markers))
     migrator = next(in_use, None)
     if engine.schemaless and not (migrator and _has_orm_schema(project, engine)):
         return draft
@@ -7865,25 +8125,58 @@ def _defaults_to_sqlite(project: Folder) -> bool:
     return any(re.search(sign, project.text(globs)) for globs, sign in _SQLITE_DEFAULTS.items())
 
 
-def _is_used(project: Folder, engine: Engine, ci: str | None) -> bool:
-    """Whether a project's tests use an engine by default.
-
-    `ci` is the text of a CI that runs them.
-    """
-    if not _talks_to(project, engine) or (not engine.schemaless and _defaults_to_sqlite(project)):
-        return False
-    # Tests that pass in a CI that starts no such server need none.
-    return ci is None or bool(re.search(rf"(?i){engine.images}|{engine.extended}|compose", ci))
-
-
-def database_drafts(top: Folder, tested: Collection[str], ci: str | None) -> Iterator[Draft]:
-    """A line for each engine that a tested folder, or a member of its workspace, uses."""
-    globs = workspace_globs(top.root, "") if tested else ()
+def _with_members(top: Folder, folders: Collection[str]) -> list[Folder]:
+    globs = workspace_globs(top.root, "")
     members = [dirname(path) for path in top.files if matches(globs, path)]
-    projects = [top._replace(folder=folder) for folder in sorted({*tested, *members})]
+    return [top._replace(folder=folder) for folder in sorted({*folders, *members})]
+
+
+def engines_in_use(top: Folder, folder: str) -> list[str]:
+    """The modes of the servers that a folder, or a member of its workspace, uses by default."""
+    return [
+        mode
+        for mode, engine in ENGINES.items()
+        for project in _with_members(top, [folder])
+        if _talks_to(project, engine) and (engine.schemaless or not _defaults_to_sqlite(project))
+    ]
+
+
+def engine_of(text: str) -> str:
+    """The mode of the server that an image, a URL or a variable's name stands for, or ""."""
     for mode, engine in ENGINES.items():
-        drafts = [_database_draft(one, mode) for one in projects if _is_used(one, engine, ci)]
-        yield from sorted(drafts, key=lambda draft: (draft.command == "-", -len(draft.folder)))[:1]
+        names = rf"(?i)(?<![a-z])(?:{engine.images}|{engine.extended}|{engine.schemes})(?![a-z])"
+        if re.search(names, text) or re.match(f"{engine.client_prefix or '(?!)'}[A-Z]+$", text):
+            return mode
+    return ""
+
+
+def throwaway_value(mode: str, name: str, value: str) -> str:
+    """Shell text that gives a variable of CI's the throwaway server, where it led to CI's own.
+
+    It is "" for one that is redirected anyway. Raises Unavailable if we can't tell its form.
+    """
+    engine = ENGINES[mode]
+    if url := _parse_url(engine, value):
+        own, scheme = engine.variables[-1], url["scheme"] + (url["driver"] or "")
+        if url["driver"] or scheme == "postgis":
+            return f'"{scheme}://${{{own}#*://}}"'
+        return "" if name in engine.variables else f'"${own}"'
+    for ends in _URL_PARTS.values():
+        if re.search(f"(?:{ends.replace(' ', '|')})$", name.upper()):
+            own = engine.client_prefix + ends.split()[0]
+            return "" if name == own else f'"${own}"'
+    raise Unavailable(f"{name} leads to CI's own server")
+
+
+def database_drafts(top: Folder, tested: Collection[str], images: Mapping[str, str]) -> list[Draft]:
+    """A line for each of some engines, in the folder that can migrate it."""
+    found = []
+    for mode, image in images.items():
+        projects = _with_members(top, tested)
+        users = [one for one in projects if _talks_to(one, ENGINES[mode])] or projects[:1]
+        drafts = (_database_draft(one, mode, image) for one in users)
+        found.append(min(drafts, key=lambda draft: (draft.command == "-", -len(draft.folder))))
+    return found
 
 
 def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]:
@@ -7900,7 +8193,7 @@ def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]
     draft = Draft("*.py", "filter", check, project.folder, name=DRIFT, kind=DRIFT)
     migrate = migrator.steps(project)[0]
     if any(one.folder == project.folder and migrate in one.command for one in databases):
-        yield draft
+        yield draft._replace(connects=True)
     elif (variables := _sqlite_variables(project, migrator)) is not None:
         pinned = "".join(f"{name}=sqlite:///doneguard.db " for name in variables)
         steps = [migrate, check] if migrator.drift_needs_schema else [check]
@@ -7921,7 +8214,8 @@ def _sqlite_variables(project: Folder, migrator: _Migrator) -> list[str] | None:
     names = {name for name in _variables_read(text) if _is_url_variable(name)}
     if re.search(r"dj_database_url|env\.db", text):
         names.add("DATABASE_URL")
-    return sorted(name for name in names if re.search("DATABASE|DB|SQL", name))
+    pinned = sorted(name for name in names if re.search("DATABASE|DB|SQL", name))
+    return pinned if pinned or has_file or not migrator.drift_needs_schema else None
 
 
 # === Checks ===
@@ -8013,18 +8307,16 @@ _GROUPS = (
     OUTCOMES,
 )
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
-# The comment for a step of CI that has no line, and its causes that say that it checks nothing.
-NOT_RUN = "# not run: "
-NOT_A_CHECK, DEPLOYS = "it is not known to be a check", "it deploys, publishes or pushes"
-REWRITES, MIGRATES = "it rewrites sources", "it changes a database"
+# The comments for a step of CI that has no line, and for a line that waits for the person's answer.
+NOT_RUN, ASK, NO_CHECK = "# not run: ", "# ask: ", ", and is no check"
 
 
 def checks_left_out(config: str) -> list[str]:
-    """The commands that a config's comments name as checks of CI that are not run."""
+    """The checks of CI that a config's comments name as not run, or that are still questions."""
     # # not run: ./smoke.sh (ci.yml, job smoke): it uses a secret
-    found = re.findall(rf"(?m)^{NOT_RUN}(.+) \([^()]*\): (.*?)\s*$", config)
-    idle = NOT_A_CHECK, DEPLOYS, REWRITES, MIGRATES
-    return list(dict.fromkeys(text for text, cause in found if cause not in idle))
+    left_out = re.findall(rf"(?m)^{NOT_RUN}(.+) \([^()]*\): (?!.*{NO_CHECK})", config)
+    asked = re.findall(rf"(?m)^{ASK}.*\n#[^|\n]*\|[^|\n]*\|[^|\n]* name=(\S+)", config)
+    return list(dict.fromkeys([*asked, *left_out]))
 
 
 class Line(Record):
@@ -8056,7 +8348,7 @@ class Line(Record):
     @property
     def is_lone_tool(self) -> bool:
         """Whether its command is one call, and not several."""
-        return not re.search(r"[;|]|&&|\$\(", re.sub(rf"{QUOTED}|^cd \S+ &&", "", self.command))
+        return is_simple(re.sub(r"^cd \S+ &&", "", self.command))
 
     @property
     def knows_old(self) -> bool:
@@ -10981,10 +11273,11 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
         # No test imports a migration, and any test may depend on what it makes.
         if databases and line.is_test and any(re.search(SCHEMA_FILE, p) for p in scope.changed):
             found = [job._replace(whole=True) for job in found]
-        jobs += [Job(*job[:5], databases, prerequisites, connected) for job in found]
+        needed = tuple(one for one in prerequisites if line.slow or not one.slow)
+        jobs += [Job(*job[:5], databases, needed, connected) for job in found]
         if line.is_database:
             databases += (line,)
-        elif line.mode.generates and not line.slow:
+        elif line.mode.generates and (line.compare or not line.slow):
             prerequisites += (line,)
             connected += (line,) if databases else ()
     while jobs and jobs[-1].line.is_database:
@@ -15768,16 +16061,12 @@ def on_edit(event: Event) -> Answer:
 
 
 def _shell_steps(command: str) -> list[list[str]]:
-    """The words of each simple command in a shell text.
+    """The words of each simple command in a shell text. Quoted prose becomes `_`."""
 
-    Here-documents go, and quoted prose becomes `_`.
-    """
+    def plain(word: str) -> str:
+        return "_" if re.search(r"\s", word) else unquoted(word)
 
-    def unquoted(word: re.Match[str]) -> str:
-        return word[0].strip("'\"") if re.fullmatch(r"['\"][\w./=-]+['\"]", word[0]) else "_"
-
-    text = re.sub(r"<<-? *['\"]?(\w+)['\"]?[^\n]*\n[\s\S]*?\n\s*\1\b", "", command)
-    return [step.split() for step in re.split(r"[;&|\n(){}]", re.sub(QUOTED, unquoted, text))]
+    return [list(map(plain, shell_words(one.partition("<<")[0]))) for one in commands_in(command)]
 
 
 def _git_commits(command: str) -> Iterator[tuple[str, list[str]]]:
@@ -16774,27 +17063,17 @@ def uninstall_files(tree: Tree, files: Mapping[str, str | None]) -> None:
 
 # === Own checks ===
 #
-# What a project has already written down about being done. Its CI, its pre-commit config and its
-# scripts are read, and never run. Each gives `_Step`s of shell text. `_unfold` takes that text
-# apart through scripts and targets, down to single commands, and `_adopt` makes a draft of each one
-# that is known to check and is safe, or says why not. `own_checks` gives the result to `init`.
+# What a project has already written down about being done. Its CI, its pre-commit config, its
+# scripts and the tools that it has set up are read, and never run. Each gives `_CiJob`s of shell
+# text, which `_unfold` takes apart down to single commands. A command that we understand becomes a
+# live line, any other belongs to its job's question, and what can't run here is named with the
+# reason. `propose_lines` gives the result to `init`.
 
 # --- Tasks ---
 
 # Stands in a text for a value that we don't know: ‹matrix.os›, ‹$TOKEN›
 _UNKNOWN_VALUE = r"‹([^›]*)›"
-_OPENERS, _CLOSERS = "if for while until case {", "fi done esac }"
-_SHELL_TOKEN = (
-    rf"{QUOTED}|`[^`]*`|<<-? *['\"]?(\w+)[\s\S]*?\n\s*\1\b|&&|\|\||[;\n()]|[^\s;&|()'\"`\\]+|\S"
-)
-HOOK = "hook"  # the kind of a task that only pre-commit can run; its text is the hook's id
-_PARTS_VARIABLE = "parts"
-USES_SECRET = "it uses a secret"
-OTHER_MACHINES = {
-    "Windows": "it runs on Windows",
-    "macOS": "it runs on macOS",
-    "nightly": "it needs a nightly compiler",
-}
+_USES_SECRET = "it uses a secret"
 
 
 class _Task(Record):
@@ -16806,47 +17085,39 @@ class _Task(Record):
     variables: Mapping[str, str] = {}  # known to the shell, but not passed on
     names: tuple[str, ...] = ()  # the scripts and targets through which it is reached
     language: Language | None = None  # whose installed programs are on its PATH
-    doubt: str = ""  # why it is not to be run
-    is_complex: bool = False  # it is more than one plain command
-    kind: str = ""  # where its place says what it is, as for a prerequisite
+    calls: tuple[_Task, ...] = ()  # the commands that lead to it, as written, and last its own
     program: str = ""  # how its tool must be started, where that is not as usual
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.folder, self.text
 
 
 class _Step(Record):
-    """One step of CI, one hook or one script. A matrix may give it several tasks."""
+    """One step of CI, one hook or one script."""
+
+    task: _Task
+    name: str = ""
+    refusal: str = ""  # why it can't run here
+    action: str = ""  # on GitHub, with its `inputs`
+    inputs: Mapping[str, str] = {}
+
+
+class _CiJob(Record):
+    """Steps that run in turn on one machine. Each row of a matrix is a job."""
 
     source: str  # where it stands, for the person
-    tasks: Sequence[_Task]
-    job: str = ""  # steps of one job run in turn on one machine
-    excluded: Sequence[str] = ()  # globs for files that it leaves out
-    is_hook: bool = False
-    after: Sequence[str] = ()  # the jobs whose files may be handed over to it
+    steps: Sequence[_Step]
+    paths: Sequence[str] = ()  # globs for the changes that start it, if not all do
+    services: Sequence[str] = ()  # the images of the servers beside it
+    releases: bool = False
+    rank: tuple[Any, ...] = ()  # of jobs that do the same, the one that needs least comes first
+    may_rewrite: bool = False  # its formatters count as checks, although they rewrite
+    takes_files: bool = False
 
 
 def _unknown_value(name: str) -> str:
     return f"‹{re.sub(r'[^A-Za-z0-9_.$-]+', '-', name.strip())[:60]}›"
-
-
-def _statements_in(script: str) -> list[str]:
-    """A script's commands, split at line ends, `;` and `&&`. A loop or the like stays whole."""
-    script = re.sub(rf"\\\n\s*|({QUOTED})|(?<![^\s;])#.*", lambda one: one[1] or " ", script)
-    statements, start, depth, before = [], 0, 0, "\n"
-    for token in re.finditer(_SHELL_TOKEN, script):
-        word = token[0]
-        begins = before in ("\n", ";", "&&", "||", "|", "(", ")", "then", "do", "else", "{", "!")
-        if word == "(" or (word in _OPENERS.split() and (begins or word == "{")):
-            depth += 1
-        elif (
-            word in _CLOSERS.split()
-            and begins
-            or (word == ")" and "case " not in script[start : token.start()])
-        ):
-            depth = max(0, depth - 1)
-        elif word in ("\n", ";", "&&") and not depth and before not in ("|", "||"):
-            statements.append(script[start : token.start()])
-            start = token.end()
-        before = word
-    return [one.strip() for one in (*statements, script[start:]) if one.strip()]
 
 
 def _with_values(text: str, variables: Mapping[str, str]) -> str:
@@ -16870,61 +17141,23 @@ def _with_values(text: str, variables: Mapping[str, str]) -> str:
 def _without_plumbing(statement: str) -> str:
     """A statement without its redirections, and without what only shows or passes on its failure.
 
-    It is "" if its failure does not count, or if it runs in the background.
+    It is "" if its failure does not count.
     """
-    statement = re.sub(r"\s+(?:[12&]?>>?|2>&1)\s*(?:&\d|[\w./$\"{}‹›-]+)?(?=\s|$)", "", statement)
+    redirection = rf"({QUOTED})|\s+(?:[12&]?>>?|2>&1)\s*(?:&\d|[\w./$\"{{}}‹›-]+)?(?=\s|$)"
+    shown = r"\s*\| *(?:tee|cat|tap-\w+|faucet|gotestfmt|tparse|go-junit-report)\b[^|]*$"
+    if len(commands_in(statement)) <= 3:
+        statement = re.sub(shown, "", re.sub(redirection, lambda one: one[1] or "", statement))
     statement = re.sub(r"^((\S+ \S+)[^|]*?) *\|\| *\2(?!\S)[^|]*$", r"\1", statement)  # a retry
-    statement = re.sub(r"\s*\| *(?:tee|cat|tap-\w+|faucet)\b[^|]*$", "", statement)
-    statement = re.sub(
-        r"(?s)\s*\|\| *(?:[({].*)?\b(?:exit(?: [1-9$]\S*)?|false)\W*$", "", statement
-    )
-    return "" if re.search(r"\|\| *(?:true|:|exit 0|echo\b.*)$|(?<!&)&$", statement) else statement
-
-
-def _is_complex(statement: str) -> bool:
-    bare = re.sub(QUOTED, lambda one: "$(" if re.match(r'".*(\$\(|`)', one[0]) else "", statement)
-    return bool(re.search(r"[|&;<(`\n]|^(?:if|for|while|until|case|function|!|\{) ", bare))
+    if not re.match(r"\[|test ", statement):
+        fails = r"(?s)\s*\|\| *(?:[({].*)?\b(?:exit(?: [1-9$]\S*)?|false)\W*$"
+        statement = re.sub(fails, "", statement)
+    return "" if re.search(r"\|\| *(?:true|:|exit 0|echo\b[^;&]*)$", statement) else statement
 
 
 def _moved(top: Folder, folder: str, path: str) -> str:
     """The folder that `cd PATH` leads to, from the project's root."""
     target = os.path.relpath(join(top.root, folder, unquoted(path)), top.root)
     return "" if target == "." else target
-
-
-def _commands_in(top: Folder, task: _Task) -> Iterator[_Task]:
-    """A task's single commands, each in the folder and with the variables that it would have."""
-    folders: list[str] = []
-    for statement in _statements_in(task.text):
-        known = {"PWD": join(top.root, task.folder).rstrip("/"), **task.variables, **task.env}
-        # The ways in which a script finds its own folder, and the project's.
-        statement = re.sub(
-            r"\$\(dirname \"?\$\{?(?:0|BASH_SOURCE\S*?)\}?\"?\)", "$OWN_FOLDER", statement
-        )
-        statement = statement.replace(
-            "$(git rev-parse --show-toplevel)", work_tree_top(top.root) or top.root
-        )
-        text = _without_plumbing(
-            _with_values(statement.replace("$(pwd)", "$PWD"), {"@": "", "*": "", **known})
-        )
-        words = shell_words(text)
-        if text.startswith("(") and text.endswith(")"):
-            yield from _commands_in(top, task._replace(text=text[1:-1]))
-        elif assigned := re.fullmatch(
-            r"(?s)(export +)?(\w+)=(.*)", text if len(words) <= 2 or "$(" in text else ""
-        ):
-            if assigned[1] or len(words) == 1 or re.fullmatch(r'"?\$\(.*\)"?', assigned[3]):
-                task = _with_assignment(task, assigned[2], assigned[3], exported=bool(assigned[1]))
-                yield from [task._replace(text=text, is_complex=True)] if "$(" in text else []
-            else:
-                yield task._replace(text=text, is_complex=_is_complex(text))
-        elif words[:1] in (["cd"], ["pushd"], ["popd"]):
-            goes_back = words[0] == "popd" or words[1:] == ["-"]
-            target = folders.pop() if goes_back and folders else _moved(top, task.folder, words[-1])
-            folders += [] if goes_back else [task.folder]
-            task = task._replace(folder=_unknown_value("folder") if _is_complex(text) else target)
-        elif text:
-            yield task._replace(text=text, is_complex=_is_complex(text))
 
 
 def _with_assignment(task: _Task, name: str, text: str, exported: bool) -> _Task:
@@ -16934,229 +17167,99 @@ def _with_assignment(task: _Task, name: str, text: str, exported: bool) -> _Task
     return task._replace(variables={**task.variables, name: value})
 
 
-# --- What a name or a command says ---
-
-# The words in the name of a script, a target or a subcommand that say what it checks.
-_KIND_WORDS = {
-    TYPES: r"types?|typecheck\w*|typing|typescript|tsc|mypy|pyright|analy[sz]e",
-    FORMAT_CHECK: r"fmt|\w*format(?:ting|ted)?|prettier",
-    TESTS: r"\w*tests?|testing|specs?|unit|e2e|integration|smoke|cov|coverage",
-    LINT: r"\w*lint\w*|\w*check(?:s|er)?|clippy|style|vet|verify|validate|ci|qa|spell\w*",
-    BUILD: r"build|compile",
-}
-_SECOND_SUITE = r"(?i)e2e|integration|acceptance|functional|system|browser|smoke|end-to-end|slow"
-# Commands that only prepare a machine, show something or tidy up.
-_CHORE = r"""(?x) (?:
-    (?:echo|printf|true|false|exit|return|set|unset|shopt|trap|source|\.|:|\[\[?|test|sleep|wait
-      |local|ls|pwd|cat|head|tail|tree|which|type|env|printenv|date|uname|whoami|df|du|free|nproc
-      |ulimit|mkdir|mkdirp|touch|cp|mv|ln|rm|rimraf|del|del-cli|shx|premove|chmod|chown|tar|unzip
-      |zip|find|apt|apt-get|apk|yum|dnf|brew|choco|snap|corepack|nvm|rustup|pyenv|asdf|sccache
-      |ccache|sysctl|service|systemctl|createdb|psql|mysql|pg_isready|wait-on|virtualenv|venv|pip3?
-      |ensurepip|conda|mamba|micromamba|codecov|coveralls|husky|pre-commit|prek|add-apt-repository
-      |dpkg|cmake\ -E|deactivate|deno\ coverage|pacman|lcov|genhtml|tee|grep|awk|jq|sort|wc|cut|tr
-      |basename|dirname|realpath)(?:\ |$)
-  | \S+(?:\ \S+)?\ (?:--?version|-V|--help)(?:\ |$)
-  | (?!.*\ --check)
-    (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet
-      |flutter|dart|playwright|cypress|swift|deno)(?:\ -\S+)*
-    (?:$|\ (?:i|ci|install\S*|add|remove|update|sync|venv|pip|python|self|config|env|cache|store
-      |ls|list|info|show|fetch|download|restore|get|pub\ get|deps\.\w+|local\.\w+|version|clean
-      |tool\ (?:install|restore)|mod\ (?:download|verify)|doctor|link|rebuild|dedupe|prune|set|pkg
-      |workload|nuget(?!\ push)|require)(?:\ |$))
-  | coverage\ (?!run|report.*fail-under)|git\ (?!diff|push|commit|tag)|\S*(?:nyc|c8)\ report
-  | go\ tool\ cover
-)"""
-_NOT_SH = "it is not written for sh"
-# What we never run, by a command's program and plain words, and why.
-_HAZARDS = {
-    DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|commit)\b"
-    r"|^(?:aws|gcloud|az|kubectl|helm|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
-    r"|goreleaser)\b|\b(?:apply|destroy)\b",
-    "it installs": r"^sudo\b|\b(?:un)?install\b",
-    "it checks other projects": r"\b(?:external|downstream)\b",
-    "it needs containers": r"^(?:docker|podman|docker-compose)\b",
-    MIGRATES: r"\b(?:migrate|upgrade head|seed|db:\w+|ecto\.\w+|dropdb)",
-    "it asks a service on the network": r"^(?:curl|wget|lychee|govulncheck|snyk|safety|trivy)\b"
-    r"|\baudit\b|\bdeny\b|linkcheck",
-    REWRITES: r"\b(?:fix|update|regenerate|generate|codegen|bump)\b|^sed\b",
-}
-# On CI's machine such a place is made for the job. On this one it is the person's.
-_MACHINE_PATH = (
-    r"""(?<=[\s='"])/(?:mnt|media|srv|var|opt|home|root|data|etc|run|Volumes|Users)(?![\w.-])"""
-)
-_LEAVES_PROJECT = "it uses a folder of CI's machine"
-_REWRITING_OPTION = r" (?:--(?:fix|write|in-place|apply|update\S*|auto-?correct\S*)|-w)(?=[ =]|$)"
-_CHECKING_OPTION = (
-    r"(?i) (?:--?(?:check\S*|dry-run|diff|verify-no-changes|set-exit-if-changed|test|werror)"
-    r"|-[dl]|check)\b"
-)
-# A secret with one of these names serves CI's own machinery, and not the checks.
-_MACHINERY = (
-    r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST"
-    r"|GRADLE|DEVELOCITY|CACHIX|DOCKER|VERCEL"
-)
-# Variables that lead to a server, and those that only suit CI's machine.
-_CONNECTION_VARIABLE = (
-    r"(?i)(?:^|_)(?:db(?:port|name|user|pass\w*)?|database|postgres\w*|pg[a-z]*|mysql|mariadb|redis"
-    r"|mongo\w*|valkey|sql\w*|[a-z]*(?:url|uri|dsn|host)s?|host\w*|port|servers?|conn\w*|endpoint"
-    r"|brokers?|addr(?:ess)?|socket|user(?:name)?|pass(?:word)?|proxy)(?:_|$)"
-)
-_MACHINE_VARIABLE = (
-    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|[TN]OX\w*"
-    r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+|NPM_CONFIG\w+"
-    r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
-    r"|MSRV|OS|(?:\w+_)?PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
-)
+def _with_assignments(task: _Task) -> _Task:
+    """A command with the variables that stand before it among its own."""
+    assigned = re.match(rf"(\w+)=((?:{QUOTED}|[^\s'\"(`])*) +(?=\S)", task.text)
+    if not assigned:
+        return task
+    task = _with_assignment(task, assigned[1], assigned[2], exported=True)
+    return _with_assignments(task._replace(text=task.text[assigned.end() :]))
 
 
-def _kind_of_name(name: str) -> str:
-    """What a script's name says that it checks, or "".
-
-    `lint:fix` and `test-watch` check nothing.
-    """
-    words = re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    if {"watch", "dev", "serve", "start", "clean", "setup", "debug", "ui", "checkout"} & set(words):
-        return ""
-    kinds = (
-        kind
-        for kind, pattern in _KIND_WORDS.items()
-        if any(re.fullmatch(pattern, w) for w in words)
+def _loaded_variables(top: Folder, folder: str, text: str) -> dict[str, str]:
+    """What `source ci.env` or `cp ci.env .env` sets. The person's own .env is never read."""
+    loads = re.fullmatch(
+        r"(?:source|\.) (\S+)|cp (?!\S*(?:example|sample|dist))(\S+) \S*\.env", text
     )
-    return BUILD if words[0] in ("build", "compile") else next(kinds, "")
+    path = _moved(top, folder, loads[1] or loads[2]) if loads else ""
+    is_shared = path in top.files and not re.search(r"(?:^|/)\.env$|\.local$", path)
+    return parse_env(read_text(top.root, path)) if is_shared else {}
 
 
-def _plain_words(command: str) -> list[str]:
-    """A command's program and the words that may be its subcommands."""
-    words = [unquoted(word) for word in shell_words(tool_call(command))]
-    leading = takewhile(lambda word: not word.startswith("-"), words[1:4])
-    return [basename(word) for word in (*words[:1], *leading)]
+def _statements_of(top: Folder, task: _Task) -> Iterator[_Task]:
+    """A task's statements, each in the folder and with the variables that it would have."""
+    folders: list[str] = []
+    for statement in statements_in(task.text):
+        # The ways in which a script finds its own folder, and the project's.
+        own_folder = r"\$\(dirname \"?\$\{?(?:0|BASH_SOURCE\S*?)\}?\"?\)"
+        statement = re.sub(own_folder, "$OWN_FOLDER", statement).replace("$(pwd)", "$PWD")
+        home = work_tree_top(top.root) or top.root
+        statement = statement.replace("$(git rev-parse --show-toplevel)", home)
+        known = {"@": "", "*": "", "PWD": join(top.root, task.folder).rstrip("/")}
+        text = _without_plumbing(_with_values(statement, {**known, **task.variables, **task.env}))
+        words = shell_words(text)
+        assigned = re.fullmatch(rf"(?s)(export +)?(\w+)=((?:{QUOTED}|\$\(.*\)|\S)*)", text)
+        task = task._replace(env={**task.env, **_loaded_variables(top, task.folder, text)})
+        if text.startswith("(") and text.endswith(")"):
+            yield from _statements_of(top, task._replace(text=text[1:-1]))
+        elif assigned:
+            task = _with_assignment(task, assigned[2], assigned[3], exported=bool(assigned[1]))
+            yield from () if is_simple(text) else [task._replace(text=text)]
+        elif words[:1] in (["cd"], ["pushd"], ["popd"]):
+            goes_back = words[0] == "popd" or words[1:] == ["-"]
+            target = folders.pop() if goes_back and folders else _moved(top, task.folder, words[-1])
+            folders += [] if goes_back else [task.folder]
+            task = task._replace(folder=target if is_simple(text) else _unknown_value("folder"))
+        elif text:
+            yield _with_assignments(task._replace(text=text))
 
 
-def _own_words(command: str) -> list[str]:
-    """The words that say what a command is: `mix test`, or `artisan test` after an interpreter."""
-    words = _plain_words(command)
-    is_interpreted = words[1:] and re.fullmatch("node|bun|deno|ruby|perl|tsx|ts-node", words[0])
-    return [stem_of(words[1]), *words[2:3]] if is_interpreted and "." in words[1] else words[:2]
-
-
-def _kind_of_command(command: str) -> str:
-    """What a command without a row checks, by its program's name or else its subcommand's."""
-    # An unknown program that starts a known tool may do anything around it.
-    words = [word for word in _own_words(command) if not row_name(word)]
-    listed = (kind for kind, names in OTHER_CHECKERS.items() if set(words) & set(names.split()))
-    return next(filter(None, chain(listed, map(_kind_of_name, words))), "")
-
-
-def _is_chore(task: _Task) -> bool:
-    """Of a complex statement, every part must be one."""
-    if re.fullmatch(r"(?s)(?:echo|printf) (?:(?!\| *(?:ba)?sh|&&|;).)*", task.text):
-        return True
-    if re.match(r"! +(?:git )?grep", task.text):
-        return False
-    text = re.sub(QUOTED, lambda one: one[0] if "$(" in one[0] else "_", task.text)
-    parts = (
-        re.split(r"\$\(|[|&;()`\n\"]+|\b(?:if|then|else|elif|fi|do|done)\b", text)
-        if task.is_complex
-        else [task.text]
-    )
-    commands = (
-        re.sub(r"^(?:(?:sudo|xargs)(?: -\S+)* +|export +|! +|\w+=\S* *)*", "", part.strip(" {}]"))
-        for part in parts
-    )
-    calls = ((one, tool_call(one)) for one in commands if one and not one.startswith("for "))
-    return all(
-        re.match(_CHORE, whole) or re.match(_CHORE, re.sub(r"^\S*/", "", call))
-        for whole, call in calls
-    )
-
-
-def _hazard_of(task: _Task) -> str:
-    """Why a command without a row is not safe to run at every stop, or ""."""
-    splitter = r"[|&;()`\n]+|\b(?:then|else|do)\b" if task.is_complex else "(?!)"
-    parts = (part.strip() for part in re.split(splitter, task.text))
-    for part in (part for part in parts if not _is_harmless(part)):
-        words = " ".join(_plain_words(part)).replace("_", " ")
-        reason = next((why for why, sign in _HAZARDS.items() if re.search(sign, words)), "")
-        if reason and not (reason == REWRITES and re.search(r" --(?:dry-run|check)\b", part)):
-            return reason
-    return REWRITES if re.search(_REWRITING_OPTION, task.text) else ""
-
-
-def _is_harmless(command: str) -> bool:
-    return bool(re.match(r"(?:echo|printf|cat|ls|test|\[)\b", command))
-
-
-def _secret_in(values: Iterable[str]) -> bool:
-    names = (name for value in values for name in re.findall(_UNKNOWN_VALUE, value))
-    return any(
-        re.match(r"secrets|github\.token", name) or is_secret(name.lstrip("$"), "A1")
-        for name in names
-    )
-
-
-def _plain_env(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a line may keep. None of them leads to a server or holds a secret."""
-    unwanted = f"{_CONNECTION_VARIABLE}|{_MACHINE_VARIABLE[4:]}|{_MACHINERY[4:]}"
-    return {
-        name: value
-        for name, value in env.items()
-        if re.fullmatch(r"[A-Za-z_]\w*", name) and not re.search(unwanted, name)
-        if value
-        and not re.search(r"://|[‹\n]|^/|refs/heads/", value)
-        and not re.search("|".join(TOKEN_SHAPES), value)
-    }
-
-
-# --- Launchers ---
-
-# Words that only start another command, and the language whose programs they put on PATH.
-_STARTERS = {
-    r"(?:env|time|exec|command|nice|retry|\S*cross-env|xvfb-run(?: -\S+)*|timeout \d+\w?)": "",
-    r"(?:npx|pnpx|bunx|bun x|(?:pnpm|yarn|npm)(?: -\S+)* (?:exec|dlx))(?: -\S*)*": "js",
-    r"(?:uvx|(?:uv(?: tool)?|poetry|pdm|pipenv|pipx|rye) run)"
-    r"(?: (?:--(?:with[\w-]*|(?:only-|no-)?group|extra|python|package|from|spec|resolution)"
-    r"|-p) \S+| -\S*)*": "py",
-}
-_COVERAGE_RUN = (
-    r"(?:\S*python[\d.]* -m )?coverage run(?: --(?:source|omit|include|rcfile) \S+| -(?!m )\S+)*"
-)
-_JS_COVERAGE = r"(?:c8|nyc)(?: (?:-r|--reporter|-x|--exclude|-n|--include) \S+| -\S+)*"
-
-
-def _without_starters(top: Folder, task: _Task) -> _Task:
+def _without_launchers(top: Folder, task: _Task) -> _Task:
     """A command from its own program on. What stood before that goes into the task's fields."""
-    text = " ".join(shell_words(task.text))
-    if assigned := re.match(rf"(\w+)=((?:{QUOTED}|[^\s'\"])*) (?=\S)", text):
-        task = _with_assignment(task, assigned[1], assigned[2], exported=True)
-        return _without_starters(top, task._replace(text=text[assigned.end() :]))
-    if place := re.match(
-        r"(uv|poetry)((?: run)?(?: -\S+)*?) (?:--directory|--project|-C)[ =](\S+)", text
-    ):
-        task = task._replace(folder=_moved(top, task.folder, place[3]))
-        return _without_starters(top, task._replace(text=place[1] + place[2] + text[place.end() :]))
-    for pattern, name in _STARTERS.items():
-        if starter := re.match(pattern + r" (?=\S)", text):
-            language = LANGUAGES.get(name, task.language)
-            return _without_starters(
-                top, task._replace(text=text[starter.end() :], language=language)
-            )
+    task = _with_assignments(task._replace(text=" ".join(shell_words(task.text))))
+    text, elsewhere = (
+        task.text,
+        r"(?:uv|poetry)(?: run)?(?: -\S+)*?( (?:--directory|--project|-C)[ =](\S+))",
+    )
+    if place := re.match(elsewhere, text):
+        task = task._replace(folder=_moved(top, task.folder, place[2]))
+        return _without_launchers(top, task._replace(text=text.replace(place[1], "", 1)))
     settings = top._replace(folder=task.folder).text("/package.json,/.nycrc*,/.c8rc*")
-    has_floor = re.search(r"check-coverage|--100\b|--lines", text + settings)
-    if (measured := re.match(_JS_COVERAGE + r" (?!report)(?=\w)", text)) and not has_floor:
-        return _without_starters(top, task._replace(text=text[measured.end() :]))
+    has_floor = re.match("c8|nyc", text) and re.search(
+        "check-coverage|--100|--lines", text + settings
+    )
+    for launcher in (one for one in LAUNCHERS if not one.stays and not has_floor):
+        if found := re.match(rf"(?:{launcher.words}) {LAUNCHER_OPTIONS}(?=\S)", text):
+            rest, language = text[found.end() :], launcher.language or task.language
+            program = f"uvx {rest.split()[0]}" if re.match("uvx|uv tool", text) else ""
+            rest = re.sub(r"^([\w-]+)(?:@|==)\S+", r"\1", rest) if program else rest
+            return _without_launchers(
+                top, task._replace(text=rest, language=language, program=program)
+            )
     # node --experimental-vm-modules node_modules/jest/bin/jest.js
     direct = re.match(r"node((?: -\S+)*) \S*node_modules/(?:\S+/)?(?:\.?bin/)?([\w-]+)\S*", text)
     if direct and row_name(direct[2]):
         env = {**task.env, "NODE_OPTIONS": direct[1].strip()}
         return task._replace(text=direct[2] + text[direct.end() :], env=env, language=JS)
-    # The toolchain that CI asks for would be downloaded, so the person's own serves.
-    text = re.sub(r"^cargo \+(?:stable|beta|[\d.]+) ", "cargo ", text)
-    if text.startswith("uv build"):
-        text = re.sub(r" (?:-p|--python(?:-preference)?)[ =]\S+| --managed-python", "", text)
     if installed := re.match(r"(?:\./)?node_modules/\.bin/", text):
         return task._replace(text=text[installed.end() :], language=JS)
-    return task._replace(text=re.sub(rf"^{_COVERAGE_RUN} ", "python ", text))
+    for written, usual in _USUAL_FORMS.items():
+        text = re.sub(written, usual, text)
+    return task._replace(text=text)
 
+
+# Other ways to write a command, and ours. A toolchain that CI asks for would be downloaded.
+_USUAL_FORMS = {
+    r"^(?:\S*python[\d.]* -m )?coverage run"
+    r"(?: --(?:source|omit|include|rcfile) \S+| -(?!m )\S+)* ": "python ",
+    r"^(?:\./)?manage\.py ": "python manage.py ",
+    r"^\S*python[\d.]* -I?m (?=[tn]ox\b)": "",
+    r"^node --run ": "npm run ",
+    r"^php[\d.]+ ": "php ",
+    r"^cargo \+(?:stable|beta|[\d.]+) ": "cargo ",
+    r" --target[ =]x86_64-unknown-linux-gnu\b": "",
+    r"(?<=^uv build)(?: (?:-p|--python(?:-preference)?)[ =]\S+| --managed-python)+": "",
+}
 
 # --- Package scripts ---
 
@@ -17164,7 +17267,7 @@ def _without_starters(top: Folder, task: _Task) -> _Task:
 _PICKS_PACKAGE = "--filter|-F|--workspace|--scope"
 _PICKS_FOLDER = "--prefix|-C|--dir|--cwd"
 _PICKS_ALL = "-r|--recursive|--workspaces|-ws|foreach|workspaces|--all|-A"
-_OWN_VERBS = "install|i|ci|add|audit|publish|pack|exec|dlx|update|remove|link|version|why|list|x"
+_OWN_VERBS = "install|i|ci|add|audit|publish|pack|dlx|update|remove|link|version|why|list|x"
 
 
 def _split_options(words: Sequence[str], valued: str) -> tuple[list[tuple[str, str]], list[str]]:
@@ -17190,8 +17293,12 @@ def workspace_of(top: Folder, folder: str) -> tuple[str, list[str]]:
 
 
 def _picked_packages(top: Folder, folder: str, filters: Sequence[str]) -> list[str]:
-    """The members that some filters name. One that goes by what changed may name any."""
+    """The members that some filters name, each after those that it depends on.
+
+    A filter that goes by what changed may name any.
+    """
     home, members = workspace_of(top, folder)
+    named = {str(package_json(top.root, member).get("name")): member for member in members}
 
     def is_named(member: str, wanted: str) -> bool:
         glob = wanted.strip("!{}^").replace("...", "").strip("^")
@@ -17199,19 +17306,14 @@ def _picked_packages(top: Folder, folder: str, filters: Sequence[str]) -> list[s
         by_path = is_among("/" + os.path.normpath(join(home, glob)), member)
         return "[" in glob or by_path or is_among(glob, name)
 
+    def used_by(member: str) -> Iterable[str]:
+        return map(named.__getitem__, js_dependencies(package_json(top.root, member)) & {*named})
+
     wanted = [one for one in filters if not one.startswith("!")] or ["[all]"]
     unwanted = [one for one in filters if one.startswith("!")]
     picked = (member for member in members if any(is_named(member, one) for one in wanted))
-    return [member for member in picked if not any(is_named(member, one) for one in unwanted)]
-
-
-def _script_tasks(top: Folder, task: _Task, name: str, args: Sequence[str] = ()) -> Iterator[_Task]:
-    """A package's script, with those that run before and after it."""
-    scripts = js_scripts(top.root, task.folder)
-    for own in (f"pre{name}", name, f"post{name}") if name in scripts else ():
-        if own in scripts:
-            text = " ".join([scripts[own], *(args if own == name else ())])
-            yield task._replace(text=text, names=(*task.names, name), language=JS, variables={})
+    kept = (member for member in picked if not any(is_named(member, one) for one in unwanted))
+    return sorted(kept, key=lambda member: len(reachable([member], used_by)))
 
 
 def _scripts_like(top: Folder, folder: str, pattern: str) -> list[str]:
@@ -17223,24 +17325,32 @@ def _scripts_like(top: Folder, folder: str, pattern: str) -> list[str]:
     return []
 
 
+def _script_calls(
+    top: Folder, task: _Task, folders: Iterable[str], pattern: str, args: Sequence[str] = ()
+) -> list[_Task]:
+    """A call of each script of some packages that a pattern names. npm can run any manager's."""
+    rest = ["--", *args] if args else []
+    return [
+        task._replace(text=" ".join(["npm run", shlex.quote(name), *rest]), folder=folder)
+        for folder in folders
+        for name in _scripts_like(top, folder, pattern)
+    ]
+
+
 def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
     """npm run lint, pnpm -r test, yarn workspace api test, bun run --filter '*' check"""
-    words = [
-        "--workspace" if word in ("workspace", "-w") and words[0] != "pnpm" else word
-        for word in words
-    ]
-    valued, at = f"{_PICKS_PACKAGE}|{_PICKS_FOLDER}", 1
+    manager, valued, at = words[0], f"{_PICKS_PACKAGE}|{_PICKS_FOLDER}", 1
+    short = ("workspace", "-w") if manager != "pnpm" else ()
+    words = ["--workspace" if word in short else word for word in words]
     while words[at:] and re.fullmatch(rf"-.*|run(?:-script)?|{_PICKS_ALL}", words[at]):
         at += 2 if re.fullmatch(valued, words[at]) else 1
     name, says_run = unquoted("".join(words[at : at + 1])), "run" in words[:at]
     if not name or (
-        not says_run
-        and re.fullmatch(_OWN_VERBS + "|test|build" * (words[0] == "bun"), name)
-        and name != "exec"
+        not says_run and re.fullmatch(_OWN_VERBS + "|test|build" * (manager == "bun"), name)
     ):
         return None
     # npm takes the options after the script's name for its own, up to a `--`.
-    own = list(takewhile("--".__ne__, words[at + 1 :])) if words[0] == "npm" else []
+    own = list(takewhile("--".__ne__, words[at + 1 :])) if manager == "npm" else []
     args = words[at + 1 + len(own) :]
     args = [*_split_options(own, valued)[1], *args[args[:1] == ["--"] :]]
     options = _split_options([*words[1:at], *own], valued)[0]
@@ -17249,30 +17359,21 @@ def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> li
     filters = [value for option, value in options if re.fullmatch(_PICKS_PACKAGE, option)]
     is_recursive = filters or any(re.fullmatch(_PICKS_ALL, word) for word in (*words[:at], *own))
     folders = _picked_packages(top, task.folder, filters) if is_recursive else [task.folder]
-    places = [task._replace(folder=folder, language=JS) for folder in folders]
-    wanted = {"t": "test", "tst": "test"}.get(name, name)
-    found = [
-        inner
-        for place in places
-        for script in _scripts_like(top, place.folder, wanted)
-        for inner in _script_tasks(top, place, script, args)
-    ]
-    if found or words[0] == "npm" or (is_recursive and name != "exec"):
-        return found
-    if re.match(_CHORE, " ".join(words)):
-        return None
-    here = top._replace(folder=task.folder)
-    if not (
-        name == "exec" or row_name(name) or node_program(here.path, name) or js_uses(here, name)
-    ):
-        return (
-            None
-            if words[0] == "bun" and not says_run
-            else [task._replace(text=" ".join([name, *args]), language=JS)]
+    name, task = {"t": "test", "tst": "test"}.get(name, name), task._replace(language=JS)
+    scripts = js_scripts(top.root, task.folder)
+    if name in scripts and not is_recursive:
+        texts = (
+            scripts.get(f"pre{name}"),
+            " ".join([scripts[name], *args]),
+            scripts.get(f"post{name}"),
         )
-    return [
-        place._replace(text=" ".join(args if name == "exec" else [name, *args])) for place in places
-    ]
+        inner = task._replace(names=(*task.names, name), variables={})
+        return [inner._replace(text=text) for text in texts if text]
+    if (calls := _script_calls(top, task, folders, name, args)) or "--if-present" in words:
+        return calls
+    command = " ".join(args if name == "exec" else [name, *args])
+    is_program = manager != "npm" and (name == "exec" or row_name(command) or standard_for(command))
+    return [task._replace(text=command, folder=one) for one in folders] if is_program else None
 
 
 def _rake_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
@@ -17297,8 +17398,7 @@ def _script_list_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_
     return [
         inner
         for name, *args in calls
-        for script in _scripts_like(top, task.folder, name)
-        for inner in _script_tasks(top, task, script, [arg for arg in args if arg != "--"])
+        for inner in _script_calls(top, task, [task.folder], name, [*filter("--".__ne__, args)])
     ]
 
 
@@ -17316,19 +17416,38 @@ def _member_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list
     names = [name for one in (*targets, *others[1:]) for name in one.split(",")]
     if others[:1] not in (["run"], ["run-many"], ["affected"]):
         return None
-    members = _picked_packages(
-        top, task.folder, [v for option, v in options if option == "--scope"]
-    )
-    places = [task._replace(folder=member) for member in members]
-    return [
-        one for name in names for place in places for one in _script_tasks(top, place, name)
-    ] or None
+    members = _picked_packages(top, task.folder, [v for name, v in options if name == "--scope"])
+    return [call for name in names for call in _script_calls(top, task, members, name)] or None
 
 
-def _shared_packages(top: Folder, members: Sequence[str]) -> list[str]:
-    """The members of a workspace that another one depends on."""
+def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
+    """Each package's own script, after a call of turbo for what they need, such as ^build."""
+    own = list(takewhile("--".__ne__, words[1:]))
+    options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
+    home, members = workspace_of(top, task.folder)
+    settings = jsonc_object(top._replace(folder=home).text("/turbo.json,/turbo.jsonc"))
+    graph = as_dict(settings.get("tasks") or settings.get("pipeline"))
+    filters = [value for option, value in options if option in ("--filter", "-F")]
     used = {name for one in members for name in js_dependencies(package_json(top.root, one))}
-    return [member for member in members if package_json(top.root, member).get("name") in used]
+    found: list[_Task] = []
+    for name in (name for name in names if name != "run"):
+        needs = {str(one).lstrip("^") for one in as_list(value_at(graph, name, "dependsOn"))}
+        for need in sorted(needs - {name, *task.names}):
+            manifests = (package_json(top.root, one) for one in members)
+            shared = [
+                one["name"]
+                for one in manifests
+                if one.get("name") in used and value_at(one, "scripts", need)
+            ]
+            call = ["npx", "--no", "--", "turbo", "run", need, "--output-logs=errors-only"]
+            text = shlex.join([*call, *(f"--filter={one}" for one in shared)])
+            found += [task._replace(text=text, folder=home, names=(*task.names, name))] * bool(
+                shared
+            )
+        folders = _picked_packages(top, home, filters) if members else [home]
+        folders += [home] if f"//#{name}" in graph else []
+        found += _script_calls(top, task, folders, name, words[len(own) + 2 :])
+    return found
 
 
 def _composer_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
@@ -17398,44 +17517,41 @@ def _with_make_values(text: str, variables: Mapping[str, str], depth: int = 0) -
 
 
 def _target_tasks(
-    task: _Task, recipes: Mapping[str, _Recipe], targets: Iterable[str], fill: Callable[[str], str]
-) -> Iterator[_Task]:
-    """The lines of some targets, each after those of the targets that it needs."""
-    for target in (target for target in targets if target not in task.names[-8:] or not task.names):
-        inner, recipe = task._replace(names=(*task.names, target)), recipes.get(target)
-        if recipe is None:
-            if not re.search(r"\.(?:txt|toml|json|lock|ya?ml|cfg|mod|sum)$|^\|$", target):
-                yield inner._replace(text=_unknown_value(target))
-            continue
-        needs = fill(" ".join(recipe.needs)).split()
-        yield from _target_tasks(inner, recipes, needs[:50], fill) if len(inner.names) < 8 else ()
-        lines = (fill(line.strip()).lstrip("@+ ") for line in recipe.lines)
-        yield from (inner._replace(text=line) for line in lines if not line.startswith("-"))
+    task: _Task,
+    call: str,
+    recipes: Mapping[str, _Recipe],
+    targets: Sequence[str],
+    fill: Callable[[str], str],
+) -> list[_Task]:
+    """A call for each of several targets. For one, calls for those that it needs, and its lines."""
+    if targets[1:]:
+        return [task._replace(text=f"{call} {target}") for target in targets]
+    needs, lines = recipes[targets[0]]
+    texts = [f"{call} {need}" for need in fill(" ".join(needs)).split() if need in recipes]
+    texts += [fill(line.strip()).lstrip("@+ ") for line in lines]
+    inner = task._replace(names=(*task.names, targets[0]))
+    return [inner._replace(text=text) for text in texts if not text.startswith("-")]
 
 
 def _make_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
     """make -C api lint test V=1"""
     options, others = _split_options(words[1:], "-C|-f|--directory|--file")
-    given = dict(options)
-    task = task._replace(
-        folder=_moved(top, task.folder, given.get("-C") or given.get("--directory", ""))
-    )
-    names = (given.get("-f", ""), "GNUmakefile", "makefile", "Makefile")
-    text = next(
-        filter(None, (read_text(top.root, task.folder, name) for name in names if name)), ""
-    )
+    given, settings = dict(options), [word for word in others if "=" in word]
+    place = given.get("-C") or given.get("--directory", "")
+    task, file = task._replace(folder=_moved(top, task.folder, place)), given.get("-f", "")
+    names = filter(None, (file, "GNUmakefile", "makefile", "Makefile"))
+    text = next(filter(None, (read_text(top.root, task.folder, name) for name in names)), "")
     variables, recipes = _read_makefile(text)
     own = {"MAKE": "make", "CURDIR": join(top.root, task.folder), **task.env, **variables}
-    own.update(word.partition("=")[::2] for word in others if "=" in word)
-    first = next((name for name in recipes if not name.startswith(".")), "")
-    targets = [word for word in others if not re.search(r"=|^\d+$", word)] or [
-        own.get(".DEFAULT_GOAL", first)
-    ]
+    own.update(word.partition("=")[::2] for word in settings)
+    first = own.get(".DEFAULT_GOAL") or next((one for one in recipes if one[0] != "."), "")
+    targets = [word for word in others if not re.search(r"=|^\d+$", word)] or [first]
     if not all(target in recipes for target in targets):
         return None
     fill = partial(_with_make_values, variables=own)
     exported = {name: fill(own[name]) for name in re.findall(r"(?m)^export +(\w+) *[?:]*=", text)}
-    return list(_target_tasks(task._replace(env={**task.env, **exported}), recipes, targets, fill))
+    call = shlex.join(["make", *(["-f", file] if file else []), *settings])
+    return _target_tasks(task._replace(env={**task.env, **exported}), call, recipes, targets, fill)
 
 
 def _just_value(expression: str, values: Mapping[str, str]) -> str | None:
@@ -17453,42 +17569,64 @@ def _just_value(expression: str, values: Mapping[str, str]) -> str | None:
     return "".join(map(str, parts)) if is_known else None
 
 
-def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
-    """just lint, with `name := "value"` above the recipes and {{name}} in them"""
-    texts = (
-        read_text(top.root, task.folder, name) for name in ("justfile", "Justfile", ".justfile")
-    )
-    text = re.sub(r"\\\n\s*", " ", next(filter(None, texts), "").replace("\r\n", "\n"))
-    values = dict(re.findall(r"""(?m)^(?:export +)?([\w-]+) *:= *['"]([^'"\n]*)['"]\s*$""", text))
-    given = (unquoted(word).partition("=") for word in takewhile(lambda one: "=" in one, words[1:]))
-    values.update((name, value) for name, _, value in given)
+def _read_justfile(text: str) -> dict[str, _Recipe]:
+    """Its recipes, with each parameter's default in its place."""
     recipes = {}
     rule = r"(?m)^@?([\w-]+)((?: [^:\n]*)?):(?!=)([^#\n]*).*((?:\n(?:[ \t]+.*|$))*)"
+    parameter = r"""([*+]?)\$?([\w-]+)(?:=['"]([^'"]*)['"])?"""
     for name, parameters, needs, body in re.findall(rule, text):
-        for variadic, parameter, default in re.findall(
-            r"""([*+]?)\$?([\w-]+)(?:=['"]([^'"]*)['"])?""", parameters
-        ):
-            if variadic or f"{parameter}=" in parameters:
-                body = re.sub(rf"\{{\{{ *{parameter} *\}}\}}", default.replace("\\", "\\\\"), body)
+        for variadic, word, default in re.findall(parameter, parameters):
+            if variadic or f"{word}=" in parameters:
+                body = re.sub(rf"\{{\{{ *{word} *\}}\}}", default.replace("\\", "\\\\"), body)
         lines = [body] if body.strip().startswith("#!") else body.split("\n")
         recipes[name] = _Recipe(
-            re.findall(r"(?<![\w\"'-])[\w-]+", needs), [one for one in lines if one.strip()]
+            re.findall(r"(?<![\w\"'-])[\w-]+", needs), [*filter(str.strip, lines)]
         )
+    return recipes
+
+
+def _just_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """just lint, with `name := "value"` above the recipes and {{name}} in them"""
+    text = top._replace(folder=task.folder).text("/{j,J,.j}ustfile").replace("\r\n", "\n")
+    text, settings = (
+        re.sub(r"\\\n\s*", " ", text),
+        list(takewhile(lambda one: "=" in one, words[1:])),
+    )
+    values = dict(re.findall(r"""(?m)^(?:export +)?([\w-]+) *:= *['"]([^'"\n]*)['"]\s*$""", text))
+    values.update(unquoted(word).partition("=")[::2] for word in settings)
 
     def value(match: re.Match[str]) -> str:
         found = _just_value(match[1], values)
         return _unknown_value(match[1]) if found is None else found
 
-    fill = partial(re.sub, r"\{\{ *(.*?) *\}\}", value)
+    recipes, fill = _read_justfile(text), partial(re.sub, r"\{\{ *(.*?) *\}\}", value)
+    targets = [word for word in words[1:] if word in recipes] if words[1:] else list(recipes)[:1]
+    env = {n: v for n, v in values.items() if re.search(rf"(?m)^export +{n}\b|^set export", text)}
+    task, call = task._replace(env={**task.env, **env}), " ".join(["just", *settings])
+    return _target_tasks(task, call, recipes, targets, fill) if targets else None
 
-    targets = [word for word in words[1:] if word in recipes] or (
-        [] if words[1:] else list(recipes)[:1]
-    )
-    exported = {
-        n: v for n, v in values.items() if re.search(rf"(?m)^export +{n}\b|^set export", text)
-    }
-    task = task._replace(env={**task.env, **exported})
-    return list(_target_tasks(task, recipes, targets, fill)) if targets else None
+
+def _taskfile_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """task lint, by a Taskfile"""
+    text = top._replace(folder=task.folder).text("/[Tt]askfile.{yml,yaml}")
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        settings = parse_yaml(text)
+        (name,) = words[1:]
+        recipe = settings["tasks"][name]
+        steps = [*as_list(recipe.get("deps")), *as_list(recipe.get("cmds"))]
+        calls = [f"task {one}" for one in as_list(recipe.get("deps")) if isinstance(one, str)]
+        calls += [
+            one if isinstance(one, str) else one.get("cmd") or f"task {one['task']}"
+            for one in steps[len(calls) :]
+        ]
+        env = {**as_dict(settings.get("env")), **as_dict(recipe.get("env")), **task.env}
+        inner = task._replace(env={k: str(v) for k, v in env.items()}, names=(*task.names, name))
+        texts = (re.sub(r"\{\{ *\.CLI_ARGS *\}\}", "", one) for one in calls)
+        place = f"cd {recipe['dir']} && " if "dir" in recipe else ""
+        return [
+            inner._replace(text=re.sub(r"\{\{.*?\}\}", "‹task›", place + one)) for one in texts
+        ] or None
+    return None
 
 
 # --- tox and nox ---
@@ -17553,14 +17691,9 @@ def _tox_names(text: str) -> list[str]:
     def counted(span: re.Match[str]) -> str:
         return ",".join(map(str, range(int(span[1]), int(span[2]) + 1)[:12]))
 
-    names = []
-    for name in re.findall(r"(?:\{[^{}]*\}|[^,\s])+", re.sub("#.*", "", text)):
-        if choice := re.search(r"\{([^{}]*)\}", name):
-            for one in re.sub(r"(?<![\w.])(\d+)-(\d+)\b", counted, choice[1]).split(",")[:12]:
-                names += _tox_names(name[: choice.start()] + one.strip() + name[choice.end() :])
-        else:
-            names.append(name)
-    return names[:100]
+    text = re.sub(r"(?<=[{,])(\d+)-(\d+)(?=[,}])", counted, re.sub("#.*", "", text))
+    words = re.findall(r"(?:\{[^{}]*\}|[^,\s])+", text)
+    return [re.sub("[{}]", "", name) for one in words for name in with_braces_expanded(one)][:100]
 
 
 def _tox_setting(
@@ -17621,70 +17754,81 @@ def _tox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
     """The commands of tox's environments, to be run in the project's own environment."""
     own = list(takewhile("--".__ne__, words[1:]))
     options, verbs = _split_options(own, "-e|-f|-m|-c|--installpkg|--skip-missing-interpreters|-x")
-    sections, given = _tox_sections(top, task.folder), dict(options)
+    sections, given, args = _tox_sections(top, task.folder), dict(options), words[len(own) + 2 :]
     if "--notest" in given or {"list", "l", "config", "c", "devenv", "d"} & set(verbs):
         return []
     if {"exec", "e"} & set(verbs):
-        return [task._replace(text=" ".join(words[len(own) + 2 :]), language=PYTHON)]
+        return [task._replace(text=" ".join(args), language=PYTHON)]
     joined = "".join(option[2:] for option in given if re.match(r"-e\w", option))
     asked = re.sub(_UNKNOWN_VALUE, "py", given.get("-e") or joined or task.env.get("TOXENV", ""))
     names = _tox_names(asked) or _tox_chosen(sections, own) or ["py"]
     # The environments that differ only in their Python or their packages are one check.
-    args = " ".join(words[len(own) + 2 :])
     by_commands = {
-        tuple(_tox_setting(sections, name, "commands", args)): name for name in reversed(names)
+        tuple(_tox_setting(sections, one, "commands", " ".join(args))): one for one in names
     }
-    found = []
-    for commands, name in reversed(by_commands.items()):
-        pairs = (
-            line.split("=", 1) for line in _tox_setting(sections, name, "setenv") if "=" in line
+    if len(by_commands) > 1 or names != [asked]:
+        calls = (
+            " ".join(["tox -e", name, *words[len(own) + 1 :]]) for name in by_commands.values()
         )
-        env = {**task.env, **{key.strip(): value.strip() for key, value in pairs}}
-        folder = _moved(top, task.folder, "".join(_tox_setting(sections, name, "changedir")))
-        label = "test" if re.match(r"py\w*|\d", name) and not _kind_of_name(name) else name
-        inner = task._replace(env=env, folder=folder, names=(*task.names, label), language=PYTHON)
-        found += [inner._replace(text=text) for text in commands if not text.startswith("-")]
-    return found or None
+        return [task._replace(text=call, language=PYTHON) for call in calls]
+    ((commands, name),) = by_commands.items()
+    if not any("commands" in one for one in sections.values()):
+        return None
+    pairs = (line.split("=", 1) for line in _tox_setting(sections, name, "setenv") if "=" in line)
+    env = {**task.env, **{key.strip(): value.strip() for key, value in pairs}}
+    folder = _moved(top, task.folder, "".join(_tox_setting(sections, name, "changedir")))
+    inner = task._replace(env=env, folder=folder, names=(*task.names, name), language=PYTHON)
+    return [inner._replace(text=text) for text in commands if not text.startswith("-")]
 
 
-def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
-    """The `session.run(…)` calls of the sessions that are named, or else of the default ones."""
+def _nox_commands(session: ast.FunctionDef) -> Iterator[tuple[str, dict[str, str]]]:
+    """The text and the variables of each `session.run(…)`."""
     import ast
 
     def word(node: ast.expr | None) -> str:
         return str(node.value) if isinstance(node, ast.Constant) else _unknown_value("nox")
 
-    def words_of(node: ast.expr, function: ast.FunctionDef) -> list[str]:
+    def words_of(node: ast.expr) -> list[str]:
         """`*coverage` stands for the words of a list that the session sets once."""
         name = ast.unparse(node).removeprefix("*")
-        settings = (one for one in ast.walk(function) if isinstance(one, ast.Assign))
+        settings = (one for one in ast.walk(session) if isinstance(one, ast.Assign))
         values = [one.value for one in settings if ast.unparse(one.targets[0]) == name]
         if len(values) == 1 and isinstance(values[0], (ast.List, ast.Tuple)):
             return list(map(word, values[0].elts))
         return [] if "posargs" in name else [word(values[0] if len(values) == 1 else node)]
 
-    def session_tasks(function: ast.FunctionDef) -> Iterator[_Task]:
-        for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
-            if ast.unparse(call.func).endswith(".run"):
-                args = (one for arg in call.args for one in words_of(arg, function))
-                envs = (one.value for one in call.keywords if isinstance(one.value, ast.Dict))
-                env = {word(k): word(v) for one in envs for k, v in zip(one.keys, one.values)}
-                inner = task._replace(names=(*task.names, function.name), language=PYTHON)
-                yield inner._replace(text=shlex.join(args), env={**task.env, **env})
+    for call in (node for node in ast.walk(session) if isinstance(node, ast.Call)):
+        if ast.unparse(call.func).endswith(".run"):
+            envs = (one.value for one in call.keywords if isinstance(one.value, ast.Dict))
+            env = {word(k): word(v) for one in envs for k, v in zip(one.keys, one.values)}
+            yield shlex.join(chain.from_iterable(map(words_of, call.args))), env
+
+
+def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
+    """The commands of the sessions that are named, or else of the default ones."""
+    import ast
 
     text = read_text(top.root, task.folder, "noxfile.py")
     given = [unquoted(one) for one in words[1:] if not one.startswith("-")]
     default = re.search(r"(?m)^nox\.options\.sessions *= *[\[(]([^\])]*)", text)
     given = given or re.findall(r"[\w-]+", default[1] if default else "")
     asked = [re.split(r"-\d|-?‹|-py|\(", one)[0].replace("-", "_") for one in given]
-    found: list[_Task] = []
+
+    def is_chosen(session: ast.FunctionDef) -> bool:
+        marks = " ".join(map(ast.unparse, session.decorator_list))
+        return session.name in asked if asked else "session" in marks and "=False" not in marks
+
     with suppress(SyntaxError, ValueError):
-        for function in (one for one in ast.parse(text).body if isinstance(one, ast.FunctionDef)):
-            marks = " ".join(map(ast.unparse, function.decorator_list))
-            is_default = "session" in marks and "default=False" not in marks
-            if function.name in asked or (is_default and not asked):
-                found += session_tasks(function)
-    return found or None
+        functions = (one for one in ast.parse(text).body if isinstance(one, ast.FunctionDef))
+        sessions, task = list(filter(is_chosen, functions)), task._replace(language=PYTHON)
+        if len(sessions) != 1:
+            return [task._replace(text=f"nox -s {one.name}") for one in sessions] or None
+        inner, found = (
+            task._replace(names=(*task.names, sessions[0].name)),
+            _nox_commands(sessions[0]),
+        )
+        return [inner._replace(text=one, env={**task.env, **env}) for one, env in found] or None
+    return None
 
 
 def _pyproject_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
@@ -17724,7 +17868,7 @@ def _pyproject_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Ta
 # --- Unfolding ---
 
 _MAX_SCRIPT_LINES = 80
-_MAX_DEPTH = 10
+_MAX_COMMANDS = 2000  # that one step may come down to
 
 
 def _shell_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | None:
@@ -17736,54 +17880,13 @@ def _shell_script_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[
     place = join(top.root, task.folder, unquoted(path))
     text = read_text(place) if has_shell or "/" in path else ""
     is_shell = has_shell or re.match(r"#!.*\b(?:ba|z)?sh\b", text) or path.endswith(".sh")
-    if not text or not is_shell or row_name(task.text):
+    if not text or not is_shell or re.fullmatch("(?:mvn|gradle)w", basename(path)):
         return None
     variables = {str(number): unquoted(arg) for number, arg in enumerate(args, 1)}
     variables.update({"@": " ".join(args), "*": " ".join(args), "OWN_FOLDER": dirname(place)})
     if text.count("\n") > _MAX_SCRIPT_LINES:
-        text = f"{{ {text}\n}}"  # so long a script is vetted, but not taken apart
+        text = f"{{ {text}\n}}"  # so long a script is looked through, but not taken apart
     return [task._replace(text=text, variables=variables, names=(*task.names, stem_of(path)))]
-
-
-def _turbo_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
-    """Each package's own script, after one call of turbo for what they need, such as ^build."""
-    own = list(takewhile("--".__ne__, words[1:]))
-    options, names = _split_options(own, "--filter|-F|--concurrency|--cache-dir|--log-order")
-    home, members = workspace_of(top, task.folder)
-    settings = jsonc_object(
-        read_text(top.root, home, "turbo.json") or read_text(top.root, home, "turbo.jsonc")
-    )
-    graph = as_dict(settings.get("tasks") or settings.get("pipeline"))
-    filters = [value for option, value in options if option in ("--filter", "-F")]
-    found: list[_Task] = []
-    for name in (name for name in names if name != "run"):
-        needs = map(str, as_list(value_at(graph, name, "dependsOn")))
-        for need in dict.fromkeys(need.lstrip("^") for need in needs):
-            if _kind_of_name(need) in (BUILD, "") and "#" not in need:
-                found += _turbo_prerequisite(top, task._replace(folder=home), need, members)
-        folders = _picked_packages(top, home, filters) if members else [home]
-        folders += [home] if f"//#{name}" in graph else []
-        if _kind_of_name(name) == BUILD and any(one.kind == PREPARE for one in found):
-            folders = [one for one in folders if one not in _shared_packages(top, members)]
-        for folder in folders:
-            found += _script_tasks(top, task._replace(folder=folder), name, words[len(own) + 2 :])
-    return found
-
-
-def _turbo_prerequisite(top: Folder, task: _Task, name: str, members: Sequence[str]) -> list[_Task]:
-    """A task of the packages that others use. No app is built, so no dev server is disturbed."""
-    packages = [one for one in _shared_packages(top, members) if name in js_scripts(top.root, one)]
-    scripts = (
-        one for folder in packages for one in _script_tasks(top, task._replace(folder=folder), name)
-    )
-    doubt = task.doubt or _any_hazard(
-        top.root, (leaf for one in scripts for leaf in _unfold(top, one))
-    )
-    filters = "".join(
-        f" --filter={shlex.quote(package_json(top.root, one)['name'])}" for one in packages
-    )
-    text = f"{js_program(top, 'turbo')} run {shlex.quote(name)} --output-logs=errors-only{filters}"
-    return [task._replace(text=text, kind=PREPARE, doubt=doubt, env={})] if packages else []
 
 
 # The programs that run a project's own commands. Each gives None for a call that it can't open up.
@@ -17791,13 +17894,14 @@ _TASK_RUNNERS: dict[str, Callable[[Folder, _Task, Sequence[str]], list[_Task] | 
     **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), _package_manager_tasks),
     **dict.fromkeys(("run-s", "run-p", "npm-run-all", "npm-run-all2"), _script_list_tasks),
     **dict.fromkeys(("lerna", "nx"), _member_script_tasks),
-    **dict.fromkeys(("poe", "hatch", "task"), _pyproject_tasks),
+    **dict.fromkeys(("poe", "hatch"), _pyproject_tasks),
+    **dict.fromkeys(("bundle", "rake"), _rake_tasks),
     "concurrently": _concurrently_tasks,
     "turbo": _turbo_tasks,
     "composer": _composer_tasks,
-    **dict.fromkeys(("bundle", "rake"), _rake_tasks),
     "make": _make_tasks,
     "just": _just_tasks,
+    "task": _taskfile_tasks,
     "tox": _tox_tasks,
     "nox": _nox_tasks,
 }
@@ -17805,152 +17909,30 @@ _TASK_RUNNERS: dict[str, Callable[[Folder, _Task, Sequence[str]], list[_Task] | 
 
 def _inner_tasks(top: Folder, task: _Task) -> list[_Task] | None:
     """What a command runs, if it is a script or a target that we can read."""
-    text = re.sub(r"^\S*python[\d.]* -I?m (?=[tn]ox)", "", task.text)
-    words = shell_words(re.sub(r"^node --run ", "npm run ", text))
-    runner = _TASK_RUNNERS.get(words[0], _shell_script_tasks)
-    found = runner(top, task, words)
+    words = shell_words(task.text)
+    found = _TASK_RUNNERS.get(words[0], _shell_script_tasks)(top, task, words) if words else None
     return (
         _pyproject_tasks(top, task, words) if found is None and task.language is PYTHON else found
     )
 
 
-def _any_hazard(root: str, leaves: Iterable[_Task]) -> str:
-    """Why some commands must not be run as they stand, or ""."""
-    for leaf in leaves:
-        tool = tool_for(leaf.text)
-        rewrites = tool.rewrites and re.search(tool.rewrites, leaf.text)
-        hazard = _hazard_of(leaf) if tool is UNKNOWN_TOOL or leaf.is_complex else ""
-        if _secret_in([leaf.text]):
-            return USES_SECRET
-        if rewrites or re.search(_REWRITING_OPTION, leaf.text):
-            return REWRITES
-        if re.search(_MACHINE_PATH, leaf.text.replace(root, ".")):
-            return _LEAVES_PROJECT
-        if (
-            leaf.doubt
-            or hazard
-            or re.match(r"(?:\S*pip3?|npm|pnpm|yarn|uv|go) (?:i|ci|sync|add|venv)\b", leaf.text)
-            or re.match(r"poetry (?:env|sync|add)\b", leaf.text)
-        ):
-            return leaf.doubt or hazard or "it installs"
-    return ""
+def _unfold(top: Folder, task: _Task, opened: set[tuple[str, str]]) -> Iterator[_Task]:
+    """The single commands that a task comes down to. Each script is opened once."""
+    for written in _statements_of(top, task):
+        call = written._replace(calls=(*task.calls, written))
+        is_plain = is_simple(call.text) and "‹" not in call.folder
+        call = _without_launchers(top, call) if is_plain else call
+        has_room = len(opened) < _MAX_COMMANDS and len(task.calls) < 30
+        inner = _inner_tasks(top, call) if is_plain and has_room else None
+        if inner is None or [one.key for one in inner] == [call.key]:
+            yield call
+        elif call.key not in opened:
+            opened.add(call.key)
+            for one in inner:
+                yield from _unfold(top, one._replace(program=""), opened)
 
 
-def _stays_whole(call: _Task, leaves: Sequence[_Task]) -> str:
-    """What a script checks if it is better run as it is written than taken apart, or else "".
-
-    That is so for a build of several steps, and where we can't make sense of the parts.
-    """
-    name = next(
-        (leaf.names[len(call.names)] for leaf in leaves if leaf.names[len(call.names) :]), ""
-    )
-    kind, work = _kind_of_name(name), [leaf for leaf in leaves if not _is_chore(leaf)]
-    if (
-        not kind
-        or not work
-        or any(leaf.kind == PREPARE or leaf.folder != work[0].folder for leaf in work)
-    ):
-        return ""
-    if re.search(r"\b[tn]ox\b", call.text):
-        return ""  # these would make environments of their own
-    unknown = [one for one in work if "‹" in one.text and not row_name(one.text)]
-    unclear = unknown or [one for one in work if one.is_complex and not _embedded_check(one)]
-    is_read = any(row_name(leaf.text) for leaf in work)
-    is_plain_build = kind == BUILD and not any(leaf.kind for leaf in work)
-    has_chores = any(re.match(r"(?:cp|mv|mkdir|ln|touch|source|\.) ", leaf.text) for leaf in leaves)
-    has_steps = has_chores or (work[1:] and not all(_kind_of_command(one.text) for one in work))
-    return kind if is_plain_build or unclear or (has_steps and not is_read) else ""
-
-
-def _embedded_check(task: _Task) -> str:
-    """The formatter in an idiom such as `test -z "$(gofmt -l .)"`, which fails on its output."""
-    calls = (part.strip() for part in re.split(r"\$\(|<\(|[|;()`\n]|xargs", task.text))
-    return next(
-        (
-            call
-            for call in calls
-            if tool_for(call).fails_silently and FORMAT_CHECK in tool_for(call).kinds
-        ),
-        "",
-    )
-
-
-def _unfold(top: Folder, task: _Task, depth: int = 0) -> Iterator[_Task]:
-    """The single commands that a task comes down to."""
-    if task.doubt == _NOT_SH:
-        yield task._replace(text=task.text.strip(), is_complex=True)
-        return
-    for command in _commands_in(top, task) if task.kind != PREPARE else [task]:
-        if command.is_complex or command.kind == PREPARE or "‹" in command.folder:
-            yield command
-            continue
-        call = _without_starters(top, command)
-        inner = _inner_tasks(top, call) if call.text else None
-        if inner is None or depth >= _MAX_DEPTH:
-            yield call if inner is None else call._replace(doubt="it calls itself")
-            continue
-        for group in _by_package(inner) if _runs_package_scripts(call) else [inner]:
-            leaves = [leaf for one in group for leaf in _unfold(top, one, depth + 1)]
-            kind = _stays_whole(call, leaves)
-            if kind and not _any_hazard(top.root, leaves) and not _sets_connection(call, leaves):
-                yield _as_one_command(call, group, leaves, kind)
-            else:
-                yield from leaves
-
-
-def _sets_connection(call: _Task, leaves: Iterable[_Task]) -> bool:
-    """Whether a script gives its own commands a server, which we could not take away again."""
-    for leaf in leaves:
-        pairs = [
-            *leaf.env.items() - call.env.items(),
-            *re.findall(r"\b([A-Z]\w*)=(\S*)", leaf.text),
-        ]
-        if any(re.search(_CONNECTION_VARIABLE, name) or "://" in value for name, value in pairs):
-            return True
-    return False
-
-
-def _runs_package_scripts(call: _Task) -> bool:
-    runners = (_package_manager_tasks, _script_list_tasks, _member_script_tasks, _turbo_tasks)
-    return call.text.startswith("node --run") or _TASK_RUNNERS.get(call.text.split()[0]) in runners
-
-
-def _by_package(tasks: Iterable[_Task]) -> Iterable[list[_Task]]:
-    """A package's script belongs with those that run before and after it."""
-    groups: dict[object, list[_Task]] = {}
-    for task in tasks:
-        groups.setdefault((task.folder, task.names, task.kind), []).append(task)
-    return groups.values()
-
-
-def _as_one_command(
-    call: _Task, group: Sequence[_Task], leaves: Sequence[_Task], kind: str
-) -> _Task:
-    """A script as the command that runs it. Its `variables` keep what it consists of."""
-    parts = {_PARTS_VARIABLE: "\n".join(leaf.text for leaf in leaves if not _is_chore(leaf))}
-    first, texts = group[0], [task.text for task in group]
-    if _runs_package_scripts(call) and first.names != call.names:
-        # Any package manager's script can be run by npm, which comes with Node.
-        name = first.names[-1]
-        # One that calls its own pre or post script expects that the manager does not.
-        is_explicit = re.search(rf"\b(?:pre|post){re.escape(name)}\b", " ".join(texts))
-        text = f"npm run -s {'--ignore-scripts ' if is_explicit else ''}{shlex.quote(name)}"
-        call = call._replace(text=text, folder=first.folder)
-    names = first.names[: len(call.names) + 1]
-    return call._replace(kind=kind, names=names, variables=parts, language=None)
-
-
-# --- GitHub workflows ---
-
-_MAX_COMBINATIONS = 64
-# Actions that run a command which their inputs give, and how to put it together.
-_COMMAND_ACTIONS = {
-    "actions-rs/cargo": "cargo {command} {args}",
-    "actions-rs/clippy-check": "cargo clippy {args}",
-    "gradle/gradle-build-action": "./gradlew {arguments}",
-    "nick-fields/retry": "{command}",
-    "coactions/setup-xvfb": "{run}",
-}
+# --- GitHub's expressions ---
 
 
 def _evaluate(expression: str, context: Mapping[str, Any]) -> Any:
@@ -18037,169 +18019,69 @@ def _is_true(condition: Any, context: Mapping[str, Any], default: bool) -> bool:
     return default if found is None else bool(found) and found != "false"
 
 
+# --- GitHub workflows ---
+
+_MAX_COMBINATIONS = 64
+_DEPLOYS = "it deploys, publishes or pushes"
+_ONLY_ON_GITHUB = "it is an action, which runs only on GitHub"
+_UNREAD = "it can't be read"
+# A secret with one of these names serves CI's own machinery, and not the checks.
+_MACHINERY = (
+    r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST"
+    r"|GRADLE|DEVELOCITY|CACHIX|DOCKER|VERCEL"
+)
+
+
+# Actions that run a command which their inputs give, and how to put it together.
+_COMMAND_ACTIONS = {
+    "actions-rs/cargo": "cargo {command} {args}",
+    "actions-rs/clippy-check": "cargo clippy {args}",
+    "gradle/gradle-build-action": "./gradlew {arguments}",
+    "nick-fields/retry": "{command}",
+    "coactions/setup-xvfb": "{run}",
+    "crate-ci/typos": "typos {files}",
+    "codespell-project/actions-codespell": "codespell {path}",
+    "hadolint/hadolint-action": "hadolint ./{dockerfile}",
+    "zizmorcore/zizmor-action": "zizmor --offline .",
+    "dominikh/staticcheck-action": "staticcheck ./...",
+}
+
+
 def _matrix_rows(job: Mapping[str, Any]) -> Sequence[dict[str, Any] | None]:
     """A job's combinations, or one None if they are made when it runs."""
     from itertools import product
 
     matrix = value_at(job, "strategy", "matrix") or {}
-    axes = {
-        key: values for key, values in as_dict(matrix).items() if key not in ("include", "exclude")
-    }
     if not isinstance(matrix, dict) or isinstance(matrix.get("include"), str):
         return [None]
-    choices = (
-        values if isinstance(values, list) else [_unknown_value(key)]
-        for key, values in axes.items()
-    )
-    rows = (
-        [dict(zip(axes, values)) for values in islice(product(*choices), 4 * _MAX_COMBINATIONS)]
-        if axes
-        else []
-    )
+    axes = {key: values for key, values in matrix.items() if key not in ("include", "exclude")}
+    choices = (one if isinstance(one, list) else [_unknown_value(key)] for key, one in axes.items())
+    rows = [dict(zip(axes, one)) for one in islice(product(*choices), 1000)] if axes else []
+    for unwanted in map(as_dict, as_list(matrix.get("exclude"))):
+        rows = [row for row in rows if any(row.get(key) != unwanted[key] for key in unwanted)]
     added = []
     for extra in map(as_dict, as_list(matrix.get("include"))):
-        fitting = [
-            row for row in rows if all(row[key] == extra[key] for key in axes.keys() & extra.keys())
-        ]
+        fitting = [row for row in rows if all(row[key] == extra[key] for key in {*axes} & {*extra})]
         for row in fitting:
             row.update(extra)
         added += [] if fitting else [extra]
-    return [*rows[:_MAX_COMBINATIONS], *added[:_MAX_COMBINATIONS]] or [{}]
+    return sorted([*rows, *added], key=_need_of)[:_MAX_COMBINATIONS] or [{}]
+
+
+def _need_of(row: Mapping[str, Any] | None) -> tuple[bool, bool, bool, list[int]]:
+    """Of a matrix we want the usual machine with no server, and the newest versions."""
+    text = json.dumps(list((row or {}).values()))
+    unusual = (
+        r"(?i)pypy|graal|jruby|truffle|musl|arm|aarch|head|beta|\b(?:dev|pre|rc)\b|\dt\b|lowest"
+    )
+    versions = [-int(number) for number in re.findall(r"\d+", text)]
+    is_foreign = re.search("(?i)windows|macos|nightly", text)
+    return bool(is_foreign), bool(engine_of(text)), bool(re.search(unusual, text)), versions
 
 
 def _with_env(context: Mapping[str, Any], holder: Mapping[str, Any]) -> dict[str, Any]:
     own = {name: _rendered(value, context) for name, value in as_dict(holder.get("env")).items()}
     return {**context, "env": {**context.get("env", {}), **own}}
-
-
-def _job_contexts(job: Mapping[str, Any], context: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """What is known in each run of a job that must pass.
-
-    Those on a machine like ours come first.
-    """
-    contexts = []
-    for row in _matrix_rows(job):
-        own = {**context, "matrix": row}
-        machine = _rendered(json.dumps(job.get("runs-on", "")), own).lower()
-        system = "Windows" if "windows" in machine else "macOS" if "macos" in machine else "Linux"
-        own = _with_env({**own, "runner": {"os": system}}, job)
-        toolchains = [
-            value_at(step, "with", "toolchain") or step.get("uses")
-            for step in map(as_dict, as_list(job.get("steps")))
-        ]
-        own["nightly"] = "nightly" in _rendered(str(toolchains), own)
-        if _is_true(job.get("if"), own, True) and not _is_true(
-            job.get("continue-on-error"), own, False
-        ):
-            contexts.append(own)
-    return sorted(
-        contexts, key=lambda one: (bool(_machine_doubt(one)), one["runner"]["os"] != "Linux")
-    )
-
-
-def _machine_doubt(context: Mapping[str, Any]) -> str:
-    system = context["runner"]["os"]
-    if system == "Windows" or (system == "macOS" and sys.platform != "darwin"):
-        return OTHER_MACHINES[system]
-    return OTHER_MACHINES["nightly"] if context["nightly"] else ""
-
-
-def _action_command(step: Mapping[str, Any], context: Mapping[str, Any]) -> str:
-    """The command that a `uses` step stands for, or "" if we don't know its action."""
-    action = str(step.get("uses")).partition("@")[0].lower()
-    given = {name: _rendered(value, context) for name, value in as_dict(step.get("with")).items()}
-    if action in _COMMAND_ACTIONS:
-        return re.sub(r"\{(\w+)\}", lambda one: given.get(one[1], ""), _COMMAND_ACTIONS[action])
-    command = next((tool.actions[action] for tool in TOOLS if action in tool.actions), "")
-    args = given.get("args") or given.get("options") or given.get("extra-args", "")
-    if re.match(VERB, args):
-        command = command.partition(" ")[0]
-    return command and " ".join(
-        [command.removesuffix(" .") if given.get("src") else command, args, given.get("src", "")]
-    )
-
-
-def _step_task(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any]) -> _Task | None:
-    """What a step runs in one run of its job."""
-    inherited, context = context["env"], _with_env(context, step)
-    if not _is_true(step.get("if"), context, True) or _is_true(
-        step.get("continue-on-error"), context, False
-    ):
-        return None
-    text, doubt = (
-        _rendered(step.get("run"), context) or _action_command(step, context),
-        _machine_doubt(context),
-    )
-    action = str(step.get("uses", "")).partition("@")[0]
-    if (
-        not text
-        and re.search(
-            r"(?i)lint|test(?!-?r)|[-/]check(?!out)|spell|vuln|audit|typos|analy|scan|zizmor|deny|-ci-",
-            action,
-        )
-        and not re.search("(?i)setup|install|upload|report|publish|cache|matcher", action)
-    ):
-        return _Task(action, kind=LINT, doubt="it is an action, which runs only on GitHub")
-    if not re.match(
-        r"(?:ba)?sh\b|$", _rendered(step.get("shell") or context["defaults"].get("shell"), context)
-    ):
-        doubt = doubt or _NOT_SH
-    own = {name: value for name, value in context["env"].items() if inherited.get(name) != value}
-    if _secret_in(
-        [*own.values(), _rendered(json.dumps(step.get("with")) if step.get("run") else "", context)]
-    ):
-        doubt = USES_SECRET
-    place = step.get("working-directory") or value_at(step, "with", "working-directory")
-    place = _rendered(
-        place or (context["defaults"].get("working-directory") if step.get("run") else ""), context
-    )
-    place = (
-        re.sub(rf"^(?:\./)?{re.escape(context['checkout'])}(?:/|$)", "", place)
-        if context["checkout"]
-        else place
-    )
-    home = context["github"]["workspace"]
-    folder = place if "‹" in place else _moved(top, "", join(home, place))
-    return (
-        _Task(text, folder, context["env"], {"GITHUB_WORKSPACE": home}, doubt=doubt)
-        if text
-        else None
-    )
-
-
-def _job_steps(
-    top: Folder, steps: Any, contexts: Sequence[Mapping[str, Any]], source: str, depth: int = 0
-) -> Iterator[_Step]:
-    """A job's steps, with those of the project's own composite actions in their place."""
-    for step in map(as_dict, as_list(steps)):
-        uses, given = str(step.get("uses", "")), as_dict(step.get("with"))
-        if uses.startswith("actions/checkout") and "repository" not in given:
-            contexts = [{**one, "checkout": _rendered(given.get("path"), one)} for one in contexts]
-        elif uses.startswith(("./", "$/")) and depth < 3 and contexts:
-            home = join(contexts[0]["github"]["workspace"], uses[2:])
-            action = _read_yaml(join(home, "action.yml")) or _read_yaml(join(home, "action.yaml"))
-            running = (
-                _with_env(one, step) for one in contexts if _is_true(step.get("if"), one, True)
-            )
-            inner = [_with_inputs(one, action.get("inputs"), given) for one in running]
-            yield from _job_steps(top, value_at(action, "runs", "steps"), inner, source, depth + 1)
-        else:
-            tasks = {
-                (task.text, task.folder): task
-                for one in reversed(contexts)
-                if (task := _step_task(top, step, one))
-            }
-            firsts = [
-                task for one in contexts if (task := _step_task(top, step, one)) in tasks.values()
-            ]
-            usable = [
-                task for task in firsts if task and task.doubt == getattr(firsts[0], "doubt", "")
-            ]
-            yield from (
-                [_Step(source, list({(t.text, t.folder): t for t in usable}.values()), source)]
-                if usable
-                else []
-            )
 
 
 def _with_inputs(
@@ -18225,82 +18107,200 @@ def _read_yaml(path: str) -> dict[str, Any]:
         raise UserError(f"{basename(path)} can't be read: {error}") from None
 
 
-def _remote_steps(top: Folder, job: Mapping[str, Any], source: str) -> Iterator[_Step]:
+def _job_refusal(job: Mapping[str, Any], context: Mapping[str, Any]) -> str:
+    system, steps = context["runner"]["os"], map(as_dict, as_list(job.get("steps")))
+    toolchains = [value_at(step, "with", "toolchain") or step.get("uses") for step in steps]
+    if system == "Windows" or (system == "macOS" and sys.platform != "darwin"):
+        return f"it runs on {system}"
+    if "nightly" in _rendered(str(toolchains), context):
+        return "it needs a nightly compiler"
+    return "it needs an environment of CI's" if job.get("environment") else ""
+
+
+def _runs(holder: Mapping[str, Any], context: Mapping[str, Any]) -> bool:
+    """Whether a job or a step runs, and must pass."""
+    may_fail = _is_true(holder.get("continue-on-error"), context, False)
+    return _is_true(holder.get("if"), context, True) and not may_fail
+
+
+def _action_command(step: Mapping[str, Any], context: Mapping[str, Any]) -> str:
+    """The command that a `uses` step stands for, or "" if we don't know its action."""
+    action = str(step.get("uses")).partition("@")[0].lower()
+    given = {name: _rendered(value, context) for name, value in as_dict(step.get("with")).items()}
+    if action in _COMMAND_ACTIONS:
+        given = {"dockerfile": "Dockerfile", **given}
+        return re.sub(r"\{(\w+)\}", lambda one: given.get(one[1], ""), _COMMAND_ACTIONS[action])
+    command = next((tool.actions[action] for tool in TOOLS if action in tool.actions), "")
+    args = given.get("args") or given.get("options") or given.get("extra-args", "")
+    if re.match(VERB, args):
+        command = command.partition(" ")[0]
+    return command and " ".join(
+        [command.removesuffix(" .") if given.get("src") else command, args, given.get("src", "")]
+    )
+
+
+def _github_step(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any]) -> _Step:
+    inherited, context = context["env"], _with_env(context, step)
+    defaults, home = context["defaults"] if step.get("run") else {}, context["github"]["workspace"]
+    text = _rendered(step.get("run"), context) or _action_command(step, context)
+    inputs = {key: _rendered(value, context) for key, value in as_dict(step.get("with")).items()}
+    place = step.get("working-directory") or defaults.get("working-directory")
+    place = _rendered(place, context) or inputs.get("working-directory", "")
+    place = re.sub(rf"^(?:\./)?{re.escape(context['checkout']) or '(?!)'}(?:/|$)", "", place)
+    folder = place if "‹" in place else _moved(top, "", join(home, place))
+    shell, refusal = _rendered(step.get("shell") or defaults.get("shell"), context), ""
+    own = (value for name, value in context["env"].items() if inherited.get(name) != value)
+    if not text:
+        refusal = _ONLY_ON_GITHUB
+    elif not re.match(r"(?:ba)?sh\b|$", shell):
+        refusal = "it is not written for sh"
+    elif any("‹secrets." in one and not re.search(_MACHINERY, one) for one in own):
+        refusal = _USES_SECRET
+    task = _Task(text, folder, context["env"], {"GITHUB_WORKSPACE": home})
+    name, action = _rendered(step.get("name"), context), str(step.get("uses", ""))
+    return _Step(task, name, context["refusal"] or refusal, action, inputs)
+
+
+def _github_steps(
+    top: Folder, steps: Any, context: Mapping[str, Any], depth: int = 0
+) -> Iterator[_Step]:
+    """A job's steps, with those of the project's own composite actions in their place."""
+    for step in (step for step in map(as_dict, as_list(steps)) if _runs(step, context)):
+        uses, given = str(step.get("uses", "")), as_dict(step.get("with"))
+        if uses.startswith("actions/checkout") and "repository" not in given:
+            context = {**context, "checkout": _rendered(given.get("path"), context)}
+        elif uses.startswith(("./", "$/")) and depth < 3:
+            home = join(context["github"]["workspace"], uses[2:])
+            action = _read_yaml(join(home, "action.yml")) or _read_yaml(join(home, "action.yaml"))
+            inner = _with_inputs(_with_env(context, step), action.get("inputs"), given)
+            own = value_at(action, "runs", "steps")
+            yield from _github_steps(top, own, {**inner, "defaults": {}}, depth + 1)
+        else:
+            yield (found := _github_step(top, step, context))
+            # echo "NAME=value" >> $GITHUB_ENV
+            setting = r"""echo ['"]?(\w+)=([^\n>]*?)['"]? *>> *"?(?:\$\{?GITHUB_ENV|\.env)"""
+            pairs = re.findall(setting, found.task.text)
+            later = {name: _unknown_value(name) if "$" in value else value for name, value in pairs}
+            context = {**context, "env": {**context["env"], **later}}
+
+
+def _job_services(job: Mapping[str, Any], context: Mapping[str, Any]) -> list[str]:
+    """The images beside one row of a job. Where the rows choose a database, only theirs count."""
+    services = as_dict(job.get("services")).values()
+    images = [_rendered(value_at(one, "image") or one, context) for one in services]
+    choices = as_dict(value_at(job, "strategy", "matrix"))
+    offered = {engine_of(word) for word in re.findall(r"[\w-]+", json.dumps(choices))} - {""}
+    chosen = {
+        engine_of(word)
+        for word in re.findall(r"[\w-]+", json.dumps([*(context["matrix"] or {}).values()]))
+    }
+    return [image for image in images if image and engine_of(image) not in offered - chosen]
+
+
+def _remote_job(top: Folder, job: Mapping[str, Any], source: str) -> Iterator[_CiJob]:
     """A workflow of another repository can't be read. It may be given the names of scripts."""
     called = str(job.get("uses")).partition("@")[0]
-    if re.search(r"(?i)release|publish|deploy|label|stale|merge|triage|project", stem_of(called)):
-        return
-    doubt = "it is a workflow of another repository"
-    yield _Step(source, [_Task(called, kind=LINT, doubt=doubt)], source)
-    given = re.findall(r"[\w:-]+", " ".join(map(str, as_dict(job.get("with")).values())))
-    for name in (name for name in dict.fromkeys(given) if name in js_scripts(top.root, "")):
-        yield _Step(source, [_Task(f"npm run {name}")], source)
-
-
-def _run_defaults(workflow: Mapping[str, Any], job: Mapping[str, Any]) -> dict[str, Any]:
-    outer, inner = (as_dict(value_at(one, "defaults", "run")) for one in (workflow, job))
-    return {**outer, **inner}
+    if not re.search(
+        r"(?i)release|publish|deploy|label|stale|merge|triage|project", stem_of(called)
+    ):
+        given = re.findall(r"[\w:-]+", " ".join(map(str, as_dict(job.get("with")).values())))
+        scripts = (name for name in dict.fromkeys(given) if name in js_scripts(top.root, ""))
+        unread = _Step(_Task(""), called, f"{_UNREAD}: it is a workflow of another repository")
+        yield _CiJob(source, [unread, *(_Step(_Task(f"npm run {name}")) for name in scripts)])
 
 
 def _workflow_jobs(
-    top: Folder, path: str, context: Mapping[str, Any], depth: int = 0
-) -> Iterator[_Step]:
-    """The steps of a workflow's jobs, and of the project's own workflows that they call."""
+    top: Folder, path: str, outer: Mapping[str, Any], depth: int = 0
+) -> Iterator[_CiJob]:
+    """Each row of a workflow's jobs, and of the project's own workflows that they call."""
     workflow = _read_yaml(path)
-    context = _with_env({**context, "env": {}}, workflow)
-    for name, job in as_dict(workflow.get("jobs")).items():
-        job, source = as_dict(job), f"{basename(path)}, job {name}"
-        defaults = _run_defaults(workflow, job)
-        contexts, uses = (
-            _job_contexts(job, {**context, "defaults": defaults}),
-            str(job.get("uses", "")),
-        )
-        if uses.startswith(("./", "$/")) and depth < 3:
-            called = join(context["github"]["workspace"], uses[2:])
-            declared = value_at(_read_yaml(called), "on", "workflow_call", "inputs")
-            for one in contexts[:1]:
-                yield from _workflow_jobs(
-                    top, called, _with_inputs(one, declared, as_dict(job.get("with"))), depth + 1
-                )
-        elif uses and contexts:
-            yield from _remote_steps(top, job, source)
-        else:
-            needs = job.get("needs") if isinstance(job.get("needs"), list) else [job.get("needs")]
-            after = [f"{basename(path)}, job {one}" for one in as_list(needs)]
-            steps = _job_steps(top, job.get("steps"), contexts, source)
-            hands_over = "upload-artifact" in json.dumps(workflow)
-            yield from (step._replace(after=after if hands_over else ()) for step in steps)
+    outer, handed = _with_env({**outer, "env": {}}, workflow), dict[str, Sequence[_Step]]()
+    for name, job in ((name, as_dict(job)) for name, job in as_dict(workflow.get("jobs")).items()):
+        source, uses = f"{basename(path)}, job {name}", str(job.get("uses", ""))
+        defaults = {
+            k: v
+            for one in (workflow, job)
+            for k, v in as_dict(value_at(one, "defaults", "run")).items()
+        }
+        for row in _matrix_rows(job):
+            context = {**outer, "defaults": defaults, "matrix": row}
+            machine = _rendered(json.dumps(job.get("runs-on", "")), context).lower()
+            system = next((one for one in ("Windows", "macOS") if one.lower() in machine), "Linux")
+            context = _with_env({**context, "runner": {"os": system}}, job)
+            context["refusal"] = _job_refusal(job, context)
+            if not _runs(job, context):
+                continue
+            if uses.startswith(("./", "$/")) and depth < 3:
+                called = join(context["github"]["workspace"], uses[2:])
+                declared = value_at(_read_yaml(called), "on", "workflow_call", "inputs")
+                inner = _with_inputs(context, declared, as_dict(job.get("with")))
+                yield from _workflow_jobs(top, called, inner, depth + 1)
+            elif uses:
+                yield from _remote_job(top, job, source)
+            else:
+                # A job that takes over another's files goes on where that one ended.
+                earlier = [
+                    step
+                    for one in re.findall(r"[\w-]+", str(job.get("needs")))
+                    for step in handed.get(one, ())
+                ]
+                steps = list(_github_steps(top, job.get("steps"), context))
+                if any("upload-artifact" in step.action for step in steps):
+                    handed.setdefault(name, steps)
+                services = _job_services(job, context)
+                rank = bool(context["refusal"]), len(services), *_need_of(row)[:3]
+                yield _CiJob(source, [*earlier, *steps], services=services, rank=rank)
 
 
-def _trigger_of(workflow: Mapping[str, Any]) -> str:
-    """The event for which a workflow checks a change, or "" if it runs only for other reasons."""
+def _events_of(workflow: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The events for which a workflow checks a change, each with its filters."""
     events = workflow.get("on")
     names = [events] if isinstance(events, str) else as_list(events)
-    push = as_dict(value_at(events, "push"))
-    only_tags = "tags" in push and not any(key.startswith("branches") for key in push)
-    kinds = as_list(value_at(events, "pull_request", "types"))
-    if "merge_group" in names or (
-        "pull_request" in names and (not kinds or "synchronize" in kinds)
-    ):
-        return "pull_request"
-    return "push" if "push" in names and not only_tags else ""
+    request, push = as_dict(value_at(events, "pull_request")), as_dict(value_at(events, "push"))
+    kinds = as_list(request.get("types")) or ["synchronize"]
+    if "merge_group" in names or ("pull_request" in names and "synchronize" in kinds):
+        yield "pull_request", request
+    if "push" in names and ("tags" not in push or any(key.startswith("branches") for key in push)):
+        yield "push", push
 
 
-def _github_steps(top: Folder, path: str) -> list[_Step]:
-    """The steps of one workflow. One that only publishes what is pushed checks no change."""
-    event = _trigger_of(_read_yaml(path))
-    if not event or WRITTEN_BY in read_text(path):
-        return []
-    github = {
-        "event_name": event,
-        "workspace": dirname(dirname(dirname(path))),
-        "ref": "refs/heads/x",
-    }
-    if event == "push":
-        del github["ref"]
-    steps = list(_workflow_jobs(top, path, {"github": github, "inputs": {}, "checkout": ""}))
-    is_release = re.search(r"(?i)release|publish|deploy|pages", stem_of(path))
-    return [] if event == "push" and is_release and len(names_in(dirname(path))) > 1 else steps
+def _trigger_globs(top: Folder, filters: Mapping[str, Any]) -> list[str]:
+    """A workflow's `paths` as our globs, which count from the project's root."""
+    prefix = relative(top.root, work_tree_top(top.root) or top.root)
+    given = [
+        *as_list(filters.get("paths")),
+        *(f"!{one}" for one in as_list(filters.get("paths-ignore"))),
+    ]
+    globs = []
+    for sign, path in (re.findall(r"(!?)(?:\./)?(.*)", str(one))[0] for one in given):
+        own = relative(path, prefix) if is_under(path, prefix) else path
+        if not path.startswith(".github/") and (own != path or not prefix or path[:1] == "*"):
+            own = re.sub(
+                r"^\*\*(?:/\*)?(?=\.|$)", "**/*", own if "/" in own or "**" in own else "/" + own
+            )
+            globs.append(sign + re.sub(r"^\*\*/(?=[^/]*$)", "", own))
+    return [one for one in globs if one[0] == "!"] if "*" in globs else globs
+
+
+def _github_jobs(top: Folder, path: str) -> Iterator[_CiJob]:
+    """The jobs of one workflow. One that publishes what is pushed only releases."""
+    events = dict(_events_of(_read_yaml(path))) if WRITTEN_BY not in read_text(path) else {}
+    publishes = r"(?i)release|publish|deploy|pages|(?:docker|login)\S*-action|\bpush\b"
+    for event, filters in events.items():
+        branches = (
+            str(one) for one in as_list(filters.get("branches")) if re.fullmatch(r"\w+", str(one))
+        )
+        branch = min(branches, key=lambda one: one not in ("main", "master"), default="main")
+        ref = f"refs/heads/{branch}" if event == "push" else "refs/pull/1/merge"
+        github = {"event_name": event, "workspace": dirname(dirname(dirname(path))), "ref": ref}
+        for job in _workflow_jobs(top, path, {"github": github, "inputs": {}, "checkout": ""}):
+            words = " ".join([job.source, *(f"{one.action} {one.name}" for one in job.steps)])
+            if "pull_request" in events:
+                words = words.partition(",")[2]
+            releases = event == "push" and bool(re.search(publishes, words))
+            releases = releases or bool(re.match("release|publish", basename(path)))
+            rank = (releases, *job.rank)
+            yield job._replace(paths=_trigger_globs(top, filters), releases=releases, rank=rank)
 
 
 # --- GitLab ---
@@ -18365,40 +18365,1060 @@ def _checks_changes(job: Mapping[str, Any]) -> bool:
     return not (is_rare or job.get("when") == "manual" or job.get("allow_failure") == "true")
 
 
-def _gitlab_steps(top: Folder, path: str) -> Iterator[_Step]:
+def _gitlab_variables(
+    config: Mapping[str, Any], job: Mapping[str, Any], home: str
+) -> dict[str, str]:
+    """A job's variables, with the entry of its matrix that needs least."""
+    first_row = as_dict(next(iter(as_list(value_at(job, "parallel", "matrix"))), {}))
+    env: dict[str, str] = {}
+    for key, value in {**as_dict(config.get("variables")), **job["variables"], **first_row}.items():
+        plain = value_at(value, "value") or value
+        plain = min(plain, key=lambda one: _need_of({key: one})) if as_list(plain) else plain
+        env[key] = _with_values(str(plain), {"CI_PROJECT_DIR": home, **env})
+    return env
+
+
+def _gitlab_jobs(top: Folder, path: str) -> Iterator[_CiJob]:
     config, home = _gitlab_config(path, dirname(path)), dirname(path)
-    for name in (
-        name for name in config if name[:1] != "." and name not in _GITLAB_SETTINGS.split()
-    ):
+    for name in (one for one in config if one[:1] != "." and one not in _GITLAB_SETTINGS.split()):
         job = {**config, **as_dict(config.get("default")), **_gitlab_job(config, name)}
-        first_row = as_dict(next(iter(as_list(value_at(job, "parallel", "matrix"))), {}))
-        given = {**as_dict(config.get("variables")), **as_dict(job["variables"]), **first_row}
-        variables = {"CI_PROJECT_DIR": home}
-        env: dict[str, str] = {}
-        for key, value in given.items():
-            plain = value_at(value, "value") or (
-                value[0] if value and isinstance(value, list) else value
-            )
-            env[key] = _with_values(str(plain), {**variables, **env})
-        lines = _gitlab_lines(config, [job.get("before_script"), job.get("script")])
-        doubt = USES_SECRET if "secrets" in job else "it deploys" if "environment" in job else ""
-        doubt = doubt or (
-            OTHER_MACHINES["Windows"] if re.search("(?i)win(dows|32)", str(job.get("tags"))) else ""
+        if "script" not in job or not _checks_changes(job):
+            continue
+        text = "\n".join(_gitlab_lines(config, [job.get("before_script"), job.get("script")]))
+        env = _gitlab_variables(config, job, home)
+        task = _Task(text, _moved(top, "", home), env, {"CI_PROJECT_DIR": home})
+        refusal = _USES_SECRET if "secrets" in job else _DEPLOYS if "environment" in job else ""
+        if re.search("(?i)win(dows|32)", str(job.get("tags"))):
+            refusal = "it runs on Windows"
+        images = [str(value_at(one, "name") or one) for one in as_list(job.get("services"))]
+        rules = [value_at(rule, "changes") for rule in as_list(job.get("rules"))]
+        changes = (as_list(value_at(one, "paths") or one) for one in rules if all(rules))
+        paths = _trigger_globs(top, {"paths": list(chain.from_iterable(changes))})
+        source, rank = f"{basename(path)}, job {name}", (False, bool(refusal), len(images))
+        yield _CiJob(source, [_Step(task, refusal=refusal)], paths, images, rank=rank)
+
+
+# --- What a command is ---
+
+# What a command does in its job.
+_SETS_UP = "sets up"  # it installs or shows something, and no line needs it
+_PREPARES = "prepares"  # it makes files that later commands may need
+_CHECKS, _BUILDS = "checks", "builds"  # we understand it
+_MIGRATES, _COMPARES, _SERVES = "migrates", "compares", "serves"
+_OPAQUE, _REFUSED = "is not understood", "refused"
+_REWRITES, _CHANGES_DATABASE = "it rewrites sources", "it changes a database"
+_ONLY_IN_CI = "it needs a value that only CI has"
+
+# Commands that we leave out without a word, or with a note. Neither list lets anything run.
+_SETUP_COMMAND = r"""(?x) (?:
+    (?:echo|printf|true|false|exit|return|set|unset|shopt|trap|source|\.|:|\[\[?|test|sleep|wait
+      |local|export|ls|pwd|cat|head|tail|tree|which|command|type|env|printenv|date|uname|whoami|df
+      |du|free|nproc|ulimit|chmod|chown|tar|unzip|zip|find|apt|apt-get|apk|yum|dnf|brew|choco|snap
+      |corepack|nvm|rustup|pyenv|asdf|mise|sccache|ccache|sysctl|createdb|psql|mysql|pg_isready|cd
+      |wait-on|virtualenv|venv|pip3?|ensurepip|conda|mamba|micromamba|codecov|coveralls|husky|tee
+      |pre-commit|prek|add-apt-repository|dpkg|deactivate|pacman|lcov|genhtml|grep|awk|jq|sort|wc
+      |cut|tr|basename|dirname|realpath|read|rm|rimraf|del|del-cli|premove|wget|locale-gen|ldconfig
+      |curl(?=.*\ -\w*[oOL]\b)|goveralls|mkcert)(?:\ |$)
+  | \S+\ (?:clean-)?install\b|mix\ (?:deps\.clean|dialyzer\ --plt)
+  | (?!.*\ --(?:check|dry-run))
+    (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet
+      |flutter|dart|playwright|cypress|swift|deno)(?:\ -\S+(?:\ [\w@./-]+)??)*
+    (?:$|\ (?:i|ci|b?install\S*|add|remove|update|sync|venv|pip|python|self\S*|config|env|cache
+      |store|ls|list|info|show|fetch|download|restore|get|pub\ get|deps\.(?:get|compile)|local\.\w+
+      |clean|tool\ (?:install|restore|cover)|mod\ download|doctor|link|rebuild|dedupe|prune|set|pkg
+      |workload|nuget(?!\ push)|require)(?:\ |$))
+  | coverage\ (?!run)|git\ (?!push|commit|tag)|(?:nyc|c8)\ report
+  | docker\ (?:ps|logs|compose\ (?:down|logs))
+  | \w+=
+)"""
+_CANNOT_FAIL = r"^\S+(?: \S+)? (?:--?version|-V|--help|version)$| --exit-zero|exit-code[ =]0"
+
+
+_FILE_COMMAND = (
+    r"(?:cp|mv|ln|mkdir|mkdirp|touch|shx|sed|cpy|copyfiles|cmake -E)\b"
+    r"|\S+ (?:compilemessages|collectstatic|key:generate|assets:precompile)\b|pybabel compile"
+)
+_STARTS_SERVER = (
+    r"compose\b.* up\b|docker run.* -\w*d|(?:systemctl|service \S+) (?:re)?start|[^&>]&(?![&>\w])"
+)
+_MIGRATION = r"\bmigrat(?:e|ions?)\b(?!.* --check)|upgrade head|\bseed|\bdb[: ]\w+|\becto\.|dropdb"
+# The words that keep a command from being offered. Nothing goes live for lacking them.
+_NOT_OFFERED = {
+    _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|git commit)\b"
+    r"|^(?:aws|gcloud|az|kubectl|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
+    r"|goreleaser|terraform apply)\b(?! (?:check|types))",
+    "it needs containers": r"^(?:docker|podman|docker-compose)\b",
+    "it installs": r"^sudo\b",
+    "it asks a service on the network": r"^(?:curl|lychee|govulncheck|snyk|safety|trivy)\b|audit\b",
+}
+# On CI's machine such a place is made for the job. On this one it is the person's.
+_MACHINE_PATH = (
+    r"""(?<=[\s='"])/(?:mnt|media|srv|var|opt|home|root|data|etc|run|Volumes|Users)(?![\w.-])"""
+)
+
+
+_MACHINE_VARIABLE = (
+    r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|[TN]OX\w*"
+    r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+"
+    r"|NPM_CONFIG\w+"
+    r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
+    r"|MSRV|OS|(?:\w+_)?PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
+)
+
+
+# A name shapes a question, and says whether a step counts as a check. It lets nothing run.
+# The words in the name of a script, a target or a subcommand that say what it checks.
+_KIND_WORDS = {
+    TYPES: r"types?|typecheck\w*|typing|typescript|tsc|mypy|pyright|analy[sz]e",
+    FORMAT_CHECK: r"fmt|\w*format(?:ting|ted)?|prettier",
+    TESTS: r"\w*tests?|testing|specs?|unit|e2e|integration|smoke|cov|coverage",
+    LINT: r"\w*lint\w*|\w*check(?:s|er)?|clippy|style|vet|verify|validate|ci|qa|spell\w*",
+    BUILD: r"build|compile",
+}
+
+
+_SECOND_SUITE = r"(?i)e2e|integration|acceptance|functional|system|browser|smoke|end-to-end|slow"
+
+
+def _kind_of_name(name: str) -> str:
+    """What a script's name says that it checks, or "".
+
+    `lint:fix` and `test-watch` check nothing.
+    """
+    words = re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if {"watch", "dev", "serve", "start", "clean", "setup", "debug", "ui", "checkout"} & set(words):
+        return ""
+    kinds = (
+        kind
+        for kind, pattern in _KIND_WORDS.items()
+        if any(re.fullmatch(pattern, w) for w in words)
+    )
+    return BUILD if words[0] in ("build", "compile") else next(kinds, "")
+
+
+def _plain_words(command: str) -> str:
+    """A command's program and the words that may be its subcommands."""
+    words = [unquoted(word) for word in shell_words(tool_call(command))]
+    leading = takewhile(lambda word: not word.startswith("-"), words[1:4])
+    return " ".join(map(basename, (*words[:1], *leading)))
+
+
+def _kind_by_name(task: _Task) -> str:
+    """What a command seems to check, by the scripts that it is part of or by its own words."""
+    own = map(_plain_words, commands_in(task.text))
+    names = [*reversed(task.names), *(word for one in own for word in one.split()[:3])]
+    kinds = (kind for one in commands_in(task.text) for kind in tool_for(one).kinds[-1:])
+    return next(filter(None, chain(kinds, map(_kind_of_name, names))), "")
+
+
+def _only_sets_up(top: Folder, task: _Task) -> bool:
+    """Whether a statement only prepares a machine or shows something, and can't fail a change."""
+    asserts = r"^(?:\[\[?|test|!|grep|diff|cmp) (?!.*&&)|fail-under"
+    asserts += r"|(?:[=!]= |grep |git )[\s\S]*\bexit [1-9]"
+    floors = top._replace(folder=task.folder).text(f"/.coveragerc,{PYTHON_SETTINGS}")
+    if re.search(asserts, task.text) or ("coverage report" in task.text and "fail_under" in floors):
+        return False
+    own = (
+        re.sub(r"^(?:(?:sudo|xargs)(?: -\S+)* +|\w+=\S* +)*", "", one)
+        for one in commands_in(task.text)
+    )
+    forms = (
+        (one, re.sub(r"^\S*/", "", tool_call(one))) for one in own if not re.match(r"\w+ in\b", one)
+    )
+    pattern = re.compile(
+        _SETUP_COMMAND
+        if is_simple(task.text)
+        else f"{_SETUP_COMMAND}|{_FILE_COMMAND.replace(' ', '[ ]')}"
+    )
+    return all(pattern.match(whole) or pattern.match(call) for whole, call in forms)
+
+
+def _refusal_by_words(task: _Task) -> str:
+    idle = r"echo|printf|\w+=|curl .*(?:localhost|127\.0\.0\.1)"
+    commands = (one for one in commands_in(task.text) if not re.match(idle, one))
+    texts = [_plain_words(one).replace("_", " ") for one in commands]
+    signs = _NOT_OFFERED.items()
+    return next((why for why, sign in signs if any(re.search(sign, one) for one in texts)), "")
+
+
+def _rewrites(task: _Task) -> bool:
+    tool = tool_for(task.text)
+    if tool.names:
+        return FORMAT_CHECK in tool.kinds and bool(re.search(tool.rewrites, task.text))
+    formats = re.search(r"(?:^| )(?:\S*format|fmt|pint)(?: |$)", _plain_words(task.text))
+    fixes = re.search(r" --(?:fix|write|in-place|auto-?correct\S*)(?=[ =]|$)", task.text)
+    checks = re.search(r"(?i)check|dry-run|diff|verify|set-exit|--test| -[dl]\b", task.text)
+    return bool(formats or fixes) and not checks
+
+
+# --- Variables from CI ---
+
+_DATA_VARIABLE = (
+    r"(?i)(?:^|_)(?:db|database|postgres|pg[a-z]|mysql|maria|redis|mongo|valkey|sql|dsn)|connection"
+)
+
+
+class _Variables(Record):
+    """What a line carries over of the variables that CI gives a command."""
+
+    words: list[str]
+    doubt: str = ""  # why the command can't go live with them
+    lead_to_data: bool = False
+
+
+def _portable(project: Folder, text: str) -> str:
+    """A text with the project's whole paths counted from a folder of it."""
+    text = text.replace(_unknown_value("cache"), "{cache}").replace(project.path + "/", "")
+    return text.replace(project.path, ".").replace(
+        project.root, os.path.relpath(project.root, project.path)
+    )
+
+
+def _server_of(name: str, value: str, engines: Collection[str]) -> str | None:
+    """The mode of the server to which a variable leads: "" for one that we can't start."""
+    if scheme := re.match(r"(?!sqlite|file|https?:|wss?:)([\w+:]+)://", value):
+        return engine_of(scheme[1])
+    part = r"(?i)(?:^|_)(?:{})_?(?:HOST\w*|SERVER|PORT|USER\w*|PASS\w*|PWD|DATABASE|DB|NAME)$"
+    modes = [
+        mode for mode, engine in ENGINES.items() if re.search(part.format(engine.prefixes), name)
+    ]
+    if own := [mode for mode in modes if mode in engines]:
+        return own[0]
+    has_address = re.search(r"^(?!https?:|wss?:).*(?:(?:localhost|127\.0\.0\.1):\d|host=)", value)
+    return "" if has_address or (modes and re.search("(?i)HOST|SERVER", name)) else None
+
+
+def _carried_variables(
+    project: Folder, env: Mapping[str, str], engines: Collection[str], only_reads: bool = False
+) -> _Variables:
+    """Raises Unavailable if a command can't have what it needs from one of them."""
+    words, doubt, leads_to_data = [], "", False
+    uses_file = any("sqlite" in value.lower() for value in env.values())
+    for name, value in ((name, _portable(project, value)) for name, value in env.items()):
+        is_data = bool(re.search(_DATA_VARIABLE, name) or re.match(r"(?!http|ws)[\w+:]+://", value))
+        is_idle = (
+            re.search(f"{_MACHINE_VARIABLE}|{_MACHINERY[4:]}", name) or not name.isidentifier()
         )
-        if "script" in job and _checks_changes(job):
-            source = f"{basename(path)}, job {name}"
-            yield _Step(
-                source,
-                [_Task("\n".join(lines), _moved(top, "", home), env, variables, doubt=doubt)],
-                source,
+        if is_idle or not value or (only_reads and (is_data or re.search("‹|://", value))):
+            continue
+        mode, word, leads_to_data = (
+            _server_of(name, value, engines),
+            shlex.quote(value),
+            leads_to_data or is_data,
+        )
+        if mode and mode in engines:
+            word = throwaway_value(mode, name, value)
+        elif "‹secrets" in value or (is_data and "‹" in value):
+            raise Unavailable(_USES_SECRET if "‹secrets" in value else f"{_ONLY_IN_CI} ({name})")
+        elif mode is not None and re.search(r"[@/](?!127\.)[\w-]+\.[a-z]", value.partition("?")[0]):
+            raise Unavailable(f"{name} leads to a hosted service")
+        elif mode is not None and not (uses_file and "://" not in value):
+            doubt = f"CI points {name} at a server"
+        elif re.search(r"[‹\n]|^/(?!tmp/)|refs/heads/|" + "|".join(TOKEN_SHAPES), value):
+            word = ""
+            doubt = doubt or (f"CI points {name} at a place of its own" if is_data else "")
+        words += [f"{name}={word}"] if word else []
+    return _Variables(words, doubt, leads_to_data)
+
+
+# --- Commands that we understand ---
+
+
+def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
+    """How we start a program that CI finds on its PATH."""
+    name, language = basename(program), task.language or tool.language
+    if tool.language and not node_program(project.path, name):
+        language = tool.language
+    if task.program and not (
+        task.program.startswith("uvx") and _has_own_copy(project, name, PYTHON)
+    ):
+        return task.program
+    if re.fullmatch(r"python[\d.]*|py", name):
+        return python_program(project, "python")
+    if "/" in program and not re.search(r"venv/|\.tox/|‹|^/", program):
+        return program
+    if language is PHP and name not in ("php", "composer"):
+        return f"vendor/bin/{name}"
+    if language and language.name == "rb" and name != "bundle" and project.above("Gemfile"):
+        return f"bundle exec {name}"
+    if language is JS and not re.fullmatch("node|bun|deno|cargo|go|shellcheck|hadolint", name):
+        return js_program(project, re.sub(r"(?<=.)@.*", "", program))
+    in_venv = exists(join(virtual_env(project.path, ""), "bin", name)) and project.above(".venv")
+    if (language is PYTHON and not re.fullmatch("cargo|node|uv|poetry|go", name)) or in_venv:
+        return python_program(project, name, standalone=not tool.package or tool.takes_files)
+    return name
+
+
+def _has_own_copy(project: Folder, program: str, language: Language | None) -> bool:
+    """Whether a project itself installs a tool."""
+    if language is PYTHON:
+        listed = project.text(
+            "requirements*.txt,requirements/*,*-requirements.txt,/pyproject.toml,/setup.*"
+        )
+        declared = re.search(
+            rf"""(?m)(?:^|['"]){re.escape(program)}(?:\[\w+\])? *(?:[=<>~'"]|$)""", listed
+        )
+        return bool(declared) or exists(join(project.path, python_program(project, program)))
+    return language is not JS or bool(
+        node_program(project.path, program) or js_uses(project, program)
+    )
+
+
+def _kinds_of(draft: Draft) -> tuple[str, ...]:
+    return (draft.kind,) if draft.kind else tool_for(draft.command).kinds or ("",)
+
+
+def _lock_draft(manager: Manager, folder: str) -> Draft:
+    globs = f"{manager.manifest},{manager.lock}"
+    draft = Draft(globs, "filter", manager.lock_check, folder, name=LOCK, kind=LOCK)
+    return draft._replace(copy=manager.check_writes)
+
+
+def _row_drafts(usage: Usage, names: Sequence[str]) -> list[Draft]:
+    tool = usage.tool
+    drafts = list((tool.adopt or adopt_by_row)(usage))
+    if PREPARE in tool.kinds:
+        return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
+    if usage.whole:
+        return [one._replace(slow=True, globs=SOURCE_GLOBS, name=names[-1]) for one in drafts]
+    is_build = tool.kinds == (BUILD,) or (BUILD in tool.kinds and "--release" in usage.args)
+    return [one._replace(slow=True, name="") for one in drafts] if is_build else drafts
+
+
+def _standard_draft(project: Folder, task: _Task, standard: Standard, command: str) -> Draft:
+    """A build runs in a copy, unless its stack keeps a build folder to make it quick."""
+    name = "-".join(
+        word
+        for word in _plain_words(task.text).split()[:2]
+        if re.fullmatch(r"[\w:.-]+", word) and not exists(join(project.path, word))
+    )
+    is_second = standard.kind == TESTS and re.search(
+        _SECOND_SUITE, " ".join([*task.names, task.text])
+    )
+    slow = standard.slow or standard.kind == BUILD or bool(is_second)
+    copy = standard.kind == BUILD and not project.find("/*.{sln,slnx,csproj}")
+    mode = "tests" if standard.kind == TESTS else "filter"
+    return Draft(standard.reads, mode, command, name=name, kind=standard.kind, slow=slow, copy=copy)
+
+
+def _is_installed_program(word: str) -> bool:
+    """A script of the project's own may do anything, whichever tool it is named after."""
+    homes = (
+        r"(?:.*(?:env|vendor)/bin|(?:\./)?bin(?=/(?:rails|rspec|rubocop|brakeman|phpunit)$))/[^/]+"
+    )
+    return "/" not in word or bool(
+        re.fullmatch(rf"{homes}|.*/(?:manage\.py|mvnw|gradlew|artisan)", word)
+    )
+
+
+def _understood(project: Folder, task: _Task, variables: Sequence[str]) -> list[Draft]:
+    """The lines for a command, if we know its program and all its options. Otherwise none."""
+    for manager in MANAGERS:
+        if re.match(manager.own_lock_check or "(?!)", task.text) and project.above(manager.lock):
+            return [_lock_draft(manager, project.folder)]
+    text, tool = _portable(project, task.text), tool_for(task.text)
+    words, own = shell_words(text), shell_words(tool_call(text))
+    start, args = words[: len(words) - len(own) + 1], own[1:]
+    # An option about reports or caches decides nothing, so it may go if only CI has its value.
+    only_in_ci = r"--[\w-]*(?:report|out|cache|log|xml|seed|temp)[\w-]*[ =](?!-)\S*‹\S*"
+    args = shell_words(
+        re.sub(rf"(?<!\S)(?:{tool.drops or '(?!)'}|{only_in_ci})(?!\S)", "", " ".join(args))
+    )
+    args = [
+        one for word in args for one in ([word] if word[0] in "'\"" else with_braces_expanded(word))
+    ]
+    bare = re.sub(QUOTED, lambda one: one[0] if "‹" in one[0] else "", " ".join(args))
+    is_plain = is_simple(text) and not re.search(
+        r"[‹<>$]|(?<![^\s=])(?:~|/(?!dev/null|tmp/))", bare
+    )
+    if not own or not is_plain or "://" in bare or not _is_installed_program(own[0]):
+        return []
+    if re.search(r"(?<=.)@", start[0]) and not js_uses(project, re.sub(r"(?<=.)@.*", "", start[0])):
+        return []  # it would be downloaded
+    program = " ".join([*variables, _start_words(project, task, start[0], tool), *start[1:]])
+    if tool.names and not unknown_word(tool, own[1:] if "‹" not in text else args):
+        is_second = {TESTS, BROWSER} & {*tool.kinds} and re.search(
+            _SECOND_SUITE, " ".join(task.names)
+        )
+        return _row_drafts(Usage(project, tool, program, args, bool(is_second)), task.names)
+    standard = None if tool.names else standard_for(" ".join([*start, *args]))
+    return (
+        [_standard_draft(project, task, standard, " ".join([program, *args]))] if standard else []
+    )
+
+
+class _Leaf(Record):
+    """One command of a job, and what it is."""
+
+    task: _Task
+    step: _Step
+    role: str
+    drafts: Sequence[Draft] = ()  # its live lines
+    why: str = ""  # it is not run, or it is asked about although we know it
+    kind: str = ""
+    feeds: bool = False  # later commands may read what it builds
+    is_bound: bool = False  # it must not be run without what CI gives it
+
+    @property
+    def unit(self) -> _Task:
+        """The smallest command around it that can be run by itself."""
+        return self.task.calls[-2:][0]
+
+    def is_part_of(self, call: _Task) -> bool:
+        return any(one.key == call.key for one in self.task.calls)
+
+
+def _checked_by_output(task: _Task) -> _Task:
+    """The formatter in an idiom such as `test -z "$(gofmt -l .)"`, which fails on its output."""
+    rows = ((one, tool_for(one)) for one in commands_in(task.text.replace("| xargs", ";")))
+    found = (one for one, tool in rows if tool.fails_silently and FORMAT_CHECK in tool.kinds)
+    return task._replace(text=next(found, task.text))
+
+
+def _emits(project: Folder, task: _Task) -> bool:
+    """Whether a call of tsc also builds."""
+    settings = task.text + project.text("/tsconfig.json")
+    is_silent = re.search(r'--noEmit(?! false)|"noEmit"\s*:\s*true', settings)
+    has_output = "outDir" in task.text + project.text("/tsconfig*.json") or BUILD in task.names
+    return bool(re.match(r"tsc\b", tool_call(task.text)) and has_output and not is_silent)
+
+
+def _known_part(project: Folder, task: _Task) -> _Task:
+    """A test runner's call without the options that we don't know, nor what may be their values."""
+    tool, words = tool_for(task.text), shell_words(task.text)
+    start = len(words) - len(shell_words(tool_call(task.text))) + 1
+    while (unknown := unknown_word(tool, words[start:])).startswith("-") and unknown in words:
+        at = words.index(unknown)
+        value = "".join(words[at + 1 : at + 2])
+        is_value = (
+            "=" not in unknown
+            and not re.match(r"-|\./", value)
+            and not exists(join(project.path, value))
+        )
+        del words[at : at + 1 + is_value]
+    return task._replace(text=" ".join(words))
+
+
+def _drift_drafts_for(project: Folder, task: _Task, engines: Collection[str]) -> list[Draft]:
+    with suppress(Unavailable):
+        if re.search(r"manage\.py makemigrations .*--check|alembic check", task.text):
+            servers = database_drafts(
+                project._replace(folder=""), [project.folder], dict.fromkeys(engines, "")
             )
+            return list(drift_drafts(project, servers))
+    return []
+
+
+def _known_leaf(project: Folder, leaf: _Leaf, engines: Collection[str]) -> _Leaf | None:
+    """A leaf with its lines, if we understand it. A test runner is live up to what we don't."""
+    task, tool, standard = leaf.task, tool_for(leaf.task.text), standard_for(leaf.task.text)
+    runs_code = (
+        standard.kind in (TESTS, BUILD)
+        if standard
+        else not (tool.only_reads or PREPARE in tool.kinds)
+    )
+    variables = _carried_variables(project, task.env, engines, only_reads=not runs_code)
+    drafts = _understood(project, task, variables.words) or _drift_drafts_for(
+        project, task, engines
+    )
+    role = _BUILDS if standard and standard.kind == BUILD else _CHECKS
+    names_data = re.search(
+        rf"://|{_MACHINE_PATH}|-(?:db|database|dsn|data)\b", _portable(project, task.text)
+    )
+    if not drafts and TESTS in tool.kinds and not names_data:
+        drafts, role = _understood(project, _known_part(project, task), variables.words), _OPAQUE
+    if not drafts:
+        return None
+    feeds = bool(standard and standard.feeds) or _emits(project, task)
+    drafts = [one._replace(folder=project.folder) for one in drafts]
+    if standard and project.folder and "../" in task.text:  # what it checks lies outside its folder
+        place = f"cd {shlex.quote(project.folder)} && "
+        drafts = [one._replace(folder="", command=place + one.command) for one in drafts]
+    leaf = leaf._replace(role=role, drafts=drafts, kind=_kinds_of(drafts[0])[-1], feeds=feeds)
+    return _in_doubt(leaf, variables.doubt) if variables.doubt else leaf
+
+
+def _in_doubt(leaf: _Leaf, why: str) -> _Leaf:
+    """A command that we know, but that lacks something here. A test runner keeps its own line."""
+    if leaf.role == _CHECKS and leaf.kind == TESTS:
+        drafts = [one._replace(ask=why, parts=(leaf.task.text,)) for one in leaf.drafts]
+        return leaf._replace(drafts=drafts, is_bound=True)
+    return leaf._replace(role=_OPAQUE, drafts=(), why=why, is_bound=True)
+
+
+def _side_role(top: Folder, task: _Task) -> str:
+    """What a command does if it is no check, or ""."""
+    tool, bare = tool_for(task.text), re.sub(QUOTED, "", task.text)
+    if re.search(_STARTS_SERVER, bare):
+        return _SERVES
+    if re.search(
+        r"\bgit (?:diff.* --(?:exit-code|quiet)|diff-index|status .*(?:--porcelain|-s))", task.text
+    ):
+        return _COMPARES
+    locks = (re.match(one.own_lock_check or "(?!)", task.text) for one in MANAGERS)
+    is_known = (tool.names and not tool.verbs) or standard_for(task.text) or any(locks)
+    is_elsewhere = task.folder.startswith("..") and not tool.builds_apart
+    if is_elsewhere or re.search(_CANNOT_FAIL, task.text):
+        return _SETS_UP
+    if not (is_known or task.text.endswith(" run --files")) and _only_sets_up(top, task):
+        return _SETS_UP
+    return _PREPARES if re.match(_FILE_COMMAND, tool_call(task.text)) else ""
+
+
+def _leaf_of(
+    top: Folder, step: _Step, task: _Task, engines: Collection[str], may_rewrite: bool
+) -> _Leaf:
+    task = task if is_simple(task.text) else _checked_by_output(task)
+    leaf = _Leaf(task, step, _side_role(top, task) or _OPAQUE, kind=_kind_by_name(task))
+    project = top._replace(folder="" if tool_for(task.text).builds_apart else task.folder)
+    if leaf.role != _OPAQUE:
+        return leaf
+    try:
+        if step.refusal or "‹secrets" in task.text:
+            raise Unavailable(step.refusal or _USES_SECRET)
+        if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
+            raise Unavailable("its folder is made by CI")
+        if _rewrites(task) and not may_rewrite:
+            raise Unavailable(_REWRITES)
+        if known := _known_leaf(project, leaf, engines):
+            return known
+        if re.search(_MIGRATION, _plain_words(task.text)) and "--check" not in task.text:
+            return leaf._replace(role=_MIGRATES)
+        if why := _refusal_by_words(task):
+            raise Unavailable(why)
+        if re.search(_MACHINE_PATH, task.text.replace(top.root, ".")):
+            raise Unavailable("it uses a folder of CI's machine")
+        leads_to_data = _carried_variables(project, task.env, engines).lead_to_data
+    except Unavailable as error:
+        is_bound = str(error) == _USES_SECRET or "hosted" in str(error)
+        return leaf._replace(role=_REFUSED, why=str(error), is_bound=is_bound)
+    return leaf._replace(is_bound=bool(engines) or leads_to_data)
+
+
+# --- Questions ---
+
+_KEEPS_AN_INDEX = 'export GIT_INDEX_FILE="$(mktemp -u)" && git add -A'
+
+
+def _as_comment(text: str, room: int) -> str:
+    text = redact(
+        printable(
+            re.sub(_UNKNOWN_VALUE, r"<\1>", re.sub(r"‹(\$\w+)›", r"\1", " ".join(text.split())))
+        )
+    )
+    return (text[:room] + ("…" if text[room:] else "")).replace("|", "¦")
+
+
+def _with_python(project: Folder, text: str) -> str:
+    """A command in the project's Python environment, which CI has active."""
+    python, first = python_program(project, "python"), text.partition(" ")[0]
+    if re.fullmatch("uvx?|poetry|pdm|pipenv|npm|npx|pnpm|yarn|bun|node|go|cargo", first):
+        return "UV_NO_SYNC=1 " * (first == "uv") + text
+    if " run " in python:
+        return "UV_NO_SYNC=1 " * python.startswith("uv") + python.removesuffix("python") + text
+    if exists(join(project.path, dirname(python), first)) and "/" in python:
+        return f"{dirname(python)}/{text}"
+    return f'PATH="$PWD/{dirname(python)}:$PATH" {text}' if "/" in python else text
+
+
+def _as_written(top: Folder, unit: _Task, folder: str, engines: Collection[str]) -> str:
+    """A command of CI's, for `sh` in some folder. Raises Unavailable if it can't be had here."""
+    project = top._replace(folder=unit.folder)
+    text = re.sub(r"(?<![\w/.-])python[\d.]*(?= )", "python3", _portable(project, unit.text))
+    text = re.sub(r"(?<![\w/.-])php[\d.]+(?= )", "php", text)
+    if unknown := re.search(
+        rf"{_UNKNOWN_VALUE}|\$\{{?((?:GITHUB|RUNNER|CI)_\w+)", text + unit.folder
+    ):
+        name = unknown[1] or unknown[2]
+        raise Unavailable(_USES_SECRET if is_secret(name, "A1") else f"{_ONLY_IN_CI} ({name})")
+    if "\n" in text or re.search(PLACEHOLDER, text):
+        raise Unavailable("it can't be written on one line")
+    if redact(text) != text and "://" in text:
+        raise Unavailable(_USES_SECRET)
+    if not is_simple(text) or re.search(r"\{.*,.*\}|^\[\[|^source ", re.sub(QUOTED, "", text)):
+        text = f"bash -ec {shlex.quote(text)}"
+    command = " ".join(
+        [*_carried_variables(project, unit.env, engines).words, _with_python(project, text)]
+    )
+    place = os.path.relpath(project.path, join(top.root, folder))
+    return command if place == "." else f"(cd {shlex.quote(place)} && {command})"
+
+
+def _outermost(units: Sequence[_Task]) -> list[_Task]:
+    """Some commands in their order, without those that are part of another."""
+    keys = {unit.key for unit in units}
+    own = (unit for unit in units if keys.isdisjoint(call.key for call in unit.calls))
+    return list({unit.key: unit for unit in own}.values())
+
+
+def _within(draft: Draft, paths: Sequence[str]) -> Draft:
+    """A line that starts only for the changes that start its job."""
+    wanted, own = [one for one in paths if one[0] != "!"], split_globs(draft.globs)
+    sought = [glob for glob in own if glob[0] != "!"]
+
+    def common(path: str, glob: str) -> list[str]:
+        folder = path.removesuffix("**").removesuffix("**/*").rstrip("/")
+        if glob == "*" or is_among(glob, re.sub(r"\*+", "x", path).lstrip("/")):
+            return [path]
+        if folder == path.rstrip("/"):
+            return []
+        if "/" not in glob:
+            return [f"{folder}/**/{glob}".lstrip("/")]
+        return (
+            [glob]
+            if is_among(path, re.sub(r"\*+", "x", with_braces_expanded(glob)[0]).lstrip("/"))
+            or not folder
+            else []
+        )
+
+    shared = [one for path in wanted for glob in sought for one in common(path, glob)] or sought
+    globs = [*shared, *(glob for glob in (*own, *paths) if glob[0] == "!")]
+    return draft._replace(globs=",".join(dict.fromkeys(globs))) if paths else draft
+
+
+def _question_name(asked: Iterable[_Leaf]) -> str:
+    """After its scripts, or its programs, or else its steps."""
+
+    def name_of(leaf: _Leaf) -> str:
+        words = _plain_words(leaf.unit.text).removeprefix("node ").split()[:2]
+        own = stem_of(words[0]) if words and is_simple(leaf.unit.text) else leaf.step.name.lower()
+        return re.sub(r"[^\w:.-]+", "-", "".join(leaf.task.names[-1:]) or own)[:30].strip("-.")
+
+    return "+".join(islice(dict.fromkeys(filter(None, map(name_of, asked))), 3)) or "script"
+
+
+def _question_for(
+    top: Folder, job: _CiJob, leaves: Sequence[_Leaf], engines: Collection[str]
+) -> Draft:
+    """One line that runs some commands of a job in turn, as CI does."""
+    units = _outermost([leaf.unit for leaf in leaves])
+    asked = [leaf for leaf in leaves if leaf.role == _OPAQUE] or leaves
+    folder = units[0].folder if len({one.folder for one in units}) == 1 else ""
+    folder = "" if any("../" in unit.text for unit in units) else folder
+    compared = {
+        leaf.unit.key for leaf in leaves if leaf.role == _COMPARES and leaf.task.calls[:-1] == ()
+    }
+    texts = [
+        "git diff --exit-code" if one.key in compared else _as_written(top, one, folder, engines)
+        for one in units
+    ]
+    # Files are compared with what they held before, and not with the last commit.
+    compares = any(leaf.role == _COMPARES for leaf in leaves)
+    command = " && ".join([_KEEPS_AN_INDEX] * compares + texts)
+    kinds = {leaf.kind for leaf in leaves}
+    kind = TESTS if {TESTS, BROWSER} & kinds else asked[-1].kind or LINT
+    slow = bool({BUILD, BROWSER} & kinds or (kind == TESTS and re.search(_SECOND_SUITE, command)))
+    mode = "files" if job.takes_files else "tests" if kind == TESTS else "filter"
+    draft = Draft(SOURCE_GLOBS if slow else "*", mode, command, folder, kind=kind, slow=slow)
+    why = next((f"; {leaf.why}" for leaf in asked if leaf.why), "")
+    copy = compares or job.takes_files or BUILD in kinds
+    return draft._replace(
+        name=_question_name([one for one in asked if one.kind != BUILD] or asked),
+        copy=copy,
+        ask=f"({job.source}){why}",
+    )
+
+
+def _questions_for(
+    top: Folder,
+    job: _CiJob,
+    asked: Sequence[_Leaf],
+    leaves: Sequence[_Leaf],
+    engines: Collection[str],
+) -> list[Draft]:
+    """The question for some leaves of a job, if any, with the commands that it runs."""
+    if not asked:
+        return []
+    question, units = _question_for(top, job, asked, engines), [leaf.unit for leaf in asked]
+    parts = [one.task.text for one in leaves if any(map(one.is_part_of, units))]
+    shown = _as_comment(
+        "; ".join(one for one in parts if not re.match("echo|set |printf", one)), 300
+    )
+    ask, texts = f"{question.ask}. It runs: {shown}", (*parts, *(unit.text for unit in units))
+    return [_within(question, job.paths)._replace(ask=ask, parts=texts, connects=bool(engines))]
+
+
+# --- Placing a job's steps ---
+
+
+class _Omission(Record):
+    """A step that gets no line."""
+
+    name: str
+    source: str
+    cause: str
+    counts: bool = True  # it may be a check, as opposed to a deployment or the like
+
+    @property
+    def comment(self) -> str:
+        source = " ".join(printable(self.source).split())
+        cause = self.cause if self.counts else self.cause + NO_CHECK
+        return f"{NOT_RUN}{_as_comment(self.name, 160)} ({source}): {cause}"
+
+
+class _Placed(Record):
+    """What became of one step."""
+
+    drafts: Sequence[Draft]  # its live lines, and its job's question if it belongs to that
+    omission: _Omission | None = None
+    withheld: Sequence[Draft] = ()  # checks of it that no guess may bring back
+    servers: Mapping[str, str] = {}  # the image of each engine that its lines need
+    migrations: Sequence[Draft] = ()  # the question for what CI runs on those first
+    counts: bool = False  # it may check something
+    source: str = ""
+
+
+def _as_one_script(step: _Step, leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
+    """A step with shell logic of its own can only be run whole, less what it installs."""
+    direct = [one.task.text for one in leaves if one.role == _OPAQUE and not one.task.calls[1:]]
+    unset = set(re.findall(r"‹\$(\w+)›", " ".join(direct)))
+    is_own = all(
+        re.search(rf"\b{name}=|(?:for|read) [^;\n]*\b{name}\b", step.task.text) for name in unset
+    )
+    if not is_own or (not unset and all(map(is_simple, direct))):
+        return leaves
+    installs = r"(?:sudo )?\S+ (?:-m pip )?(?:install|ci|sync)\b"
+    kept = (one for one in statements_in(step.task.text) if not re.match(installs, one))
+    whole = step.task._replace(text="; ".join(kept))
+
+    def inside(task: _Task) -> _Task:
+        return task._replace(
+            calls=(whole, *(one._replace(calls=(whole, *one.calls)) for one in task.calls))
+        )
+
+    return [leaf._replace(task=inside(leaf.task)) for leaf in leaves]
+
+
+def _step_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> list[_Leaf]:
+    tasks = [(step, list(_unfold(top, step.task, set()))) for step in job.steps]
+    # A formatter that rewrites checks something only if it is asked afterwards whether it did.
+    compares = any(re.search("git (?:diff|status)", one.text) for _, own in tasks for one in own)
+    leaf_of = partial(_leaf_of, top, engines=engines, may_rewrite=job.may_rewrite or compares)
+    scripts = (_as_one_script(step, [leaf_of(step, one) for one in own]) for step, own in tasks)
+    return list(chain.from_iterable(scripts))
+
+
+def _engines_of(top: Folder, job: _CiJob) -> dict[str, str]:
+    """The image of each engine that a job starts, where it names one."""
+    texts = (one for step in job.steps for one in statements_in(step.task.text))
+    started = [one for one in texts if re.search(_STARTS_SERVER, one)]
+    modes = [*map(engine_of, started), *(engine_of(step.action) for step in job.steps)]
+    for step in (
+        job.steps if any("compose" in one and not engine_of(one) for one in started) else ()
+    ):
+        modes += engines_in_use(top, step.task.folder)
+    images = {
+        engine_of(one): one * bool(re.fullmatch(r"[\w./-]+:[\w.-]+", one)) for one in job.services
+    }
+    return {mode: images.get(mode, "") for mode in (*images, *modes) if mode}
+
+
+def _with_servers_named(
+    job: _CiJob, leaves: Sequence[_Leaf], engines: Collection[str]
+) -> Iterator[_Leaf]:
+    """Tests beside a server that we can't start are a question if we know them, or are not run.
+
+    A script that starts a server for its own commands is asked about as a whole.
+    """
+    others = [basename(one).partition(":")[0] for one in job.services if not engine_of(one)]
+    scripts: list[_Task] = []
+    for index, leaf in enumerate(leaves):
+        text, why = leaf.task.text, f"CI starts {first_few(others, 2)} for it"
+        is_user = leaf.kind in (TESTS, BROWSER) or re.search(r"localhost|127\.0\.0\.1", text)
+        if leaf.role == _SERVES and not (engine_of(text) or (engines and "compose" in text)):
+            is_own = (
+                any(one.is_part_of(leaf.unit) for one in leaves[index + 1 :])
+                and "docker" not in text
+            )
+            scripts += [leaf.unit] * is_own
+            others += [f"`{_as_comment(text, 40)}`"] * (not is_own)
+        if any(map(leaf.is_part_of, scripts)) and leaf.role in (_SERVES, _CHECKS):
+            yield leaf._replace(role=_OPAQUE, drafts=())
+        elif not (others and is_user and leaf.role in (_CHECKS, _OPAQUE)):
+            yield leaf
+        elif leaf.kind == TESTS and (row_name(text) or standard_for(text)):
+            yield _in_doubt(leaf, why)
+        else:
+            yield leaf._replace(role=_REFUSED, drafts=(), why=why, is_bound=True)
+
+
+def _with_scripts_whole(leaves: Sequence[_Leaf]) -> list[_Leaf]:
+    """A script that does more than we understand is asked about, or refused, as a whole."""
+    found = []
+    for leaf in leaves:
+        beside = [one for one in leaves if one.is_part_of(leaf.unit)]
+        is_needed = (leaf.role == _PREPARES and any(one.feeds for one in beside)) or (
+            leaf.role == _MIGRATES and any(one.role in (_CHECKS, _BUILDS) for one in beside)
+        )
+        found.append(leaf._replace(role=_OPAQUE) if is_needed else leaf)
+    asked = [leaf.unit for leaf in found if leaf.role == _OPAQUE]
+    refused = {id(leaf.step): leaf.why for leaf in found if leaf.role == _REFUSED}
+
+    def placed(leaf: _Leaf) -> _Leaf:
+        if (leaf.role == _BUILDS or leaf.feeds) and any(map(leaf.is_part_of, asked)):
+            leaf = leaf._replace(role=_OPAQUE, drafts=() if leaf.role == _BUILDS else leaf.drafts)
+        why = refused.get(id(leaf.step)) if leaf.role == _OPAQUE else None
+        return leaf._replace(role=_REFUSED, why=why) if why else leaf
+
+    return list(map(placed, found))
+
+
+def _is_read_by(top: Folder, build: _Leaf, user: _Leaf, leaves: Sequence[_Leaf]) -> bool:
+    """Whether a check may read what an earlier command builds. Only a browser reads a whole app."""
+    if not (build.feeds or (build.kind == BUILD and build.role in (_BUILDS, _OPAQUE))):
+        return False
+    beside = (one for one in leaves if one.is_part_of(build.unit) and one.kind == BUILD)
+    is_app = not build.feeds and any(
+        standard_for(one.task.text) and not one.feeds for one in beside
+    )
+    if user.kind == BROWSER or is_app:
+        return user.kind == BROWSER
+    own = build.task.language, tool_for(user.task.text).language or user.task.language
+    languages = {one.name for one in own if one}
+    # A type checker or a linter reads only sources, unless another package has built them.
+    reads_package = re.match("publint|attw|size-limit|tsd", user.task.text)
+    is_reader = user.kind in (TYPES, LINT) and (
+        reads_package or workspace_of(top, user.task.folder)[1]
+    )
+    is_other = user.task.folder != build.task.folder or not user.is_part_of(build.unit)
+    return len(languages) < 2 and bool(
+        user.kind == TESTS or (is_reader and (is_other or reads_package))
+    )
+
+
+def _build_call(build: _Leaf, leaves: Sequence[_Leaf]) -> _Task:
+    """The largest command around a build that only builds, after any check of its types."""
+
+    def only_builds(call: _Task) -> bool:
+        *first, last = (one for one in leaves if one.is_part_of(call) and one.role != _SETS_UP)
+        checks = (one for one in first if not one.feeds)
+        return last.feeds and all(
+            one.role == _CHECKS and one.kind in (PREPARE, TYPES) for one in checks
+        )
+
+    return next(filter(only_builds, build.task.calls), build.task.calls[-1])
+
+
+def _prerequisite(
+    top: Folder, build: _Leaf, leaves: Sequence[_Leaf], engines: Collection[str]
+) -> Draft:
+    """The line that builds in place, before the checks that read its output."""
+    call, project = _build_call(build, leaves), top._replace(folder=build.task.folder)
+    parts = tuple(one.task.text for one in leaves if one.is_part_of(call))
+    if call is build.task.calls[-1]:
+        start = _start_words(project, build.task, build.task.text.split()[0], UNKNOWN_TOOL)
+        call = build.task._replace(text=" ".join([start, *shell_words(build.task.text)[1:]]))
+    command = _as_written(top, call, call.folder, engines)
+    return Draft(
+        SOURCE_GLOBS, "command", command, call.folder, name=BUILD, kind=PREPARE, parts=parts
+    )
+
+
+def _with_builds_first(
+    top: Folder, leaves: Sequence[_Leaf], engines: Collection[str]
+) -> list[_Leaf]:
+    """A check runs after the whole build that it may read, or belongs to the same question."""
+    found = list(leaves)
+    for index, leaf in enumerate(leaves):
+        builds = [
+            n for n in range(index) if leaf.drafts and _is_read_by(top, leaves[n], leaf, leaves)
+        ]
+        # A build whose output git tracks would rewrite the person's files.
+        tracked = (top._replace(folder=leaves[n].task.folder).find("/dist/*") for n in builds)
+        if any(tracked) or any(leaves[n].role == _OPAQUE or not leaves[n].feeds for n in builds):
+            if leaf.kind in (TESTS, BROWSER):
+                why = "it needs the build before it"
+                found[index] = leaf._replace(role=_OPAQUE, drafts=(), why=why, is_bound=True)
+            continue
+        for n in (n for n in builds if leaves[n].role != _REFUSED):
+            is_slow = leaf.drafts[0].slow and (found[n] is leaves[n] or found[n].drafts[0].slow)
+            first = _prerequisite(top, leaves[n], leaves, engines)._replace(slow=is_slow)
+            checks = leaves[n].drafts if leaves[n].role == _CHECKS else ()
+            found[n] = leaves[n]._replace(drafts=[first, *checks])
+    return found
+
+
+def _asked_leaves(leaves: Sequence[_Leaf], is_new: Callable[[_Leaf], bool]) -> list[_Leaf]:
+    """What a job's question runs: all that we don't understand, and what that may need."""
+    makers = [n for n, leaf in enumerate(leaves) if leaf.role in (_OPAQUE, _BUILDS)]
+    wanted = (
+        n
+        for n, leaf in enumerate(leaves)
+        if is_new(leaf)
+        and (leaf.role == _OPAQUE or (leaf.role == _COMPARES and n > min(makers, default=n)))
+    )
+    earlier = leaves[: max(wanted, default=-1) + 1]
+    measured = any(
+        re.search("cover", one.task.text)
+        for one in earlier
+        if one.role == _OPAQUE and not one.is_bound and not one.drafts
+    )
+
+    compares = any(one.role == _COMPARES for one in earlier)
+
+    def is_needed(leaf: _Leaf) -> bool:
+        measures = (
+            measured and leaf.kind == TESTS and leaf.drafts and "cov" in leaf.task.calls[-1].text
+        )
+        is_built = any(one.kind == PREPARE for one in leaf.drafts) and not compares
+        is_maker = (leaf.role == _BUILDS or leaf.feeds) and not is_built
+        return leaf.role in (_OPAQUE, _COMPARES) or is_maker or bool(measures)
+
+    return list(filter(is_needed, earlier))
+
+
+def _with_note(draft: Draft, earlier: Iterable[_Leaf]) -> Draft:
+    left_out = (
+        one for one in earlier if one.role in (_PREPARES, _MIGRATES, _OPAQUE) and not one.drafts
+    )
+    texts = list(dict.fromkeys(f"`{_as_comment(one.task.text, 50)}`" for one in left_out))
+    note = f"CI first runs {first_few(texts, 3)}, and this line does not"
+    return draft._replace(note=note) if texts and line_of(draft).is_test else draft
+
+
+_CHECKING_ACTION = (
+    r"(?i)lint|\btest(?!-?r)|[-/]check(?!out)|spell|vuln|audit|analy|scan|deny|-ci-|build|valid"
+    r"|^docker:"
+)
+_IDLE_ACTION = "(?i)setup|install|upload|report|publish|cache|matcher|/init|autobuild|prepare"
+
+
+def _omission_of(job: _CiJob, step: _Step, leaves: Sequence[_Leaf]) -> _Omission | None:
+    """What to say of a step, or of the part of it, that can't run here."""
+    if not step.task.text:
+        name = step.action.partition("@")[0]
+        is_check = not name or (
+            re.search(_CHECKING_ACTION, name) and not re.search(_IDLE_ACTION, name)
+        )
+        return (
+            _Omission(step.name or name, job.source, step.refusal)
+            if is_check and not job.releases
+            else None
+        )
+    refused = next((one for one in leaves if one.role == _REFUSED), None)
+    if not refused:
+        migrates = any(one.role == _MIGRATES for one in leaves) and not any(
+            one.role == _OPAQUE for one in leaves
+        )
+        return (
+            _Omission(step.name or step.task.text, job.source, _CHANGES_DATABASE, False)
+            if migrates
+            else None
+        )
+    has_checks = any(one.kind not in ("", PREPARE) for one in leaves if one.role == _REFUSED)
+    says_so = re.search(
+        r"(?i)check|test|lint|verif|valid|audit|scan|ensure", f"{step.name} {refused.task.text}"
+    )
+    counts = (
+        refused.why not in (_DEPLOYS, _REWRITES)
+        and not job.releases
+        and bool(has_checks or says_so)
+    )
+    text = (step.task if "for sh" in refused.why else refused.task.calls[0]).text
+    is_partial = any(one.drafts for one in leaves)
+    return _Omission(
+        refused.unit.text if is_partial else step.name or text, job.source, refused.why, counts
+    )
+
+
+def _refused_where_unwritable(
+    top: Folder, job: _CiJob, leaves: Sequence[_Leaf], engines: Collection[str]
+) -> list[_Leaf]:
+    def checked(leaf: _Leaf) -> _Leaf:
+        try:
+            if job.releases and leaf.role in (_OPAQUE, _BUILDS):
+                raise Unavailable("its job only releases")
+            if leaf.role == _OPAQUE:
+                _as_written(top, leaf.unit, "", engines)
+        except Unavailable as error:
+            return leaf._replace(
+                role=_REFUSED, why=str(error), drafts=leaf.drafts if leaf.kind == TESTS else ()
+            )
+        return leaf
+
+    return list(map(checked, leaves))
+
+
+def _step_keys(step: _Step, leaves: Sequence[_Leaf]) -> tuple[object, object]:
+    """What a step shares with its repeats in other jobs, and in other rows of its own."""
+    own = [leaf.task for leaf in leaves if leaf.role not in (_SETS_UP, _PREPARES)]
+    if not step.task.text:
+        return (step.action or step.name,) * 2
+    return tuple(task.key for task in own), tuple(
+        (one.folder, _plain_words(one.text), one.names[-1:]) for one in own
+    )
+
+
+def _job_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> tuple[_CiJob, list[_Leaf]]:
+    """A job's commands, each in its place. A job that pushes and checks nothing only releases."""
+    leaves = _step_leaves(top, job, engines)
+    pushes = any(leaf.why == _DEPLOYS for leaf in leaves)
+    is_checking = any(
+        leaf.role == _CHECKS or (leaf.role == _OPAQUE and leaf.kind not in ("", BUILD))
+        for leaf in leaves
+    )
+    job = job._replace(releases=job.releases or (pushes and not is_checking))
+    leaves = list(_with_servers_named(job, leaves, engines))
+    leaves = _with_scripts_whole(_refused_where_unwritable(top, job, leaves, engines))
+    leaves = _with_builds_first(top, leaves, engines)
+    return job, _refused_where_unwritable(top, job, leaves, engines)
+
+
+def _own_draft(
+    job: _CiJob, draft: Draft, earlier: Sequence[_Leaf], engines: Collection[str]
+) -> Draft:
+    """A command's line, with what its job means for it."""
+    connects = bool(engines) and (line_of(draft).is_test or draft.connects)
+    ask = draft.ask and f"({job.source}); {draft.ask}. It runs: {_as_comment(draft.parts[0], 300)}"
+    return _within(_with_note(draft, earlier), job.paths)._replace(connects=connects, ask=ask)
+
+
+def _place_job(top: Folder, job: _CiJob, seen: set[object]) -> Iterator[_Placed]:
+    """The place of each step of a job that no earlier job has had."""
+    engines = _engines_of(top, job)
+    job, leaves = _job_leaves(top, job, engines)
+    by_step = [(step, [leaf for leaf in leaves if leaf.step is step]) for step in job.steps]
+    keys = [_step_keys(step, own) for step, own in by_step]
+    fresh = [
+        (step, own)
+        for (step, own), (exact, rough) in zip(by_step, keys)
+        if seen.isdisjoint([exact, (job.source, rough), step.refusal and rough])
+    ]
+    seen.update(key for exact, rough in keys for key in (exact, rough, (job.source, rough)))
+    asked = _asked_leaves(leaves, lambda leaf: any(leaf.step is step for step, _ in fresh))
+    migrating = [
+        one for one in leaves if one.role == _MIGRATES and engines and "‹" not in one.unit.text
+    ]
+    question, migrations = (
+        _questions_for(top, job, own, leaves, engines) for own in (asked, migrating)
+    )
+    yield _Placed([one for leaf in leaves for one in leaf.drafts if one.kind == PREPARE])
+    for step, own in fresh:
+        drafts = [
+            _own_draft(job, one, leaves[: leaves.index(leaf)], engines)
+            for leaf in own
+            for one in leaf.drafts
+        ]
+        drafts += question * any(
+            leaf in asked and leaf.role in (_OPAQUE, _COMPARES) for leaf in own
+        )
+        bound = (leaf.task for leaf in own if leaf.is_bound and leaf.kind == TESTS)
+        withheld = [Draft("*", "tests", task.text, task.folder, kind=TESTS) for task in bound]
+        is_migrated = (
+            engines
+            and any(one.kind == TESTS for one in leaves)
+            and all(one.role != _REFUSED for one in own)
+        )
+        omission = None if is_migrated and step.task.text else _omission_of(job, step, own)
+        counts = (omission and omission.counts) or any(
+            one.kind != PREPARE or one.parts for one in drafts
+        )
+        placed = _Placed(drafts, omission, withheld, counts=bool(counts), source=job.source)
+        connects = any(one.connects for one in drafts)
+        yield placed._replace(servers=engines, migrations=migrations) if connects else placed
 
 
 # --- pre-commit ---
-
-NOT_INSTALLED = (
-    "it lives only in pre-commit, which has not installed it (`pre-commit install-hooks`)"
-)
 
 
 def _globs_left_out(top: Folder, reads: str, wanted: str, unwanted: Sequence[str]) -> list[str]:
@@ -18421,566 +19441,65 @@ def _globs_left_out(top: Folder, reads: str, wanted: str, unwanted: Sequence[str
     return [f"!/{place}" for place in dict.fromkeys(places)]
 
 
-def _absence(config: Mapping[str, Any]) -> str:
-    """Before pre-commit runs any hook, it clones each repository that it lacks."""
-    pairs = hooks_in_config(config)
-    remote = (pair for pair in pairs if pair[0].get("repo") not in ("local", "meta"))
-    is_cloned = (hook_checkout(home, hook) or hook_checkout(home, {}) for home, hook in remote)
-    return "" if all(is_cloned) else NOT_INSTALLED
-
-
-def _hook_step(
-    top: Folder, config: Mapping[str, Any], repository: Mapping[str, Any], hook: Mapping[str, Any]
-) -> _Step:
-    """A hook as a call of its tool, or as a call of pre-commit where we have no row for it."""
+def _hook_task(top: Folder, repository: Mapping[str, Any], hook: Mapping[str, Any]) -> _Task | None:
+    """A hook as a call that needs no pre-commit, if we understand all of it."""
     name, args = str(hook.get("id")), shlex.join(map(str, as_list(hook.get("args"))))
-    step, entry = (
-        _Step(f"{HOOKS_CONFIG}, hook {name}", [], is_hook=True),
-        str(hook.get("entry", "")),
-    )
-    checkout, tool = (
-        hook_checkout(repository, hook),
-        next((one for one in TOOLS if name in one.hooks), None),
-    )
-    is_local = repository.get("repo") == "local" and hook.get("language") in (
-        "system",
-        "script",
-        "unsupported",
-        "unsupported_script",
-    )
-    is_local = is_local or (
-        repository.get("repo") == "local" and bool(re.match(r"\S+ run ", entry))
-    )
-    task = _Task(f"{entry} {args}".strip(), names=(name,))
-    if is_local:
-        leaves = [leaf for leaf in _unfold(top, task) if not _is_chore(leaf)]
-        tools = [tool_for(leaf.text) for leaf in leaves]
-        takes_files = hook.get("pass_filenames") != "false" and not all(
-            one.takes_files for one in tools
+    if repository.get("repo") == "local":
+        task = _Task(f"{hook.get('entry', '')} {args}".strip())
+        leaves = _step_leaves(top, _CiJob("", [_Step(task)], may_rewrite=True), ())
+        own = [one for one in leaves if one.role != _SETS_UP]
+        gets_files = hook.get("pass_filenames") != "false"
+        lacks_files = (
+            not one.task.calls[1:] and one.kind != TESTS and not one.drafts[0].takes_files
+            for one in own
         )
-        tool = tools[0] if tools else UNKNOWN_TOOL
-        if (
-            takes_files
-            and any(leaf.names == task.names for leaf in leaves)
-            and TESTS not in tool.kinds
-        ):
-            is_check = _kind_of_name(name) or tool.kinds or _kind_of_command(leaves[0].text)
-            doubt = _any_hazard(top.root, leaves) or ("" if is_check else NOT_A_CHECK)
-            return step._replace(tasks=[_Task(name, kind=HOOK, doubt=doubt or _absence(config))])
-    elif tool:
-        program = tool.names[0].partition(" ")[0]
-        verb = name.partition("-")[2] if re.fullmatch(rf"{program}-(?:{VERB})", name) else ""
-        text = f"{program} {verb}" if verb else tool.names[0]
-        task = task._replace(text=f"{text} {args}".strip(), language=tool.language)
-        if hook_program(checkout, program):
-            task = task._replace(program=f"{HOOK_ENVIRONMENT}/{program}")
-        elif not _has_own_copy(top, tool):
-            task = task._replace(doubt=NOT_INSTALLED)
-    else:
-        is_ready = (
-            checkout
-            or hook.get("language") in ("pygrep", "fail")
-            or repository.get("repo") == "meta"
-        )
-        return step._replace(
-            tasks=[_Task(name, kind=HOOK, doubt=_absence(config) if is_ready else NOT_INSTALLED)]
-        )
-    with suppress(re.error):
-        unwanted = [str(config.get("exclude", "")), str(hook.get("exclude", ""))]
-        step = step._replace(
-            excluded=_globs_left_out(top, tool.reads, str(hook.get("files", "")), unwanted)
-        )
-    return step._replace(tasks=[task])
-
-
-def _has_own_copy(top: Folder, tool: Tool) -> bool:
-    """Whether the project itself installs a tool that is also one of its hooks."""
-    program = tool.names[0].partition(" ")[0]
-    if tool.language is PYTHON:
-        listed = top.text(
-            "requirements*.txt,requirements/*,*-requirements.txt,/pyproject.toml,/setup.*"
-        )
-        declared = re.search(rf"""(?m)(?:^|['"]){program}(?:\[\w+\])? *(?:[=<>~'"]|$)""", listed)
-        return bool(declared) or exists(join(top.root, python_program(top, program)))
-    return (
-        bool(node_program(top.root, program) or js_uses(top, program))
-        if tool.language is JS
-        else True
-    )
-
-
-def _hook_steps(top: Folder, path: str) -> Iterator[_Step]:
-    config = _read_yaml(path)
-    for repository, hook in hooks_in_config(config):
-        stages = as_list(hook.get("stages") or config.get("default_stages")) or ["commit"]
-        is_ours = "doneguard" in str(hook.get("entry")) or hook.get("id") == "no-commit-to-branch"
-        if (
-            any(re.fullmatch("(pre-)?(commit|push)", str(stage)) for stage in stages)
-            and not is_ours
-        ):
-            yield _hook_step(top, config, repository, hook)
-
-
-# --- Adopting commands ---
-
-MAX_VARIANTS = 3
-DOCS = r"sphinx|mkdocs|docs?\b"  # in a command that builds the documentation
-_CROSS_BUILD = "it builds for another machine"
-_PACKS = r"(?:-m|uv|poetry|hatch|flit|pdm|gem) build"  # a build that only packs the sources
-_INSTALLS_ARCHIVE = r"\b(?:install|add|i)\b.*(?:\.(?:gem|whl|tgz|tar\.gz)\b|dist/\*)"
-_BUILDERS = (
-    r"build|bundle|compile|\b(?:tsc|tsgo|tsup|tsdown|tshy|rollup|rolldown|webpack|babel|swc|parcel"
-    r"|bunchee|pkgroll|svelte-package|sass|postcss|tailwindcss)\b"
-)
-# Checks that depend on what earlier steps of CI have done.
-_NEEDS = {
-    r"\bcypress\b|start-server": "it needs a running app",
-    r"^git |^(?:make|just) \S*diff": "it compares what CI has generated",
-    r"\bcoverage (?:report|combine)|^nyc |^c8 check|\bdiff-(?:cover|quality)": (
-        "it needs the coverage of a whole run"
-    ),
-    r"\btwine check|check-wheel-contents|check-sdist": "it needs the package that CI has built",
-    r"check-manifest": "it fails on any file that is not yet added to git",
-    r"\bplaywright (?!test)|^(?:\S*python\S* -m )?[tn]ox\b": NOT_A_CHECK,
-    r" \+nightly|\bmiri\b": OTHER_MACHINES["nightly"],
-}
-
-
-class Omission(Record):
-    """A command that might check something, and that gets no line."""
-
-    text: str
-    source: str
-    cause: str  # one of the named texts above, where a decision depends on it
-    counts: bool = True  # it may be a check, as opposed to a deployment or the like
-
-    @property
-    def comment(self) -> str:
-        text = re.sub(_UNKNOWN_VALUE, r"<\1>", " ".join(self.text.split()))
-        room = len(text) if self.source == HOOKS_CONFIG else 160  # that one is a list of names
-        text = redact(printable(text))
-        text = (text[:room] + ("…" if text[room:] else "")).replace("|", "¦")
-        return f"{NOT_RUN}{text} ({' '.join(printable(self.source).split())}): {self.cause}"
-
-
-class Adopted(Record):
-    """What became of one step."""
-
-    step: _Step
-    drafts: list[Draft]
-    omissions: list[Omission]
-
-
-def kinds_of(draft: Draft) -> tuple[str, ...]:
-    return (draft.kind,) if draft.kind else tool_for(draft.command).kinds
-
-
-def _start_words(project: Folder, task: _Task, program: str, tool: Tool) -> str:
-    """How we start a program that CI finds on its PATH."""
-    name, language = basename(program), task.language or tool.language
-    if tool.language and not node_program(project.path, name):
-        language = tool.language
-    if task.program:
-        return task.program
-    if re.fullmatch(r"python[\d.]*|py", name):
-        return python_program(project, "python")
-    if "/" in program and not re.search(r"venv/|\.tox/|‹|^/", program):
-        return program
-    if exists(join(project.path, "vendor/bin", name)) or (
-        language is PHP and name not in ("php", "composer")
-    ):
-        return f"vendor/bin/{name}"
-    package = re.sub(r"(?<=.)@.*", "", program)
-    is_own = node_program(project.path, package) or js_uses(project, package)
-    if language is JS and not re.fullmatch("node|bun|deno|npm|make|cargo|go|(?:ba)?sh", name):
-        if "@" in program[1:] and not is_own:
-            raise Unavailable("it downloads its tool")
-        return js_program(project, package) if is_own or not which(name) or tool.names else name
-    in_venv = exists(join(virtual_env(project.path, ""), "bin", name)) and project.above(".venv")
-    if (language is PYTHON and not re.fullmatch("make|cargo|git|node|npm|uv", name)) or in_venv:
-        return python_program(
-            project, re.split("[=@]", name)[0], standalone=not tool.package or tool.takes_files
-        )
-    return name
-
-
-def _as_written(project: Folder, task: _Task, tool: Tool) -> tuple[str, list[str]]:
-    """The words with which we start a command's tool, its variables included, and the others."""
-    here = os.path.relpath(project.root, project.path)
-
-    def portable(text: str) -> str:
-        return (
-            text.replace(_unknown_value("cache"), "{cache}")
-            .replace(project.path + "/", "")
-            .replace(project.path, ".")
-            .replace(project.root, here)
-        )
-
-    env = _plain_env({name: portable(value) for name, value in task.env.items()})
-    words, own = shell_words(portable(task.text)), shell_words(portable(tool_call(task.text)))
-    split = len(words) - len(own) + 1
-    # A script that runs as it is must not make uv change or replace the person's environment.
-    if _PARTS_VARIABLE in task.variables and project.above(MANAGER_NAMED["uv"].lock):
-        env["UV_NO_SYNC"] = "1"
-    start = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-    if task.kind == PREPARE or task.is_complex:
-        return " ".join([*start, portable(task.text)]), []
-    start += [_start_words(project, task, words[0], tool), *words[1:split]]
-    return " ".join(start), words[split:]
-
-
-def _adopt_row(project: Folder, task: _Task, tool: Tool) -> list[Draft]:
-    program, args = _as_written(project, task, tool)
-    # An option about reports or caches decides nothing, so it may go if only CI has its value.
-    only_in_ci = r"--[\w-]*(?:report|out|cache|log|xml|seed|temp)[\w-]*[ =](?!-)\S*‹\S*"
-    text = re.sub(rf"(?<!\S)(?:{tool.drops or '(?!)'}|{only_in_ci})(?!\S)", "", " ".join(args))
-    is_suite = not {TESTS, BROWSER}.isdisjoint(tool.kinds)
-    is_second = is_suite and bool(re.search(_SECOND_SUITE, " ".join(task.names)))
-    usage = Usage(project, tool, program, shell_words(text), is_second)
-    drafts = list((tool.adopt or adopt_by_row)(usage))
-    if PREPARE in tool.kinds:
-        return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
-    if is_second:
-        return [one._replace(slow=True, globs=SOURCE_GLOBS, name=task.names[-1]) for one in drafts]
-    is_build = tool.kinds == (BUILD,) or (BUILD in tool.kinds and "--release" in usage.args)
-    return [one._replace(slow=True, name="") for one in drafts] if is_build else drafts
-
-
-def _only_builders(project: Folder, task: _Task) -> str:
-    """The parts of a build script that surely only build, if it has others too.
-
-    A prerequisite runs in the project itself, where those others might rewrite its files.
-    """
-    parts = task.variables.get(_PARTS_VARIABLE, "").splitlines()
-    builders = [part for part in parts if re.search(_BUILDERS, " ".join(_plain_words(part)))]
-    if not builders or builders == parts or not project.find("/package.json"):
-        return ""
-    return " && ".join(
-        one if re.match("node |npm |bun |deno ", one) else js_program(project, one)
-        for one in builders
-    )
-
-
-def _adopt_unknown(project: Folder, task: _Task, kind: str) -> Draft:
-    """A check without a row runs whole.
-
-    One that may write runs in a copy, unless it must be built on.
-    """
-    program, args = _as_written(project, task, UNKNOWN_TOOL)
-    command, (first, *verb) = " ".join([program, *args]), _own_words(task.text)
-    name = "-".join([first, *(word for word in verb if _kind_of_command(word) and "." not in word)])
-    if task.kind and task.names:
-        name = task.names[-1]
-    draft = Draft("*", "tests" if kind == TESTS else "filter", command, name=name, kind=kind)
-    if kind == TYPES and task.language and not task.kind:
-        endings = ",".join(ending[1:] for ending in task.language.endings)
-        return draft._replace(globs=f"*.{{{endings},toml,json,ini,cfg,lock}}")
-    if kind == PREPARE:
-        draft = draft._replace(command=_only_builders(project, task) or command, mode="command")
-        return draft._replace(globs=SOURCE_GLOBS, name=name if task.kind != PREPARE else "")
-    if kind == BUILD:
-        is_docs = re.search(DOCS, f"{task.text} {' '.join(task.names)}")
-        in_place = project.find("/*.{sln,slnx,csproj},/mix.exs,/pubspec.yaml,/Cargo.toml,/go.mod")
-        globs = "**/doc*/**,*.rst,/mkdocs.yml" if is_docs else SOURCE_GLOBS
-        if re.search(_PACKS, task.text):
-            globs = "pyproject.toml,setup.py,setup.cfg,MANIFEST.in"
-            globs = "*.gemspec" if first == "gem" else globs
-        return draft._replace(globs=globs, slow=True, copy=not in_place)
-    if kind == TESTS and re.search(
-        _SECOND_SUITE, " ".join([*task.names, *_plain_words(task.text)])
-    ):
-        return draft._replace(globs=SOURCE_GLOBS, slow=True)
-    # Some formatters rewrite what they report.
-    return draft._replace(
-        copy=bool(re.search("set-exit-if-changed(?!.*none)", task.text)) and "none" not in task.text
-    )
-
-
-def lock_draft(manager: Manager, folder: str) -> Draft:
-    globs = f"{manager.manifest},{manager.lock}"
-    draft = Draft(globs, "filter", manager.lock_check, folder, name=LOCK, kind=LOCK)
-    return draft._replace(copy=manager.check_writes)
-
-
-def _unknown_kind(task: _Task) -> str:
-    """What a command without a row checks, by its own name or by the script that it is part of."""
-    named = next(filter(None, map(_kind_of_name, reversed(task.names))), "")
-    own = "" if task.is_complex else _kind_of_command(task.text)
-    if task.kind or own:
-        return task.kind or own
-    generates = re.search(
-        r"(?i)\b(?:gen\w*|prepare|sync|copy|bundle\b)|pre_?start", " ".join(_plain_words(task.text))
-    )
-    return "" if generates and not task.text.startswith("bundle ") else named
-
-
-def _script_hazard(project: Folder, task: _Task) -> str:
-    """What a script in another language seems to do, if a command starts one of the project's."""
-    paths = (join(project.path, unquoted(word)) for word in shell_words(task.text)[:3])
-    text = next(
-        filter(None, (read_text(path) for path in paths if is_under(path, project.root))), ""
-    )
-    pushes = r"(?i)\b(?:(?:git|docker)\W+push|(?:npm|cargo|poetry|uv)\W+publish|twine\W+upload)\b"
-    pushes += "|kubectl"
-    return DEPLOYS if re.search(pushes, text) else ""
-
-
-def _adopt(top: Folder, task: _Task, later: Sequence[_Task], is_ci: bool) -> list[Draft]:
-    """The lines for one command. Raises Unavailable with the reason if it must not have one.
-
-    `later` are the commands that follow it in its job.
-    """
-    if text := task.is_complex and _embedded_check(task):
-        task = task._replace(text=text, is_complex=False)
-    tool = UNKNOWN_TOOL if task.is_complex or task.kind else tool_for(task.text)
-    project = top._replace(folder="" if tool.builds_apart else task.folder)
-    inherited = [value for name, value in task.env.items() if not re.search(_MACHINERY, name)]
-    if task.doubt or _secret_in([task.text, *(() if tool.only_reads else inherited)]):
-        raise Unavailable(task.doubt or USES_SECRET)
-    if not isdir(project.path) or re.search(r"[‹|\n]", project.folder):
-        raise Unavailable("its folder is made by CI")
-    for manager in MANAGERS:
-        if re.match(manager.own_lock_check or "(?!)", task.text) and project.above(manager.lock):
-            return [lock_draft(manager, project.folder)]
-    drafts = _adopt_known(project, task, tool, later, is_ci) if tool.names else []
-    if not drafts:
-        drafts = [_adopt_unknown(project, task, _checked_kind(project, task, later))]
-    for draft in drafts:
-        if unknown := re.search(_UNKNOWN_VALUE, draft.command):
-            raise Unavailable(f"it needs a value that only CI has ({unknown[1]})")
-        if (
-            "\n" in draft.command
-            or redact(draft.command) != draft.command
-            and "://" in draft.command
-        ):
-            raise Unavailable(
-                "it can't be written on one line" if "\n" in draft.command else USES_SECRET
-            )
-        if re.search(r"\b(?:postgres\w*|mysql|mongodb|redis)\S*://", draft.command):
-            raise Unavailable("it names a database server")
-        if re.search(_MACHINE_PATH, draft.command):
-            raise Unavailable(_LEAVES_PROJECT)
-    if project.folder and not tool.names and re.search(r"(?<![\w.])\.\./", task.text):
-        # What it checks lies outside its folder.
-        place = f"cd {shlex.quote(project.folder)} && "
-        return [draft._replace(command=place + draft.command) for draft in drafts]
-    return [draft._replace(folder=project.folder) for draft in drafts]
-
-
-def _adopt_known(
-    project: Folder, task: _Task, tool: Tool, later: Sequence[_Task], is_ci: bool
-) -> list[Draft]:
-    """The lines for a tool with a row. None if the row does not know this use of it."""
-    verb = "".join(_plain_words(task.text)[1:2])
-    if (
-        tool.takes_files
-        and verb in ("migrate", "init", "rule", "clean")
-        or (BROWSER in tool.kinds and verb != "test")
-    ):
-        return []
-    task = task._replace(text=re.sub(r" --target[ =]x86_64-unknown-linux-gnu\b", "", task.text))
-    if re.search(r" --target[ =](?:wasm|\w+-\w+-)", task.text):
-        raise Unavailable(_CROSS_BUILD)
-    # A formatter that rewrites checks something only if it is asked afterwards whether it did.
-    is_asked = not is_ci or any(re.match(r"git (?:diff|status)", one.text) for one in later)
-    if (
-        tool.rewrites
-        and re.search(tool.rewrites, task.text)
-        and not is_asked
-        and FORMAT_CHECK in tool.kinds
-    ):
-        raise Unavailable(REWRITES)
-    drafts = _adopt_row(project, task, tool)
-    if _emits_for(project, task, later):
-        build = task._replace(kind=BUILD, names=(BUILD,))
-        return [_adopt_unknown(project, build, PREPARE), *drafts]
-    return drafts
-
-
-def _emits_for(project: Folder, task: _Task, later: Sequence[_Task]) -> bool:
-    """Whether a call of tsc also builds, into a folder of its own, what later checks use."""
-    settings = task.text + project.text("/tsconfig.json")
-    is_silent = re.search(r'--noEmit(?! false)|"noEmit"\s*:\s*true', settings)
-    emits = re.match(r"tsc\b", tool_call(task.text)) and "outDir" in settings and not is_silent
-    return bool(emits) and _is_built_on(project, task, later)
-
-
-def _checked_kind(project: Folder, task: _Task, later: Sequence[_Task]) -> str:
-    """What a command without a row checks. Raises Unavailable unless it surely only checks."""
-    kind = _unknown_kind(task)
-    if hazard := "" if task.kind else _hazard_of(task) or _script_hazard(project, task):
-        raise Unavailable(hazard)
-    if task.is_complex and not task.kind:
-        raise Unavailable("it is shell logic that we don't take apart")
-    if need := next((why for sign, why in _NEEDS.items() if re.search(sign, task.text)), ""):
-        raise Unavailable(need)
-    if not kind:
-        raise Unavailable(NOT_A_CHECK)
-    formats = not task.kind and _kind_of_command(task.text) == FORMAT_CHECK
-    if formats and not re.search(_CHECKING_OPTION, task.text):
-        raise Unavailable(REWRITES)
-    return PREPARE if kind == BUILD and _is_built_on(project, task, later) else kind
-
-
-def _built_entries(package: Folder) -> set[str]:
-    """The folders from which a package is imported, and that git does not have."""
-    manifest = package_json(package.root, package.folder)
-    entries = json.dumps([manifest.get(key) for key in ("main", "exports", "types", "bin")])
-    folders = re.findall(r'"(?:\./)?([\w-]+)/', entries)
-    return {folder for folder in folders if not package.find(f"/{folder}/**")}
-
-
-def _is_built_on(project: Folder, build: _Task, later: Sequence[_Task]) -> bool:
-    """Whether the checks that follow a build use what it makes."""
-    checks = [
-        one
-        for one in later
-        if not _is_chore(one) and (row_name(one.text) or _unknown_kind(one) not in ("", BUILD))
-    ]
-    if not checks or project.find("/dist/*") or re.search(_PACKS, build.text):
-        return False
-    if not project.find("/package.json"):
-        return any(not row_name(one.text) and one.folder == build.folder for one in checks)
-    if re.search(r"\b(?:next|nuxt|nuxi|astro) build", build.variables.get(_PARTS_VARIABLE, "")):
-        return False
-    home, members = workspace_of(project, project.folder)
-    served = (one for one in _shared_packages(project, members) if project.folder in (one, home))
-    is_shared = any(_built_entries(project._replace(folder=one)) for one in served)
-    made = "|".join({*_built_entries(project), "dist"})
-    # require("../dist/cart"), from "..", or the package's own name unless that is an alias
-    name = str(package_json(project.root, project.folder).get("name"))
-    name = "(?!)" if f'"{name}"' in project.text("/tsconfig.json") else re.escape(name)
-    imports = rf"""['"](?:(?:\.\.?/)+(?:{made})\b|(?:\.\./?)+['"]|{name}['"/])"""
-    tests = "\n".join(read_text(project.path, path) for path in project.find(JS.tests)[:300])
-    reads_build = any(re.search(r"publint|attw|size-limit|tsd\b", one.text) for one in checks)
-    return bool(is_shared or reads_build or re.search(imports, tests))
-
-
-def _lacks_from_earlier(task: _Task, earlier: Sequence[_Task]) -> str:
-    """What a check without a row would lack that the commands before it have made, or ""."""
-    if row_name(task.text) or _unknown_kind(task) in ("", BUILD):
-        return ""
-    scratch = _unknown_value("cache")
-    if scratch in task.text and any(scratch in one.text for one in earlier):
-        return "it needs what an earlier command has put in a temporary folder"
-    has_installed = any(re.search(_INSTALLS_ARCHIVE, one.text) for one in earlier)
-    has_packed = any(re.search(rf"{_PACKS}|\bpack\b", one.text) for one in earlier)
-    return "it needs the package that CI has built" if has_installed and has_packed else ""
-
-
-def _asserts(top: Folder, task: _Task) -> bool:
-    """Whether a command that looks like a chore can fail a change."""
-    if tool_call(task.text).startswith("coverage report"):
-        settings = top._replace(folder=task.folder).text(f"/.coveragerc,{PYTHON_SETTINGS}")
-        return bool(re.search(r"(?m)^fail_under", settings))
-    # if [ "$A" != "$B" ]; then exit 1; fi, where the script has computed both
-    condition = r"›\S* !?= \S*‹|\bgrep |\bgit (?:diff|status)"
-    return bool(re.match(rf"(?s)if [^\n;]*(?:{condition}).*\bexit 1", task.text))
-
-
-def _omission_of(top: Folder, step: _Step, task: _Task, reason: str) -> Omission | None:
-    """What to say of a command that gets no line. None if it only prepares a machine."""
-    inner = (part.strip() for part in re.split(r"\$\(|[|&;()`\n]|\b(?:do|then|xargs)\b", task.text))
-    calls = [one for one in inner if not _is_chore(_Task(one))]
-    has_check = any(row_name(one) or _kind_of_command(one) for one in calls)
-    if not has_check and re.match(r"(?:export +)?\w+=\W*\$\(", task.text):
+        is_known = own and all(one.role == _CHECKS for one in own)
+        return task if is_known and not (gets_files and any(lacks_files)) else None
+    tool = next((one for one in TOOLS if name in one.hooks), UNKNOWN_TOOL)
+    program = "".join(tool.names[:1]).partition(" ")[0]
+    verb = name.partition("-")[2] if re.fullmatch(rf"{program}-(?:{VERB})", name) else ""
+    call = f"{program} {verb}" if verb else "".join(tool.names[:1])
+    task = _Task(f"{call} {args}".strip(), language=tool.language)
+    if not program or not _understood(top, task, ()):
         return None
-    # docker compose run web pytest; git diff --exit-code
-    wraps_tool = re.search(r"\b(?:run|exec)\b", task.text) and any(
-        tool_for(word).kinds or word == "test" for word in shell_words(task.text)
-    )
-    says_so = re.search(r"^! |audit|\bdeny| --(?:check|exit-code)|git diff.* --quiet", task.text)
-    is_check = step.is_hook or _unknown_kind(task) or has_check or wraps_tool or says_so
-    may_count = PREPARE not in tool_for(task.text).kinds and reason != DEPLOYS
-    counts = may_count and bool(is_check or _asserts(top, task))
-    if counts or reason in (DEPLOYS, USES_SECRET, NOT_A_CHECK, MIGRATES, _NOT_SH):
-        return Omission(task.text.replace(top.root, "."), step.source, reason, counts)
-    return None
+    if hook_program(hook_checkout(repository, hook), program):
+        return task._replace(program=f"{HOOK_ENVIRONMENT}/{program}")
+    return task if _has_own_copy(top, program, tool.language) else None
 
 
-def _without_middle_versions(drafts: Sequence[Draft]) -> list[Draft]:
-    """Of the calls that differ only in a version to check for, the oldest and the newest stay."""
-    version = r"(?<=version[ =])\d+(?:\.\d+)+"
-    groups: dict[Draft, list[Draft]] = {}
-    for draft in drafts:
-        groups.setdefault(draft._replace(command=re.sub(version, "", draft.command)), []).append(
-            draft
+def _hook_jobs(top: Folder, path: str) -> Iterator[_CiJob]:
+    """A job for each hook that we understand, and one that has pre-commit run the others."""
+    config, others = _read_yaml(path), []
+    for repository, hook in hooks_in_config(config):
+        name, stages = (
+            str(hook.get("id")),
+            as_list(hook.get("stages") or config.get("default_stages")),
         )
-
-    def age(draft: Draft) -> list[int]:
-        return [int(part) for one in re.findall(version, draft.command) for part in one.split(".")]
-
-    ends = ((min(group, key=age), max(group, key=age)) for group in groups.values())
-    return list(dict.fromkeys(chain.from_iterable(ends)))
-
-
-def _adopt_step(
-    top: Folder,
-    step: _Step,
-    leaves: Sequence[list[_Task]],
-    earlier: Sequence[_Task],
-    later: Sequence[_Task],
-    is_ci: bool,
-) -> Adopted:
-    """`leaves` are the commands of each of the step's tasks, between the others of its job.
-
-    The rows of a matrix that differ only in a command's options give one line.
-    """
-    drafts: list[Draft] = []
-    omissions: dict[str, Omission] = {}
-    adopted: set[tuple[str, tuple[str, ...], str]] = set()
-    for commands in leaves:
-        known = set(adopted)
-        for index, task in enumerate(commands):
-            is_chore = task.kind != HOOK and _is_chore(task) and not _embedded_check(task)
-            if _is_outside(top, task) or (is_chore and not _asserts(top, task)):
-                continue
-            try:
-                if lack := _lacks_from_earlier(task, [*earlier, *commands[:index]]):
-                    raise Unavailable(lack)
-                if task.kind == HOOK and not task.doubt:
-                    found = [Draft("*", "files", task.text, kind=HOOK)]
-                else:
-                    found = _adopt(
-                        top, task, [*commands[index + 1 :], *later], is_ci and not step.is_hook
-                    )
-            except Unavailable as error:
-                if omission := _omission_of(top, step, task, str(error)):
-                    omissions.setdefault(" ".join(_plain_words(task.text)), omission)
-                continue
-            use = task.folder, task.names[-1:], " ".join(_plain_words(task.text))
-            adopted.add(use)
-            drafts += [] if use in known else found
-    for *_, words in adopted:
-        if words in omissions and omissions[words].cause == _CROSS_BUILD:
-            del omissions[words]
-    if step.excluded:
-        drafts = [
-            one._replace(globs=",".join([one.globs, *step.excluded])) if one.takes_files else one
-            for one in drafts
-        ]
-    return Adopted(step, _without_middle_versions(drafts), list(omissions.values()))
+        is_ours = "doneguard" in str(hook.get("entry")) or name == "no-commit-to-branch"
+        if is_ours or not re.search(r"\b(?:commit|push)\b(?!-)", str(stages or "commit")):
+            continue
+        if task := _hook_task(top, repository, hook):
+            paths: list[str] = []
+            with suppress(re.error):
+                unwanted = [str(config.get("exclude", "")), str(hook.get("exclude", ""))]
+                reads = tool_for(task.text).reads if tool_for(task.text).takes_files else ""
+                paths = _globs_left_out(top, reads, str(hook.get("files", "")), unwanted)
+            yield _CiJob(f"{HOOKS_CONFIG}, hook {name}", [_Step(task)], paths, may_rewrite=True)
+        elif not _refusal_by_words(_Task(str(hook.get("entry", "")))):
+            others.append(name)
+    if others:
+        every = dict.fromkeys(str(hook.get("id")) for _, hook in hooks_in_config(config))
+        uses_prek = re.search(r"\bprek\b", top.text("/pyproject.toml,requirements*.txt"))
+        program = (
+            "prek" if uses_prek or (which("prek") and not which("pre-commit")) else "pre-commit"
+        )
+        env = {"SKIP": ",".join(name for name in every if name not in others)}
+        step = _Step(_Task(f"{program} run --files", env=env, names=(program,)))
+        source = f"{HOOKS_CONFIG}, hooks {first_few(list(dict.fromkeys(others)), 12)}"
+        yield _CiJob(source, [step], may_rewrite=True, takes_files=True)
 
 
-def _is_outside(top: Folder, task: _Task) -> bool:
-    """Whether a command is about another project of the repository."""
-    return task.folder.split("/")[0] == ".." and not tool_for(task.text).builds_apart
-
-
-def _adopt_steps(top: Folder, steps: Sequence[_Step], is_ci: bool) -> list[Adopted]:
-    leaves = [[list(_unfold(top, task)) for task in step.tasks] for step in steps]
-    adopted = []
-    for index, step in enumerate(steps):
-        same_job = [n for n, other in enumerate(steps) if step.job and other.job == step.job]
-        earlier = [task for n in same_job if n < index for task in leaves[n][0]]
-        later = [task for n in same_job if n > index for task in leaves[n][0]]
-        waiting = (leaves[n][0] for n, other in enumerate(steps) if step.job in other.after)
-        later += [task for tasks in waiting for task in tasks if task.language is JS]
-        adopted.append(_adopt_step(top, step, leaves[index], earlier, later, is_ci))
-    return adopted
-
-
-# --- Gathering ---
+# --- Scripts and configured tools ---
 
 # The scripts and targets that stand for a project's checks where it has no CI.
 _USUAL_SCRIPT = (
@@ -18989,207 +19508,52 @@ _USUAL_SCRIPT = (
 )
 
 
-class OwnChecks(Record):
-    """A project's CI and pre-commit config, and apart from them its scripts and targets."""
-
-    ci: list[Adopted]
-    scripts: list[Adopted]
-    ci_text: str  # all of its CI files
-
-
-def _ci_files(top: Folder) -> list[tuple[str, Callable[[Folder, str], Iterable[_Step]]]]:
-    """Each file that says what a change must pass, and its reader.
-
-    The main workflow comes first.
-    """
-    home = work_tree_top(top.root) or top.root
-    folder = join(home, ".github", "workflows")
-    names = [name for name in names_in(folder) if name.endswith((".yml", ".yaml"))]
-    names.sort(key=lambda name: not re.match(r"(?:ci|tests?|main|build|linux|maven)\b", name))
-    others = [
-        (join(home, ".gitlab-ci.yml"), _gitlab_steps),
-        (join(top.root, HOOKS_CONFIG), _hook_steps),
-    ]
-    return [
-        *((join(folder, name), _github_steps) for name in names),
-        *(one for one in others if isfile(one[0])),
-    ]
-
-
-def _script_steps_in(top: Folder, folder: str) -> Iterator[_Step]:
-    project = top._replace(folder=folder)
-    sources = {
-        "npm run": ("package.json", js_scripts(top.root, folder)),
-        "composer run": (
-            "composer.json",
-            as_dict(read_json(join(project.path, "composer.json")).get("scripts")),
-        ),
-        "make": ("Makefile", _read_makefile(project.text("/Makefile,/GNUmakefile"))[1]),
-        "just": (
-            "justfile",
-            re.findall(r"(?m)^@?([\w-]+)[^:\n]*:(?!=)", project.text("/{j,J,.j}ustfile")),
-        ),
-    }
-    for runner, (file, names) in sources.items():
-        for name in sorted((name for name in names if re.fullmatch(_USUAL_SCRIPT, name)), key=len):
-            yield _Step(f"{join(folder, file)}, {name}", [_Task(f"{runner} {name}", folder)])
-    if project.find("/tox.ini,/tox.toml") or "[tool.tox" in project.text("/pyproject.toml"):
-        yield _Step(join(folder, "tox"), [_Task("tox", folder)])
-
-
-def own_checks(top: Folder) -> OwnChecks:
-    ci, texts = [], []
-    for path, read in _ci_files(top):
-        try:
-            adopted = _adopt_steps(top, list(read(top, path)), is_ci=True)
-        except UserError as error:
-            omission = Omission(
-                basename(path),
-                "the whole file",
-                str(error).partition("be read: ")[2] and str(error),
-            )
-            adopted = [Adopted(_Step(basename(path), []), [], [omission])]
-        # A workflow with no check in it, such as one that labels issues, is not about the code.
-        if any(one.drafts or any(omission.counts for omission in one.omissions) for one in adopted):
-            ci += adopted
-            texts.append(read_text(path))
-    below = {path.split("/")[0] for path in top.files if path.count("/") == 1} - {
-        *workspace_of(top, "")[1]
-    }
-    folders = ["", *sorted(one for one in below if not re.fullmatch(SIDE_FOLDERS, one))]
-    steps = [step for folder in folders for step in _script_steps_in(top, folder)]
-    return OwnChecks(ci, _adopt_steps(top, steps, is_ci=False), "\n".join(texts))
-
-
-# --- Set-up steps ---
-
-_SETUP_ACTION = r"(?i)setup|install|toolchain"
-_INSTALLS = (
-    r"\b(?:install\S*|sync|ci|i|corepack|download|restore|rustup|deps\.get|pub get)\b"
-    r"|^(?:cp|yarn) ?"
-)
-
-
-class SetupStep(Record):
-    """A step of a workflow that prepares the machine: an action and its inputs, or a script."""
-
-    script: str = ""
-    folder: str = ""  # from the top of the work tree
-    action: str = ""
-    inputs: Mapping[str, str] = {}
-
-
-def _setup_step(
-    top: Folder, step: Mapping[str, Any], context: Mapping[str, Any]
-) -> SetupStep | None:
-    """A step as it runs on Linux, if it only installs and needs nothing that only that job has."""
-    action = str(step.get("uses", ""))
-    if re.search(_SETUP_ACTION, action) and _is_true(step.get("if"), context, True):
-        given = (
-            (key, _rendered(value, context)) for key, value in as_dict(step.get("with")).items()
-        )
-        known = {
-            key: "stable" if key == "toolchain" and "‹" in value else value for key, value in given
+def _script_jobs(top: Folder) -> Iterator[_CiJob]:
+    """The scripts and targets with the usual names, at the root and one folder down."""
+    below = {path.split("/")[0] for path in top.files if path.count("/") == 1}
+    below -= {*workspace_of(top, "")[1]}
+    for folder in ["", *sorted(one for one in below if not re.fullmatch(SIDE_FOLDERS, one))]:
+        project = top._replace(folder=folder)
+        sources = {
+            "npm run": ("package.json", js_scripts(top.root, folder)),
+            "composer run": (
+                "composer.json",
+                read_json(join(project.path, "composer.json")).get("scripts"),
+            ),
+            "make": ("Makefile", _read_makefile(project.text("/Makefile,/GNUmakefile"))[1]),
+            "just": ("justfile", _read_justfile(project.text("/{j,J,.j}ustfile"))),
         }
-        # No job of ours hands files over.
-        unusable = "‹|^(?:download|artifact)"
-        inputs = {k: v for k, v in known.items() if v and not re.search(unusable, f"{k} {v}")}
-        return SetupStep(action=action, inputs=inputs)
-    task = _step_task(top, step, context) if step.get("run") else None
-    if (
-        not task
-        or task.doubt
-        or "‹" in task.text + task.folder
-        or not re.search(_INSTALLS, task.text)
-    ):
-        return None
-    leaves = list(_unfold(top, task))
-    if not all(map(_is_chore, leaves)) or any(
-        re.search(r"(?:commit|prek) run", one.text) for one in leaves
-    ):
-        return None
-    folder = os.path.relpath(join(top.root, task.folder), context["github"]["workspace"])
-    return SetupStep(task.text.strip(), folder)
-
-
-def _fitness_of_row(
-    steps: Sequence[Mapping[str, Any]], context: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    """Of a matrix we want the usual machine, with the most steps and the newest versions."""
-    row = json.dumps(context["matrix"])
-    unusual = (
-        r"(?i)pypy|graal|jruby|truffle|musl|arm|aarch|head|beta|\b(?:dev|pre|rc)\b|\dt\b|lowest"
-    )
-    active = sum(_is_true(step.get("if"), context, True) for step in steps)
-    versions = [int(number) for number in re.findall(r"\d+", row)]
-    return not _machine_doubt(context), not re.search(unusual, row), active, versions
-
-
-def own_setup_steps(top: Folder) -> list[SetupStep]:
-    """The set-up of the job with the most checks, and of others that check other folders."""
-    jobs = []
-    for path in (path for path, read in _ci_files(top) if read is _github_steps):
-        with suppress(UserError):
-            workflow, steps = _read_yaml(path), _github_steps(top, path)
-            for name, job in as_dict(workflow.get("jobs")).items():
-                own = [step for step in steps if step.source == f"{basename(path)}, job {name}"]
-                drafts = [draft for one in _adopt_steps(top, own, True) for draft in one.drafts]
-                jobs.append((drafts, path, workflow, as_dict(job)))
-    found: list[SetupStep] = []
-    covered: set[object] = set()
-    for drafts, path, workflow, job in sorted(jobs, key=lambda one: -len(one[0])):
-        places = {
-            (one.folder, getattr(tool_for(one.command).language, "name", "")) for one in drafts
+        calls = {
+            f"{runner} {name}": f"{join(folder, file)}, {name}"
+            for runner, (file, names) in sources.items()
+            for name in sorted(as_list(names), key=len)
+            if re.fullmatch(_USUAL_SCRIPT, name)
         }
-        if places - covered:
-            covered |= places
-            github = {"event_name": "pull_request", "workspace": dirname(dirname(dirname(path)))}
-            base = _with_env({"github": github, "inputs": {}, "checkout": ""}, workflow)
-            contexts = _job_contexts(job, {**base, "defaults": _run_defaults(workflow, job)})
-            own_steps = list(map(as_dict, as_list(job.get("steps"))))
-            context = max(contexts, key=partial(_fitness_of_row, own_steps))
-            for step in filter(None, (_setup_step(top, one, context) for one in own_steps)):
-                actions = {one.action.partition("@")[0] for one in found} - {""}
-                is_new = step not in found and step.action.partition("@")[0] not in actions
-                found += [step] if is_new else []
+        if project.find("/tox.ini,/tox.toml") or "[tool.tox" in project.text("/pyproject.toml"):
+            calls["tox"] = join(folder, "tox")
+        for call, source in calls.items():
+            yield _CiJob(source, [_Step(_Task(call, folder))], may_rewrite=True)
+
+
+def _usual_drafts(project: Folder, tools: Iterable[Tool]) -> list[Draft]:
+    """The lines for the usual calls of the tools that a folder has set up; one test runner."""
+    found: list[Draft] = []
+    for tool in sorted(
+        tools,
+        key=lambda one: TESTS in one.kinds and one.language is JS and not project.find(one.configs),
+    ):
+        calls = tool.propose(project) if tool.propose else ()
+        tasks = (_with_assignments(_Task(call, project.folder)) for call in calls)
+        own = [
+            d
+            for one in tasks
+            for d in _understood(project, one, [f"{k}={v}" for k, v in one.env.items()])
+        ]
+        if not any(TESTS in _kinds_of(one) for one in found) or not any(
+            TESTS in _kinds_of(one) for one in own
+        ):
+            found += [draft._replace(folder=project.folder) for draft in own]
     return found
-
-
-# === Setup ===
-#
-# What `init` writes and what `doctor` says. `propose_lines` asks each tool's row for its lines and
-# puts them in order, and `updated_config` adds them to a config without touching the person's own.
-# Each other thing that `init` can install has a function that adds it, and one that removes it.
-
-# --- Proposed lines ---
-
-CONFIG_HEADER = """\
-# doneguard runs these checks on what changed. One check a line; `doneguard doctor` says what each \
-one lacks.
-#   globs    which changes start it, with commas between them; ! excludes
-#   dir      where it runs; @NAME is each nearest folder that holds NAME
-#   mode     files, filter, tests, command, e2e, cheats, receipt or a database; then \
-timeout=SECONDS, name=NAME
-#   command  runs under sh
-"""
-
-
-def _is_unit_test(draft: Draft) -> bool:
-    line = line_of(draft)
-    return line.is_test and not line.mode.keeps_evidence
-
-
-def _folder_drafts(project: Folder, tools: Iterable[Tool]) -> list[Draft]:
-    """What some tools' rows propose for one folder. Of its test runners, one is enough."""
-    offers = [list(tool.propose(project)) for tool in tools if tool.propose]
-    runners = [offer for offer in offers if any(map(_is_unit_test, offer))]
-    chosen = min(runners, key=lambda offer: offer[0].is_guess, default=[])
-    return [
-        draft._replace(folder=project.folder)
-        for offer in offers
-        for draft in offer
-        if offer is chosen or offer not in runners or line_of(draft).mode.keeps_evidence
-    ]
 
 
 def _workspace_drafts(project: Folder, members: Sequence[Folder], tools: list[Tool]) -> list[Draft]:
@@ -19197,16 +19561,17 @@ def _workspace_drafts(project: Folder, members: Sequence[Folder], tools: list[To
 
     def of_kind(kind: str) -> tuple[list[Draft], list[Draft]]:
         fitting = [tool for tool in tools if kind in tool.kinds]
-        below = [draft for member in members for draft in _folder_drafts(member, fitting)]
-        return _folder_drafts(project, fitting), below
+        below = [draft for member in members for draft in _usual_drafts(member, fitting)]
+        return _usual_drafts(project, fitting), below
 
     (types, member_types), (tests, member_tests) = of_kind(TYPES), of_kind(TESTS)
     checks_files, checks_members = root_types_cover(project)
+    configured = [draft for draft in tests if project.find("/{vitest,jest}.*")]
     return [
         *(types if checks_files or not member_types else ()),
         *(() if checks_members else member_types),
         *chain(*of_kind(LINT), *of_kind(FORMAT_CHECK)),
-        *([draft for draft in tests if not draft.is_guess] or member_tests or tests),
+        *(configured or member_tests or tests),
         *chain(*of_kind(BROWSER)),
     ]
 
@@ -19232,31 +19597,60 @@ def _projects_in(top: Folder, language: Language) -> list[Folder]:
     return found or ([top] if top.find(language.loose_sources) else [])
 
 
-def _language_drafts(top: Folder, language: Language) -> Iterator[Draft]:
-    tools = [tool for tool in TOOLS if tool.language is language and tool not in GENERATORS]
-    for project in _projects_in(top, language):
-        samples = r"(^|/)_*(examples?|fixtures|templates?)"
-        members = [
-            one for one in _members_of(project, language) if not re.search(samples, one.folder)
-        ]
-        yield from (
-            _workspace_drafts(project, members, tools)
-            if members
-            else _folder_drafts(project, tools)
-        )
+def _configured_drafts(top: Folder) -> Iterator[Draft]:
+    samples = r"(^|/)_*(examples?|fixtures|templates?)"
+    for language in LANGUAGES.values():
+        tools = [tool for tool in TOOLS if tool.language is language and tool not in GENERATORS]
+        for project in _projects_in(top, language):
+            members = [
+                one for one in _members_of(project, language) if not re.search(samples, one.folder)
+            ]
+            yield from (
+                _workspace_drafts(project, members, tools)
+                if members
+                else _usual_drafts(project, tools)
+            )
+
+
+# --- Proposed lines ---
+
+_MAX_VARIANTS = 3
 
 
 class Proposal(Record):
     """What `init` would write."""
 
     drafts: list[Draft]
-    omissions: list[Omission]
-    steps: int  # how many steps of CI and pre-commit check something
-    covered: list[list[Draft]]  # the drafts of each of them that is run in full
+    omissions: list[_Omission]
+    steps: list[list[Draft] | None]  # of CI and pre-commit: the lines of each, if it can run here
 
-    @property
-    def coverage(self) -> str:
-        return f"{len(self.covered)} of {count_of(self.steps, 'CI step')}"
+
+def _ci_jobs(top: Folder) -> list[_CiJob]:
+    """The jobs of all the files that say what a change must pass. The main workflow leads."""
+    home = work_tree_top(top.root) or top.root
+    folder = join(home, ".github", "workflows")
+    names = [name for name in names_in(folder) if name.endswith((".yml", ".yaml"))]
+    names.sort(key=lambda name: not re.match(r"(?:ci|tests?|main|build|linux|maven)\b", name))
+    files = {join(folder, name): _github_jobs for name in names}
+    files.update(
+        {join(home, ".gitlab-ci.yml"): _gitlab_jobs, join(top.root, HOOKS_CONFIG): _hook_jobs}
+    )
+    jobs: list[_CiJob] = []
+    for path in filter(isfile, files):
+        try:
+            jobs += list(files[path](top, path))
+        except UserError as error:
+            why = f"{_UNREAD}: {str(error).partition('be read: ')[2]}"
+            jobs.append(_CiJob("the whole file", [_Step(_Task(""), basename(path), why)]))
+    return sorted(jobs, key=lambda job: (job.may_rewrite, job.rank))
+
+
+def _placed_steps(top: Folder, jobs: Iterable[_CiJob]) -> list[_Placed]:
+    seen: set[object] = {()}
+    distinct = {
+        digest(job.source, [(one.task[:3], one.refusal) for one in job.steps]): job for job in jobs
+    }
+    return [placed for job in distinct.values() for placed in _place_job(top, job, seen)]
 
 
 def _language_of_draft(draft: Draft) -> Language | None:
@@ -19274,197 +19668,95 @@ def _adds_a_kind(draft: Draft, known: Iterable[Draft]) -> bool:
     """Whether a line checks in a way that none of some others does. A second suite is a kind."""
     near = (one for one in known if _is_related(draft, one) and one.slow == draft.slow)
     # A check at the root of a workspace need not reach the members, but we take it that it does.
-    return not set(kinds_of(draft)[-1:]) <= {kind for one in near for kind in kinds_of(one)}
+    return not set(_kinds_of(draft)[-1:]) <= {kind for one in near for kind in _kinds_of(one)}
 
 
 def _check_key(draft: Draft) -> tuple[str, str]:
     """What two calls of one check share, whatever their variables and their order of options."""
-    only_shows = r" (?:--no-cov(?:erage)?|--capture=\w+|--verbose)(?!\S)"
+    only_shows = r" (?:--no-cov(?:erage)?|--capture=\w+|--verbose|-n \w+)(?!\S)"
     words = shell_words(re.sub(only_shows, "", tool_call(draft.command)))
-    return draft.folder, " ".join([basename("".join(words[:1])), *sorted(words[1:])])
+    own = " ".join([basename("".join(words[:1])), *sorted(words[1:])])
+    return draft.folder, f"{ASK}{draft.command}" if draft.ask else own
 
 
-_ONE_MORE = "this check has its lines, and no further variant of it gets one"
+def _use_of(draft: Draft) -> object:
+    """What the lines share that are one check with other options."""
+    row = "" if draft.ask else row_name(draft.command)
+    return (draft.folder, row, draft.name) if row else _check_key(draft)
 
 
-def _is_variant(first: Draft, second: Draft) -> bool:
-    """Whether two lines in one folder are the same check with other options."""
-    tool = tool_for(first.command)
-    if tool.names:
-        is_same_use = first.name == second.name or (first.slow and second.slow)
-        return tool is tool_for(second.command) and is_same_use
-    stems = {tuple(re.split("[-:]", line_of(one).name)[:2]) for one in (first, second)}
-    return first.kind == second.kind and len(stems) == 1
-
-
-def _merge_into(drafts: list[Draft], draft: Draft, is_hook: bool) -> str:
-    """Add a line unless another does its job. Gives the reason if it must be left out."""
-    tool, here = tool_for(draft.command), [one for one in drafts if one.folder == draft.folder]
-    same = next((one for one in here if _check_key(one) == _check_key(draft)), None)
-    if same and draft.takes_files and "!" not in same.globs + draft.globs:
-        globs = ",".join(dict.fromkeys([*split_globs(same.globs), *split_globs(draft.globs)]))
-        drafts[drafts.index(same)] = same._replace(globs=globs)
-    elif same and draft.kind == PREPARE:
-        drafts[drafts.index(same)] = draft
-    variants = [one for one in here if _is_variant(one, draft)]
-    if same or (variants and (is_hook or draft.kind == PREPARE or tool.builds_apart)):
-        return ""
-    # Build tools have no kinds of their own, and a project may offer two for the same code.
-    builders = (one for one in here if tool.lane and not tool.kinds and one.name != draft.name)
-    if rival := next((one for one in builders if tool_for(one.command).lane == tool.lane), None):
-        return f"{rival.name} builds the same code"
-    if len(variants) >= MAX_VARIANTS:
-        return _ONE_MORE
-    is_costly = TESTS in kinds_of(draft) or tool.lane
-    drafts.append(draft._replace(slow=True) if variants and is_costly else draft)
-    return ""
-
-
-def _hooks_draft(names: Sequence[str], top: Folder) -> Draft:
-    """One line for the hooks that only pre-commit can run.
-
-    Many of them rewrite, so it has a copy.
-    """
-    every = (
-        str(hook.get("id"))
-        for _, hook in hooks_in_config(parse_yaml(read_text(top.root, HOOKS_CONFIG)))
-    )
-    others = ",".join(dict.fromkeys(name for name in every if name not in names))
-    skip = f"SKIP={shlex.quote(others)} " if others else ""
-    settings = top.text("/pyproject.toml,requirements*.txt")
-    uses_prek = re.search(r"\bprek\b", settings) or (which("prek") and not which("pre-commit"))
-    program = python_program(top, "prek" if uses_prek else "pre-commit", standalone=True)
-    return Draft("*", "files", f"{skip}{program} run --files", kind=HOOK, copy=True)
-
-
-def _only_repeats(adopted: Adopted, programs: Collection[str]) -> bool:
-    """Whether a hook or an action stands for a tool without a row that already has a line."""
-    names = [one.text for one in adopted.omissions if " " not in one.text]
-    words = {re.sub(r"-(?:action|check)$", "", basename(name)) for name in names}
-    return any(word in programs and not row_name(word) for word in words)
-
-
-def _without_repeats(adopted: Sequence[Adopted]) -> Iterator[Adopted]:
-    """The steps, less those that can't run here and only repeat what another job runs.
-
-    The hooks that pre-commit has yet to install become one step.
-    """
-    drafts = [draft for one in adopted for draft in one.drafts]
-    running = {
-        " ".join(task.text.split()) for one in adopted if one.drafts for task in one.step.tasks
-    }
-    rows = {row_name(draft.command) for draft in drafts} - {""}
-    programs = {
-        word for one in drafts if one.kind != HOOK for word in tool_name(one.command).split()[:1]
-    }
-    adopted = [one for one in adopted if one.drafts or not _only_repeats(one, programs)]
-    waiting = [one for one in adopted if [o.cause for o in one.omissions] == [NOT_INSTALLED]]
-    for one in (one for one in adopted if one not in waiting):
-        is_twin = any(" ".join(task.text.split()) in running for task in one.step.tasks)
-        if any(task.doubt in OTHER_MACHINES.values() for task in one.step.tasks):
-            one = one._replace(
-                omissions=[o for o in one.omissions if o.counts and row_name(o.text) not in rows]
+def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
+    """One line for each check, and apart from them the variants of it that are too many."""
+    by_key: dict[tuple[str, str], Draft] = {}
+    for draft in drafts:
+        first = by_key.setdefault(_check_key(draft), draft)
+        if draft.kind == PREPARE and first.slow:
+            by_key[_check_key(draft)] = draft
+        elif "!" not in first.globs + draft.globs:
+            globs = dict.fromkeys(split_globs(f"{first.globs},{draft.globs}"))
+            by_key[_check_key(draft)] = first._replace(
+                globs="*" if "*" in globs else ",".join(globs)
             )
-        if one.drafts or not is_twin:
-            yield one
-    if names := [
-        one.omissions[0].text for one in waiting if row_name(one.omissions[0].text) not in rows
-    ]:
-        names.sort(key=lambda name: not row_name(name))
-        omission = Omission(", ".join(names), HOOKS_CONFIG, NOT_INSTALLED)
-        yield Adopted(waiting[0].step, [], [omission])
-
-
-def _ci_proposal(top: Folder, adopted: Sequence[Adopted]) -> Proposal:
-    """The lines of CI and pre-commit. A step that stands in several jobs counts once."""
-    drafts: list[Draft] = []
-    omissions: dict[str, Omission] = {}
-    hooks = [one.command for step in adopted for one in step.drafts if one.kind == HOOK]
-    results: dict[object, list[Draft] | None] = {}
-    for step, found, left_out in _without_repeats(adopted):
-        own = [draft for draft in found if draft.kind != HOOK]
-        reasons = ((draft, _merge_into(drafts, draft, step.is_hook)) for draft in own)
-        left_out = left_out + [
-            Omission(one.command, step.source, why) for one, why in reasons if why
-        ]
-        for omission in left_out:
-            is_variant = omission.cause == _ONE_MORE
-            # A matrix may have dozens of variants, so each job names only its first.
-            key = f"{tool_name(omission.text)} {step.source}" if is_variant else omission.text
-            omissions.setdefault(key, omission)
-        missed = [one.text for one in left_out if one.counts]
-        if missed or any(draft.kind != PREPARE for draft in found):
-            results[(*map(_check_key, own), *missed)] = None if missed else own
-    if hooks:
-        drafts.append(_hooks_draft(hooks, top))
-    covered = [own for own in results.values() if own is not None]
-    return Proposal(drafts, list(omissions.values()), len(results), covered)
-
-
-def _fallback_drafts(
-    top: Folder, own: OwnChecks, ci: Proposal
-) -> tuple[list[Draft], list[Omission]]:
-    """The kinds of check that CI leaves out: from the scripts, and then by the tools that are
-    there.
-
-    A CI that checks anything decides about lint, format and builds, so then only tests and types
-    are added. Nothing is added that CI runs with a secret.
-    """
-    has_ci = any(one.drafts and not one.step.is_hook for one in own.ci)
-    secret = [one.text for one in ci.omissions if one.cause == USES_SECRET]
-    refused = {row_name(text) or tool_name(text) for text in secret}
-
-    def is_wanted(draft: Draft, known: Sequence[Draft]) -> bool:
-        if has_ci and (draft.slow or kinds_of(draft)[-1:] not in ((TESTS,), (TYPES,))):
-            return False
-        is_refused = (row_name(draft.command) or tool_name(draft.command)) in refused
-        return not is_refused and _adds_a_kind(draft, known)
-
-    scripted: list[Draft] = []
-    for _, found, _ in own.scripts:
-        for draft in (
-            draft
-            for draft in found
-            if is_wanted(draft, ci.drafts) or draft.kind == PREPARE and not has_ci
+    variants: dict[object, list[Draft]] = {}
+    built = {
+        (one.folder, part) for one in by_key.values() if one.kind == PREPARE for part in one.parts
+    }
+    for draft in by_key.values():
+        if (
+            draft.ask
+            or draft.kind != BUILD
+            or (draft.folder, tool_call(draft.command)) not in built
         ):
-            is_repeat = any(
-                one.folder == draft.folder
-                and row_name(one.command) == row_name(draft.command) != ""
-                and one.name == draft.name
-                for one in scripted
-            )
-            if not is_repeat:
-                _merge_into(scripted, draft, is_hook=False)
-    guesses = (
-        draft for language in LANGUAGES.values() for draft in _language_drafts(top, language)
-    )
-    known = [*ci.drafts, *scripted]
-    guessed = [
-        one
-        for one in guesses
-        if is_wanted(one, known) and not (has_ci and _is_needless(one, ci.drafts))
-    ]
-    omissions = (
-        [] if has_ci else [one for step in own.scripts for one in step.omissions if one.counts]
-    )
-    return scripted + guessed, omissions
+            variants.setdefault(_use_of(draft), []).append(draft)
+    kept, surplus = [], []
+    for first, *others in variants.values():
+        is_costly = TESTS in _kinds_of(first) or tool_for(first.command).lane
+        chosen = [] if first.kind == PREPARE else others[1 - _MAX_VARIANTS :]
+        kept += [first, *(one._replace(slow=True) if is_costly else one for one in chosen)]
+        surplus += [one for one in others if one not in chosen and first.kind != PREPARE]
+    return kept, surplus
 
 
-def _is_needless(guess: Draft, drafts: Sequence[Draft]) -> bool:
-    """Whether CI already runs a guess's tool, or leaves its side folder's language alone."""
-    if any(tool_for(one.command) is tool_for(guess.command) for one in drafts):
-        return True
-    return bool(guess.folder) and _language_of_draft(guess) not in map(_language_of_draft, drafts)
+def _fallback_steps(top: Folder, ci: Sequence[_Placed], has_ci: bool) -> list[_Placed]:
+    """The kinds of check that CI leaves out: from the scripts, and then from the tools' own rows.
+
+    A CI that we can read decides about lint, format and builds, so then only tests and types come.
+    """
+    in_ci = [one for step in ci for one in (*step.drafts, *step.withheld) if not one.ask]
+    known = list(in_ci)
+
+    def is_wanted(draft: Draft, others: Sequence[Draft]) -> bool:
+        if has_ci and (draft.ask or draft.slow or _kinds_of(draft)[-1] not in (TESTS, TYPES)):
+            return False
+        return _use_of(draft) not in map(_use_of, known) and _adds_a_kind(draft, others)
+
+    found = []
+    for step in _placed_steps(top, _script_jobs(top)):
+        drafts = [one for one in step.drafts if is_wanted(one, in_ci)]
+        known += [*(one for one in drafts if not one.ask), *step.withheld]
+        found.append(step._replace(drafts=drafts, omission=None if has_ci else step.omission))
+    usual = [one for one in _configured_drafts(top) if is_wanted(one, known)]
+    # CI leaves a side folder in another language alone.
+    languages = [*map(_language_of_draft, in_ci)] if has_ci else LANGUAGES.values()
+    found.append(
+        _Placed([one for one in usual if not one.folder or _language_of_draft(one) in languages])
+    )
+    return [_with_servers_guessed(top, step) for step in found]
+
+
+def _with_servers_guessed(top: Folder, step: _Placed) -> _Placed:
+    """Tests that CI does not run get the servers that their folder uses by default."""
+    used = {one: engines_in_use(top, one.folder) for one in step.drafts if line_of(one).is_test}
+    drafts = [one._replace(connects=bool(used.get(one))) for one in step.drafts]
+    return step._replace(drafts=drafts, servers=dict.fromkeys(chain(*used.values()), ""))
 
 
 def _generator_drafts(top: Folder, drafts: Sequence[Draft]) -> Iterator[Draft]:
     """What must be generated before the JavaScript lines can be believed."""
     packages = sorted({"", *workspace_of(top, "")[1], *(one.folder for one in drafts)})
-    users = [
-        one for one in drafts if _language_of_draft(one) is JS and FORMAT_CHECK not in kinds_of(one)
-    ]
-    for folder in packages if users else ():
-        yield from _folder_drafts(top._replace(folder=folder), GENERATORS)
+    if any(_language_of_draft(one) is JS and FORMAT_CHECK not in _kinds_of(one) for one in drafts):
+        for folder in packages:
+            yield from _usual_drafts(top._replace(folder=folder), GENERATORS)
 
 
 def _lock_drafts(top: Folder) -> Iterator[Draft]:
@@ -19473,7 +19765,29 @@ def _lock_drafts(top: Folder) -> Iterator[Draft]:
         for path in top.find(f"/{manager.lock},/*/{manager.lock}"):
             text = as_text((read_bytes(join(top.root, path), 64 * MB) or b"")[:500])
             if text and manager.lock_sign in text and not re.fullmatch(SIDE_FOLDERS, dirname(path)):
-                yield lock_draft(manager, dirname(path))
+                yield _lock_draft(manager, dirname(path))
+
+
+def _server_drafts(top: Folder, steps: Sequence[_Placed]) -> list[Draft]:
+    """A line for each server. Where we know no migration, the project's own is a question."""
+    tested = {one.folder for step in steps for one in step.drafts if one.connects}
+    images = dict(pair for step in reversed(steps) for pair in step.servers.items())
+    drafts = database_drafts(
+        top, tested, dict(sorted(images.items(), key=lambda one: [*ENGINES].index(one[0])))
+    )
+    for server in [one for one in drafts if one.note][:1]:
+        usual = r"(db[:-])?migrat(e|ion:run)(:up|:deploy|:latest|:db)?", r"(db[:-])?seed(:db|:run)?"
+        scripts = js_scripts(top.root, server.folder)
+        names = (next(filter(re.compile(one).fullmatch, scripts), "") for one in usual)
+        calls = [_Step(_Task(f"npm run -s {name}", server.folder)) for name in names if name]
+        job = _CiJob(join(server.folder, "package.json"), calls)
+        leaves = _step_leaves(top, job, images)
+        offers = chain(
+            *(step.migrations for step in steps), _questions_for(top, job, leaves, leaves, images)
+        )
+        for offer in islice(offers, 1):
+            drafts.append(offer._replace(mode=server.mode, name="migrate", slow=False, copy=False))
+    return drafts
 
 
 def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
@@ -19483,14 +19797,14 @@ def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
         default, row = line_of(draft._replace(name="")).name, row_name(draft.command)
         usual = row if row and row.split()[-1] not in ("check", "run") else default
         base = (
-            re.sub(r"[^\w:.-]+", "-", draft.name or usual).strip("-")
+            re.sub(r"[^\w:.+-]+", "-", draft.name or usual).strip("-")
             if (draft.name or usual) != default
             else default
         )
         taken = {line_of(one).name for one in named if one.folder == draft.folder}
         numbered = (f"{base.replace(' ', '-')}-{number}" for number in range(2, len(drafts) + 2))
         name = next(one for one in chain([base], numbered) if one not in taken)
-        is_default = name == default or line_of(draft).is_database
+        is_default = not draft.ask and (name == default or line_of(draft).is_database)
         named.append(draft._replace(name="" if is_default else name))
     return named
 
@@ -19522,33 +19836,11 @@ def _shortened_workspace(top: Folder, drafts: Sequence[Draft]) -> list[Draft]:
     return short
 
 
-def _in_running_order(
-    top: Folder, drafts: Sequence[Draft], databases: Sequence[Draft]
-) -> list[Draft]:
-    """Prerequisites, then what needs no database, the databases and the rest.
-
-    Slow lines go last.
-    """
-
-    def rank(draft: Draft) -> tuple[int, bool, bool]:
-        line = line_of(draft)
-        folders = (sorted([draft.folder, one.folder], key=len) for one in databases)
-        is_near = any(is_under(inner, outer) for outer, inner in folders) or workspace_globs(
-            top.root, ""
-        )
-        connects = line.is_test or (draft.kind == DRIFT and not draft.copy)
-        place = (
-            0
-            if draft.kind == PREPARE
-            else 2
-            if line.is_database
-            else 3
-            if connects and is_near and databases
-            else 1
-        )
-        return place, draft.slow, line.is_test
-
-    return sorted([*drafts, *databases], key=rank)
+def _running_order(draft: Draft) -> tuple[int, bool, bool]:
+    """Prerequisites, then what needs no database, the databases and the rest; slow ones last."""
+    line = line_of(draft)
+    place = 2 if line.is_database else 3 if draft.connects else int(draft.kind != PREPARE)
+    return place, draft.slow, line.is_test
 
 
 def _with_generated_inputs(drafts: Sequence[Draft]) -> list[Draft]:
@@ -19558,51 +19850,153 @@ def _with_generated_inputs(drafts: Sequence[Draft]) -> list[Draft]:
         for one in drafts
         if one.kind == PREPARE and one.globs.count(".") == 1 and "{" not in one.globs
     }
-    typed = [one for one in drafts if TYPES in kinds_of(one) and _language_of_draft(one) is JS]
+    typed = [one for one in drafts if TYPES in _kinds_of(one) and _language_of_draft(one) is JS]
     return [
         one._replace(globs=",".join([one.globs, *sorted(inputs)])) if one in typed else one
         for one in drafts
     ]
 
 
+def _worth_naming(steps: Sequence[_Placed]) -> list[_Omission]:
+    """Each omission once. Of a job that checks nothing, the first stands for all."""
+    checking = {step.source for step in steps if step.counts}
+    found: dict[object, _Omission] = {}
+    for one in (step.omission for step in steps if step.omission):
+        found.setdefault((one.source, one.source in checking and one.name), one)
+    return list(found.values()) if checking else []
+
+
+def _extra_drafts(top: Folder, servers: Sequence[Draft]) -> Iterator[Draft | _Omission]:
+    """The checks of lock files and of migrations, which every project gets that has them."""
+    locks = list(_lock_drafts(top))
+    is_shared = len({one.folder for one in locks}) < len(locks)
+    for lock in locks:
+        yield (
+            lock._replace(name=f"{tool_name(lock.command).split()[0]}-lock") if is_shared else lock
+        )
+    for project in _projects_in(top, PYTHON):
+        try:
+            yield from drift_drafts(project, servers)
+        except Unavailable as error:
+            yield _Omission(str(error), "migrations", "it might reach a real database")
+
+
 def propose_lines(tree: Tree) -> Proposal:
     """The lines that `init` proposes, in the order that they should run."""
     top = project_of(tree)
-    own = own_checks(top)
-    proposal = _ci_proposal(top, own.ci)
-    added, omissions = _fallback_drafts(top, own, proposal)
-    drafts, omissions = proposal.drafts + added, proposal.omissions + omissions
-    tested = {draft.folder for draft in drafts if line_of(draft).is_test}
-    ci_tests = any(line_of(draft).is_test for draft in proposal.drafts)
-    databases = list(database_drafts(top, tested, own.ci_text if ci_tests else None))
-    migrations = " ".join(draft.command for draft in databases)
-    omissions = [one for one in omissions if one.counts or one.text not in migrations]
-    generators = list(_generator_drafts(top, drafts))
-    drafts = [
-        *generators,
-        *(one for one in drafts if _check_key(one) not in map(_check_key, generators)),
-    ]
-    locks = list(_lock_drafts(top))
-    drafts = [draft for draft in drafts if draft not in locks]
-    shares_folder = len({one.folder for one in locks}) < len(locks)
-    drafts += [
-        one._replace(name=f"{tool_name(one.command).split()[0]}-lock") if shares_folder else one
-        for one in locks
-    ]
-    for project in _projects_in(top, PYTHON):
-        try:
-            drafts += drift_drafts(project, databases)
-        except Unavailable as error:
-            omissions.append(Omission(str(error), "migrations", "it might reach a real database"))
-    ordered = _in_running_order(top, _with_generated_inputs(drafts), databases)
-    lines = [Draft("*", "cheats", "-"), *_shortened_workspace(top, _with_names(ordered))]
-    return proposal._replace(drafts=lines, omissions=omissions)
+    ci = _placed_steps(top, _ci_jobs(top))
+    omissions = _worth_naming(ci)
+    is_read = not any(one.cause.startswith(_UNREAD) for one in omissions)
+    has_ci = is_read and any(
+        step.drafts and step.counts and HOOKS_CONFIG not in step.source for step in ci
+    )
+    others = _fallback_steps(top, ci, has_ci)
+    servers = _server_drafts(top, [*ci, *others])
+    extras = list(_extra_drafts(top, servers))
+    drafts = [draft for step in (*ci, *others) for draft in step.drafts]
+    drafts, surplus = _merged(
+        [
+            *_generator_drafts(top, drafts),
+            *drafts,
+            *(one for one in extras if isinstance(one, Draft)),
+        ]
+    )
+    named_already = {one.name for one in omissions}
+    more = (one for one in (*_worth_naming(others), *extras) if isinstance(one, _Omission))
+    omissions += [one for one in more if one.counts and one.name not in named_already]
+    why = "this check has its lines, and no further variant of it gets one"
+    omissions += [_Omission(one.command, "CI", why) for one in surplus[:5]]
+    named = _with_names(sorted([*_with_generated_inputs(drafts), *servers], key=_running_order))
+    final = {_check_key(draft): draft for draft in named}
 
+    def lines_of(step: _Placed) -> list[Draft] | None:
+        is_left_out = (step.omission and step.omission.counts) or set(step.drafts) & set(surplus)
+        return (
+            None
+            if is_left_out
+            else [final[key] for key in map(_check_key, step.drafts) if key in final]
+        )
+
+    lines = [Draft("*", "cheats", "-"), *_shortened_workspace(top, named)]
+    return Proposal(lines, omissions, [lines_of(step) for step in ci if step.counts])
+
+
+# --- Set-up steps ---
+
+
+class SetupStep(Record):
+    """A step of a workflow that prepares the machine: an action and its inputs, or a script."""
+
+    script: str = ""
+    folder: str = ""  # from the top of the work tree
+    action: str = ""
+    inputs: Mapping[str, str] = {}
+
+
+def _setup_step(top: Folder, step: _Step) -> SetupStep | None:
+    """A step that only installs, and needs nothing that only its own job has."""
+    if re.search(r"(?i)setup|install|toolchain", step.action):
+        given = {
+            k: "stable" if k == "toolchain" and "‹" in v else v for k, v in step.inputs.items()
+        }
+        unusable = "‹|^(?:download|artifact)"  # no job of ours hands files over
+        inputs = {k: v for k, v in given.items() if v and not re.search(unusable, f"{k} {v}")}
+        return SetupStep(action=step.action, inputs=inputs)
+    task = step.task
+    installs = r"\b(?:install\S*|sync|ci|i|corepack|download|restore|rustup|deps\.get|pub get)\b"
+    installs += r"|^(?:cp|yarn) ?"
+    if step.refusal or re.search(r"‹|(?:commit|prek) run", task.text + task.folder):
+        return None
+    roles = {leaf.role for leaf in _step_leaves(top, _CiJob("", [step]), ())}
+    if not re.search(installs, task.text) or not roles <= {_SETS_UP, _PREPARES}:
+        return None
+    home = work_tree_top(top.root) or top.root
+    return SetupStep(task.text.strip(), os.path.relpath(join(top.root, task.folder), home))
+
+
+def own_setup_steps(top: Folder) -> list[SetupStep]:
+    """The set-up of the GitHub job with the most checks, and of others that check other folders."""
+    on_github = (
+        job for job in _ci_jobs(top) if not re.search(r"gitlab-ci|pre-commit-c", job.source)
+    )
+    jobs = [
+        (job, [d for one in _placed_steps(top, [job]) for d in one.drafts]) for job in on_github
+    ]
+    found: list[SetupStep] = []
+    covered: set[object] = set()
+    for job, drafts in sorted(jobs, key=lambda pair: -len(pair[1])):
+        places = {
+            (one.folder, getattr(tool_for(one.command).language, "name", "")) for one in drafts
+        }
+        steps = (_setup_step(top, step) for step in job.steps if places - covered)
+        for step in filter(None, steps):
+            actions = {one.action.partition("@")[0] for one in found} - {""}
+            found += [step] * (step not in found and step.action.partition("@")[0] not in actions)
+        covered |= places
+    return found
+
+
+# === Setup ===
+#
+# What `init` writes and what `doctor` says. `updated_config` adds the proposed lines to a config
+# without touching the person's own, and `with_answers` settles its questions. Each other thing that
+# `init` can install has a function that adds it, and one that removes it.
 
 # --- Updating a config ---
 
+CONFIG_HEADER = """\
+# doneguard runs these checks on what changed. One check a line; `doneguard doctor` says what each \
+one lacks.
+#   globs    which changes start it, with commas between them; ! excludes
+#   dir      where it runs; @NAME is each nearest folder that holds NAME
+#   mode     files, filter, tests, command, e2e, cheats, receipt or a database; then \
+timeout=SECONDS, name=NAME
+#   command  runs under sh
+"""
+
 
 _FOOTER = "# `doneguard init --update` keeps these lines in step with CI, unless you edit them: "
+_NOTE, _DECLINED = "# note: ", " You said no."
 _MAX_GLOBS_WIDTH = 40
 
 
@@ -19612,24 +20006,33 @@ def config_lines(drafts: Sequence[Draft]) -> list[str]:
     widths = [
         max((one for one in column if one <= _MAX_GLOBS_WIDTH), default=0) for column in lengths
     ]
-    return [
-        " | ".join([*(text.ljust(width) for text, width in zip(row, widths)), row[3]])
-        for row in rows
-    ]
+    return [" | ".join([*map(str.ljust, row, widths), row[3]]) for row in rows]
 
 
 def _is_same_check(line: Line, draft: Draft) -> bool:
     """Whether a line of the user's already does a draft's job, however it has been edited."""
     wanted = line_of(draft)
-    if wanted.mode.scans or wanted.is_database:
+    if wanted.mode.scans or (wanted.is_database and not draft.ask):
         return line.mode == wanted.mode
-    has_row = wanted.tool is not UNKNOWN_TOOL
+    has_row = wanted.tool is not UNKNOWN_TOOL and not draft.ask
     same_tool = wanted.tool is line.tool if has_row else wanted.command == line.command
     uses = {(one.is_test, one.compare, one.slow and bool(draft.name)) for one in (wanted, line)}
-    same_use = len(uses) == 1
-    is_numbered = re.search(r"-\d+$", wanted.name)
+    is_numbered = has_row and re.search(r"-\d+$", wanted.name)
     same_place = line.folder == wanted.folder or "@" in (line.folder[:1], wanted.folder[:1])
-    return (wanted.name == line.name or (same_tool and same_use and not is_numbered)) and same_place
+    return (
+        wanted.name == line.name or (same_tool and len(uses) == 1 and not is_numbered)
+    ) and same_place
+
+
+def coverage_of(proposal: Proposal, text: str) -> tuple[int, str]:
+    """How many steps of CI a config's live lines run in full, as a number and in words."""
+    lines = parse_config(text)
+    runnable = (drafts for drafts in proposal.steps if drafts is not None)
+    count = sum(
+        all(any(_is_same_check(one, draft) for one in lines) for draft in drafts)
+        for drafts in runnable
+    )
+    return count, f"{count} of {count_of(len(proposal.steps), 'CI step')}"
 
 
 def _line_or_comment(text: str) -> Line | None:
@@ -19644,11 +20047,16 @@ def _fingerprint(line: Line) -> str:
     return digest(line.globs, line.folder, line.mode.name, line.command, options + line.allow)[:4]
 
 
+def _mark_of(draft: Draft) -> str:
+    return "?" * bool(draft.ask) + _fingerprint(line_of(draft))
+
+
 def _footer_of(proposal: Proposal) -> list[str]:
     """What is left out, and a record by which an update tells our lines from the person's."""
-    rows = list(dict.fromkeys(omission.comment for omission in proposal.omissions))
-    marks = " ".join(_fingerprint(line_of(draft)) for draft in proposal.drafts)
-    return [*rows, f"{_FOOTER}{marks}"] if proposal.steps else rows
+    noted = (one for one in proposal.drafts if one.note)
+    rows = [f"{_NOTE}{line_of(one).name}: {one.note}" for one in noted]
+    rows += [omission.comment for omission in proposal.omissions]
+    return [*dict.fromkeys(rows), _FOOTER + " ".join(map(_mark_of, proposal.drafts))]
 
 
 class Update(Record):
@@ -19657,51 +20065,131 @@ class Update(Record):
     text: str
     added: list[Draft]
     dropped: list[Line]  # lines that we wrote, and that CI no longer has
+    demoted: list[Line]  # live lines that we wrote, and that are questions now
+
+
+def _is_asked_about(line: Line, questions: Iterable[Draft]) -> bool:
+    """Whether a line runs a part of some question, and we don't understand it."""
+
+    def words(command: str) -> list[str]:
+        return [
+            word
+            for word in shell_words(tool_call(command))
+            if word not in ("-s", "--ignore-scripts")
+        ]
+
+    own = [
+        words(one) for one in commands_in(line.command) if not (row_name(one) or standard_for(one))
+    ]
+    is_offered = line.mode.holds == COMMAND and line.command != "-"
+    return is_offered and any(words(part) in own for one in questions for part in one.parts)
+
+
+def _outdated_rows(
+    rows: Sequence[str], marks: Collection[str], drafts: Sequence[Draft]
+) -> dict[int, Line]:
+    """The rows that are as `init` wrote them, and that it would not write now.
+
+    A config that `init` began without CI has no marks, so there we go by what a line runs.
+    """
+    current, questions = set(map(_mark_of, drafts)), [one for one in drafts if one.ask]
+    is_unmarked = not marks and "".join(rows).startswith(CONFIG_HEADER[:40])
+    found = {}
+    for index, row in enumerate(rows):
+        line, is_live = _line_or_comment(row), row.lstrip()[:1] != "#"
+        if line and "?" + _fingerprint(line) in marks:
+            is_accepted = is_live and any(one.command == line.command for one in drafts)
+            is_outdated = "?" + _fingerprint(line) not in current and not is_accepted
+        elif line and is_live and is_unmarked:
+            is_outdated = _is_asked_about(line, questions)
+        else:
+            is_outdated = bool(line and is_live and _fingerprint(line) in {*marks} - current)
+        found.update({index: line} if line and is_outdated else {})
+    return found
 
 
 def updated_config(text: str, proposal: Proposal) -> Update:
     """Put each missing line in above those that should follow it, and renew what we wrote.
 
-    A line that the person has edited, commented out or deleted stays that way.
+    A line that the person has edited, commented out, deleted or accepted stays that way.
     """
-    newline, drafts = newline_of(text), proposal.drafts
-    bom, rows = (
-        "\ufeff" if text.startswith("\ufeff") else "",
-        text.lstrip("\ufeff").splitlines(True),
-    )
+    newline, drafts, bom = newline_of(text), proposal.drafts, "\ufeff" * text.startswith("\ufeff")
+    rows = text.lstrip("\ufeff").splitlines(True)
     rows = rows[:-1] + [row if row.endswith(("\n", "\r")) else row + newline for row in rows[-1:]]
-    written = {
+    marks = {
         mark for row in rows if row.startswith(_FOOTER) for mark in row[len(_FOOTER) :].split()
     }
-    outdated = written - {_fingerprint(line_of(draft)) for draft in drafts}
-    active = {
-        row: line for row in rows if row.lstrip()[:1] != "#" and (line := _line_or_comment(row))
-    }
-    dropped = {row: line for row, line in active.items() if _fingerprint(line) in outdated}
-    rows = [row for row in rows if row not in dropped and not row.startswith((NOT_RUN, _FOOTER))]
+    outdated = _outdated_rows(rows, marks, drafts)
+    was_live = [line for index, line in outdated.items() if rows[index][:1] != "#"]
+    rows = [
+        row
+        for index, row in enumerate(rows)
+        if index not in outdated and not row.startswith((NOT_RUN, _NOTE, _FOOTER))
+        if not (row.startswith(ASK) and index + 1 in outdated)
+    ]
     known = [line for line in map(_line_or_comment, rows) if line]
-    unseen = (draft for draft in drafts if _fingerprint(line_of(draft)) not in written)
+    had = marks.union(f"?{mark}" for mark in marks.difference(map(_fingerprint, was_live)))
+    unseen = (draft for draft in drafts if _mark_of(draft) not in had)
     new = [draft for draft in unseen if not any(_is_same_check(line, draft) for line in known)]
-    for draft, row in zip(new, config_lines(new)):
-        rows.insert(_place_for_draft(rows, draft, drafts[drafts.index(draft) + 1 :]), row + newline)
+    aligned = iter(config_lines([draft for draft in new if not draft.ask]))
+    for draft in new:
+        at = _place_for_draft(rows, draft, drafts[drafts.index(draft) + 1 :])
+        own = (
+            [f"{ASK}{draft.name} {draft.ask}", "# " + " | ".join(draft.columns)]
+            if draft.ask
+            else [next(aligned)]
+        )
+        rows[at:at] = [row + newline for row in own]
     updated = bom + "".join([*rows, *(row + newline for row in _footer_of(proposal))])
-    return Update(
-        text if updated.rstrip() == text.rstrip() else updated, new, list(dropped.values())
-    )
+    demoted = [line for line in was_live if _is_asked_about(line, (one for one in new if one.ask))]
+    dropped = [line for line in was_live if line not in demoted]
+    return Update(text if updated.rstrip() == text.rstrip() else updated, new, dropped, demoted)
 
 
 def _place_for_draft(rows: Sequence[str], draft: Draft, later: Sequence[Draft]) -> int:
     """The row before which a new line belongs."""
     wanted = line_of(draft)
-    is_static = not wanted.is_test and not wanted.is_database and draft.kind != DRIFT
+    is_static = not (wanted.is_test or wanted.is_database or draft.connects)
     for index, row in enumerate(rows):
-        line = None if row.lstrip().startswith("#") else _line_or_comment(row)
+        is_line = not row.lstrip().startswith("#") or rows[index - 1].startswith(ASK)
+        line = _line_or_comment(row) if is_line else None
         must_lead = line and (wanted.mode.scans or (is_static and line.is_database))
         if line and (must_lead or any(_is_same_check(line, other) for other in later)):
             # A comment right above a line belongs to it, unless it is the head of the file.
             above = enumerate(reversed(rows[:index]))
-            return index - next((n for n, one in above if one.lstrip()[:1] != "#"), 0)
+            own = next(
+                (n for n, one in above if one.lstrip()[:1] != "#" or _line_or_comment(one)), None
+            )
+            return index - (own if own is not None else rows[index - 1].startswith(ASK))
     return len(rows)
+
+
+class Question(Record):
+    """A line of a config that waits for the person's answer."""
+
+    about: str
+    row: str
+
+
+_QUESTION = rf"(?m)^{ASK}([^\r\n]*)(\r?\n)# ?([^\r\n]*)"
+
+
+def open_questions(text: str) -> list[Question]:
+    found = (Question(about, row) for about, _, row in re.findall(_QUESTION, text))
+    return [one for one in found if _line_or_comment(one.row) and not one.about.endswith(_DECLINED)]
+
+
+def with_answers(text: str, answers: Mapping[Question, bool]) -> str:
+    def settled(match: re.Match[str]) -> str:
+        about, newline, row = match.groups()
+        answer = answers.get(Question(about, row))
+        if answer is None:
+            return match[0]
+        return (
+            f"{ASK}{about}{newline}{row}" if answer else f"{ASK}{about}{_DECLINED}{newline}# {row}"
+        )
+
+    return re.sub(_QUESTION, settled, text)
 
 
 # --- Git hook ---
@@ -20022,7 +20510,9 @@ def _install_commands(project: Folder, lines: Sequence[Line], own: str) -> Itera
         if manager and not is_done:
             ways = (way for name, way in manager.fresh_installs.items() if project.find("/" + name))
             command = next(ways)
-            wanted = pip_arguments(project, any(re.search(DOCS, one.command) for one in lines))
+            wanted = pip_arguments(
+                project, any(re.search(r"sphinx|mkdocs|docs?\b", one.command) for one in lines)
+            )
             if "REQUIREMENTS" not in command or wanted:
                 yield command.replace("REQUIREMENTS", wanted)
     if venv and (packages := _python_tools(project, lines, venv)):
@@ -20498,37 +20988,25 @@ def _version_advice() -> Advice:
     return Advice("version", f"{__version__}, {news}")
 
 
-def _coverage_advice(proposal: Proposal, lines: Sequence[Line]) -> Iterator[Advice]:
-    """A step whose line the person has taken out is not covered."""
-
-    def is_absent(draft: Draft) -> bool:
-        is_same = (one.command == draft.command or _is_same_check(one, draft) for one in lines)
-        return not any(is_same) and draft._replace(name="") in written
-
-    written = [draft._replace(name="") for draft in proposal.drafts]
-    absent = [draft for step in proposal.covered for draft in step if is_absent(draft)]
-    covered = [step for step in proposal.covered if not any(one in absent for one in step)]
-    state = f"the lines cover {proposal._replace(covered=covered).coverage}"
-    yield Advice("CI", state, is_absent=len(covered) < proposal.steps)
-    for command in dict.fromkeys(draft.command for draft in absent):
-        yield Advice("not run", f"{command}: its line was taken out of {CONFIG}", is_absent=True)
-
-
 def _ci_advice(tree: Tree, source: str) -> Iterator[Advice]:
     """How much of CI the config covers, what it leaves out, and whether CI has changed since."""
     proposal, text = propose_lines(tree), read_config(source)
-    update = updated_config(text, proposal)
-    if not proposal.steps and _FOOTER not in text:
-        return
+    update, remedy = updated_config(text, proposal), "doneguard init --update"
+    for line in update.demoted:
+        state = f"runs unasked what doneguard does not understand: {line.command}"
+        yield Advice(line.name, state, f"{remedy}, which makes it a question")
     changes = [f"{line_of(draft).name} is new or differs" for draft in update.added]
     changes += [f"{line.name} is gone or differs" for line in update.dropped if not update.added]
-    changes += ["a step is left out" for row in _footer_of(proposal)[:-1] if row not in text][:1]
-    if changes:
-        yield Advice("CI", f"has changed: {', '.join(changes[:8])}", "doneguard init --update")
-    else:
-        yield from _coverage_advice(proposal, parse_config(text))
+    changes += ["a step is left out" for one in proposal.omissions if one.comment not in text][:1]
+    if changes and (proposal.steps or update.dropped):
+        yield Advice("CI", f"has changed: {', '.join(changes[:8])}", remedy)
+    elif proposal.steps:
+        covered, state = coverage_of(proposal, text)
+        yield Advice("CI", f"the lines cover {state}", is_absent=covered < len(proposal.steps))
+    for question in open_questions(text):
+        yield Advice("question", question.about, is_absent=True)
     for comment in dict.fromkeys(omission.comment for omission in proposal.omissions):
-        yield Advice("not run", comment.partition(": ")[2], is_absent=True)
+        yield Advice("not run", comment.removeprefix(NOT_RUN), is_absent=True)
 
 
 _WITHOUT_FENCE = {
@@ -20973,47 +21451,65 @@ def _init_root() -> str:
 def _proposal_notes(tree: Tree, proposal: Proposal, update: Update) -> Iterator[str]:
     """What the person should know about the new lines, and about what has none."""
     labels: dict[str, list[str]] = {}
-    for draft in update.added:
-        missing = draft.command != "-" and missing_program(
-            tree.root, draft.folder.partition("@")[0], draft.command
-        )
-        note = draft.note
-        if missing:
+    live = [draft for draft in update.added if not draft.ask]
+    for draft in live:
+        folder, note = draft.folder.partition("@")[0], draft.note
+        if draft.command != "-" and (missing := missing_program(tree.root, folder, draft.command)):
             note = f"{missing[0]} is missing, so this check is skipped until you: {missing[1]}"
         if note:
             place = draft.folder and f" ({draft.folder})"
             labels.setdefault(note, []).append(line_of(draft).name + place)
     yield from (f"Note on {', '.join(names)}: {note}" for note, names in labels.items())
-    if slow := ", ".join(dict.fromkeys(line_of(one).name for one in update.added if one.slow)):
+    if slow := ", ".join(dict.fromkeys(line_of(one).name for one in live if one.slow)):
         yield f"These are slow, so they run only after the others have passed: {slow}"
     if proposal.steps:
-        yield f"These lines cover {proposal.coverage}."
+        yield f"These lines cover {coverage_of(proposal, update.text)[1]}."
     yield from (one[2:] for one in dict.fromkeys(one.comment for one in proposal.omissions))
     if "| e2e" not in update.text:
         yield from browser_suggestions(project_of(tree))
 
 
-def _init_config(tree: Tree, renew: bool, dry_run: bool) -> None:
+def _asked_at_terminal(question: Question) -> bool:
+    print(f"\n{one_line(question.about)}\nThe line would be: {one_line(question.row)}")
+    with suppress(EOFError):
+        return input("Run it whenever the agent stops? [y/N] ").strip().lower() in ("y", "yes")
+    return False
+
+
+def _print_config_changes(update: Update, accepted: Collection[Question]) -> None:
+    rows = config_lines([draft for draft in update.added if not draft.ask])
+    rows += [question.row for question in accepted]
+    rows += [f"Now a question: {line.command}" for line in update.demoted]
+    rows += [f"No longer in CI: {line.command}" for line in update.dropped]
+    for question in open_questions(update.text):
+        rows += [f"ask: {question.about}", f"    {question.row}"]
+    if open_questions(update.text):
+        rows.append(f"A question does not run until you uncomment it in {CONFIG}; --yes takes all.")
+    print("".join(f"  {one_line(row)}\n" for row in rows), end="")
+
+
+def _init_config(tree: Tree, args: argparse.Namespace) -> None:
     path = join(tree.root, CONFIG)
     text, proposal = exact_text(path), propose_lines(tree)
     has_checks = any(not line.mode.scans for line in load_config(path))
     update = updated_config(CONFIG_HEADER if text is None else text, proposal)
-    is_blank = text is None or (text.startswith(CONFIG_HEADER) and not has_checks)
-    writes = update.text != text and (renew or is_blank)
-    if writes and not dry_run:
-        write_file(path, update.text)
-    if writes:
-        print(f"{'Would write' if dry_run else 'Wrote'} {CONFIG}{':' if update.added else ''}")
+    renews = args.update or text is None or (text.startswith(CONFIG_HEADER) and not has_checks)
+    kept = update.text if renews else text or ""
+    can_ask = renews and not args.dry_run and sys.stdin.isatty() and sys.stdout.isatty()
+    questions = open_questions(kept) if args.yes or can_ask else []
+    answers = {question: args.yes or _asked_at_terminal(question) for question in questions}
+    kept = with_answers(kept, answers)
+    if kept != text and not args.dry_run:
+        write_file(path, kept)
+    if kept != text:
+        print(f"{'Would write' if args.dry_run else 'Wrote'} {CONFIG}{':' * bool(update.added)}")
     else:
         offer = " `doneguard init --update` would add:" if update.added else ""
         print(f"{CONFIG} is left as it is.{offer}")
-    gone = (f"No longer in CI: {line.command}" for line in update.dropped)
-    for row in (*config_lines(update.added), *gone, *_proposal_notes(tree, proposal, update)):
-        print("  " + one_line(row))
-    if any(omission.cause == NOT_INSTALLED for omission in proposal.omissions):
-        print("  For those hooks, run `pre-commit install-hooks`, then `doneguard init --update`.")
-    if writes and any("check-manifest" in omission.text for omission in proposal.omissions):
-        print(f"  If you commit {CONFIG}, add `exclude {CONFIG}` to MANIFEST.in.")
+    update = update._replace(text=with_answers(update.text, answers))
+    _print_config_changes(update, [question for question in answers if answers[question]])
+    for note in _proposal_notes(tree, proposal, update):
+        print("  " + one_line(note))
     if not has_checks and len(proposal.drafts) == 1:
         print("  No checks were found. Add your own lines, or run `doneguard init` again later.")
 
@@ -21062,7 +21558,7 @@ def _init_command(args: argparse.Namespace) -> int:
         names.append("skills")
     if args.owner and "github" not in names:
         raise UserError("--owner goes with the target github: doneguard init github --owner @NAME")
-    _init_config(tree, args.update, args.dry_run)
+    _init_config(tree, args)
     options = SetupOptions(args.eager, args.owner, names)
     shared, steps, failed = [CONFIG], list(_first_steps(tree, names)), False
     for name in sorted(names, key=lambda name: name != "claude"):
@@ -21095,6 +21591,7 @@ _INIT_OPTIONS = (
         help=f"{', '.join(_TARGETS)} or all (default: the agents found)",
     ),
     _cli_switch("--update", f"add newly detected checks to {CONFIG}"),
+    _cli_switch("--yes", "answer yes to every question about a step that is not understood"),
     _cli_switch("--dry-run", "say what would be written, and write nothing"),
     _cli_switch("--eager", "also scan each edit, and refuse a commit whose checks fail"),
     _cli_switch("--skills", f"also write a skill, a read-only reviewer agent and {DOD}"),
