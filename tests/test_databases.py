@@ -639,7 +639,7 @@ def test_the_old_state_gets_a_database_of_its_own_with_the_old_migration(repo, t
     assert result["pytest"]["status"] == "failed" and "test_rows" in result["pytest"]["output"]
     assert (
         result["pytest"]["reason"].startswith("1 old failure")
-        and "could not" not in result["pytest"]["reason"]
+        and "old state" not in result["pytest"]["reason"]
     )
     ports = set((tmp_path / "ports").read_text().split())
     assert len(ports) == 2 and not any(map(listens, ports))

@@ -34,11 +34,11 @@ def test_the_stop_takes_an_early_pass(linted):
     assert "✓ lint (cached)" in linted.allowed() and runs(linted) == 1
 
 
-def test_the_stop_takes_an_early_failure(linted):
+def test_the_stop_runs_an_early_failure_again(linted):
     edit(session(linted), BAD)
     wait_for_the_end(linted, 1)
     before = runs(linted)
-    assert "a.txt:1: BAD" in linted.blocked() and runs(linted) == before
+    assert "a.txt:1: BAD" in linted.blocked() and runs(linted) == before + 1
 
 
 def test_the_stop_joins_a_run_that_has_begun(linted):

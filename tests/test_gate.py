@@ -286,7 +286,8 @@ def test_with_no_start_the_tree_is_compared_with_head(linted):
 
 def test_start_returns_while_its_baseline_is_still_running(linted):
     wait = "touch ../running; until [ -e ../go ]; do sleep 0.05; done; touch ../over"
-    assert linted.write({CONFIG: f"*.txt | . | filter name=slow | {wait}\n"}).start() == {}
+    line = f"*.txt | . | filter early=yes name=slow | {wait}\n"
+    assert linted.write({CONFIG: line}).start() == {}
     wait_for((linted.root / "../running").exists)
     assert not (linted.root / "../over").exists()
     wait_for((linted.write({"../go": ""}).root / "../over").exists)
@@ -398,7 +399,7 @@ def test_narrowing_a_line_that_had_only_exclusions_weakens_it(linted):
 def test_a_call_that_overlaps_a_pass_does_not_share_it_after_an_edit(linted, home):
     wait = f"touch {home}/checked; until [ -e {home}/go ]; do sleep 0.05; done"
     linted.commit(
-        {CONFIG: f"*.txt | . | files name=lint | python3 lint.py {{files}} || exit; {wait}\n"}
+        {CONFIG: f"*.txt | . | command name=lint | python3 lint.py ?.txt || exit; {wait}\n"}
     )
     (home / "payload").write_text(json.dumps({"session_id": "s1", "cwd": str(linted.root)}))
 

@@ -41,7 +41,7 @@ TEST = """
 @pytest.fixture
 def project(repo):
     """One `filter` line, and an old error in old.txt."""
-    config = "*.txt | . | filter name=lint | python3 lint.py\n"
+    config = "*.txt | . | filter early=yes name=lint | python3 lint.py\n"
     return repo.commit(
         {".doneguard.conf": config, "lint.py": LINT, "old.txt": OLD, "a.txt": "fine\n"}
     )

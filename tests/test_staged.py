@@ -191,11 +191,12 @@ def test_ignored_node_modules_serve_the_staged_files(repo, staged, on_disk, soun
 
 
 def test_unstaged_work_stays_in_place_while_the_checks_run(linted, home):
-    line = f"*.txt | . | command name=look | cat '{linted.root}'/?.txt > ~/seen\n"
+    line = f"*.txt | . | command name=look | ls -ln '{linted.root}'/?.txt > ~/seen\n"
     stage(linted.commit({CONFIG: line}), {"a.txt": "staged\n"})
     linted.write({"a.txt": "one\n", "b.txt": "two\n", "c.txt": "three\n"})
     assert outcome(judged(linted), "look") == (0, "passed")
-    assert (home / "seen").read_text().split() == ["one", "two", "three"]
+    # The fence hides what these files hold, but not their sizes.
+    assert [row.split()[4] for row in (home / "seen").read_text().splitlines()] == ["4", "4", "6"]
     assert linted.sh("git stash list") == "" and linted.sh("git worktree list").count("\n") == 1
 
 
