@@ -1439,7 +1439,7 @@ _SECRET_NAME = (
 # Matches SSH_AUTH_SOCK and MAX_TOKENS.
 _NOT_SECRET = (
     r"(?i)^(old)?pwd$|_(sock|file|path|dir|(?<!webhook_)url|host|user|name|enabled)$"
-    r"|^GIT_CONFIG_KEY|TOKENS$|TOKENIZERS"
+    r"|_(backends?|class|module)$|^GIT_CONFIG_KEY|TOKENS$|TOKENIZERS"
 )
 # A word also starts right after a colour code, or after an escape in a quoted text.
 _WORD_START = r"(?:\b|(?<=\dm)|(?<=\\[nrt]))"
@@ -1469,6 +1469,8 @@ _FEW_SECRETS = 400  # up to here, a search for each is faster than a look at eve
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x0e\x0f]"
 
 
+# storages.backends.s3boto3.S3Boto3Storage
+_DOTTED_NAME = r"[a-z_]{3,24}(?:\.[a-z_][a-z0-9_]{0,23})+[.:][A-Za-z_]\w{0,31}"
 # .env.local, prod.env, .envrc, .dev.vars, and the files in a folder such as .envs
 _ENV_FILE = (
     r"(?:^|/)(?:\.env(?:rc)?(?:[._-][^/]*)?|[^/]*\.env(?:\.(?:local|dev|test|prod\w*))?|\.flaskenv"
@@ -1525,7 +1527,8 @@ def project_secrets(root: str) -> list[tuple[str, str]]:
     """
     paths = filter(is_env_file, walk_files(root, _INSTALLED_FOLDERS))
     pairs = [pair for path in paths for pair in parse_env(read_text(root, path)).items()]
-    words = (word for _, value in pairs for word in re.findall(r"[\w+=-]+", value))
+    values = (value for _, value in pairs if not re.fullmatch(_DOTTED_NAME, value))
+    words = (word for value in values for word in re.findall(r"[\w+=-]+", value))
     return pairs + [("KEY", word) for word in words if _is_opaque(word)]
 
 
@@ -7714,6 +7717,9 @@ def _refuse_override(
             raise refusal(f"{place} loads {loaded[0]} with override", line)
 
 
+_SOCKET_IN_URL = r"(?:://|[@=])(/[^?&\0]+)"
+
+
 def _named_ports(engine: Engine, known: Iterable[tuple[str, str]]) -> tuple[set[int], set[int]]:
     """The ports that some variables give to an engine, and those that they give to others."""
     own: set[int] = set()
@@ -7748,7 +7754,11 @@ def database_fence(
     services = {port for engine in engines for port in _named_ports(engine, known)[1]}
     services.update(port for engine in ENGINES.values() for port in engine.ports)
     closed = usual | own | {port for port in ports - services if port > 1023}
-    paths = tuple(path for path in sockets if any(re.search(one.sockets, path) for one in engines))
+    schemes = "|".join(["unix(?!.*(?:docker|podman))", *(one.schemes for one in engines)])
+    addresses = (url for _, url in known + written if re.match(rf"(?:{schemes})[:+]", url))
+    named = {os.path.realpath(p) for url in addresses for p in re.findall(_SOCKET_IN_URL, url)}
+    is_usual = partial(re.search, "|".join(one.sockets for one in engines))
+    paths = tuple(path for path in sockets if path in named or is_usual(path))
     return Fence(
         ports=frozenset(closed.difference(allowed)),
         sockets=paths if paths and can_fence(SOCKETS) else (),
@@ -8393,6 +8403,10 @@ class Line(Record):
         return in_folder and matches(self.globs, path)
 
 
+def _is_port(text: str) -> bool:
+    return bool(re.fullmatch("[1-9][0-9]{0,4}", text)) and int(text) < 1 << 16
+
+
 def _parse_options(text: str) -> tuple[_Mode, dict[str, str]]:
     """The mode, and its options by name. A database's image is the option "image"."""
     first, *rest = re.sub(r"\s*([=,])\s*", r"\1", text).split() or [""]
@@ -8408,7 +8422,7 @@ def _parse_options(text: str) -> tuple[_Mode, dict[str, str]]:
         key, _, value = option.partition("=")
         if key.lower() in _SWITCHES and value.lower() not in ("yes", "no"):
             raise UserError(f"'{option}': write {key.lower()}=yes or {key.lower()}=no")
-        if key.lower() == "allow" and not (mode.engine and re.fullmatch(r"[0-9,]*[0-9]", value)):
+        if key.lower() == "allow" and not (mode.engine and all(map(_is_port, value.split(",")))):
             raise UserError(f"'{option}': a database line takes ports, such as allow=8025,9000")
         if key.lower() not in ("timeout", "name", "allow", *_SWITCHES) or not value:
             known = ", ".join(f"{switch}=yes" for switch in _SWITCHES)
@@ -8672,6 +8686,7 @@ class Outcome(Record):
     is_unfinished: bool = False  # a part of its suite has run, and the next run goes on
     has_caveat: bool = False  # it passed, but the person must read its reason
     unchecked: Sequence[str] = ()  # changed files that its type checker does not include
+    wrote: bool = False  # the project's files changed while it ran, and its reason says what to do
 
 
 class Run(Record):
@@ -12729,7 +12744,7 @@ def _with_closed_ports(outcome: Outcome, place: _Place) -> Outcome:
     if not (place.fence.ports and outcome.code):
         return outcome
     ports = ", ".join(map(str, sorted(place.fence.ports)))
-    said = f"it could not connect to the ports {ports}; allow=PORT on the database line opens one"
+    said = f"the fence closed the ports {ports}; allow=PORT on the database line opens one"
     return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])))
 
 
@@ -13556,7 +13571,9 @@ def _rescue(run: Run, paths: Collection[str]) -> str:
 
 def _with_writers_named(run: Run, outcomes: Sequence[Outcome]) -> tuple[Run, list[Outcome]]:
     """Checks that ran while the project's files changed get no ✓. The run goes on from there."""
-    lines = (one.job.line for one in outcomes if one.command and not one.cached)
+    # One that was skipped may have run until a tool was missing, or until its time was up.
+    ran = (one for one in outcomes if (one.command or one.status == SKIPPED) and not one.cached)
+    lines = (one.job.line for one in ran if one.job.line.mode.holds == COMMAND)
     suspects = {one for one in lines if not (one.mode.generates or one.copy or one.only_reads)}
     if not suspects or run.tree.root != run.tree.origin:
         return run, list(outcomes)
@@ -13564,14 +13581,15 @@ def _with_writers_named(run: Run, outcomes: Sequence[Outcome]) -> tuple[Run, lis
     written = changed_files(run.tree, run.now, now)
     if not written:
         return run, list(outcomes)
-    said = f"files changed while it ran: {first_few(written)}. {_rescue(run, written)}"
-
-    def named(outcome: Outcome) -> Outcome:
-        status = FAILED if outcome.status == FAILED else SKIPPED
-        reason = "; ".join(filter(None, [outcome.reason, said]))
-        return outcome._replace(status=status, reason=reason, has_caveat=True)
-
-    return run._replace(now=now), [named(o) if o.job.line in suspects else o for o in outcomes]
+    said, rescue = f"files changed while it ran: {first_few(written)}", [_rescue(run, written)]
+    named = []
+    for one in outcomes:
+        if one.job.line in suspects:
+            reason = "; ".join(filter(None, [one.reason, ". ".join([said, *rescue])]))
+            status = FAILED if one.status == FAILED else SKIPPED
+            one, rescue = one._replace(status=status, reason=reason, wrote=bool(rescue)), []
+        named.append(one)
+    return run._replace(now=now), named
 
 
 def _next_group(waiting: Sequence[Job]) -> list[Job]:
@@ -15894,10 +15912,10 @@ def _answer_for(event: Event, session: _Session, stop: _Stop) -> Answer:
         )
     if result == "block":
         count = f" (attempt {state.attempts})" if with_status(FAILED, send) else ""
-        evidence = "\n".join(
-            f"doneguard: {outcome.evidence}" for outcome in send if outcome.evidence
-        )
-        return Answer(block_message(send, stop.now.head, count, log + where), evidence)
+        notes = [outcome.evidence for outcome in send if outcome.evidence]
+        notes += [one_line(f"{one.job.label}: {one.reason}") for one in stop.outcomes if one.wrote]
+        note = "\n".join(f"doneguard: {one}" for one in notes)
+        return Answer(block_message(send, stop.now.head, count, log + where), note)
     remarks, headline = list(stop.remarks), ""
     if result == "released":
         headline = f"✗ The agent was let go while checks still fail. The full output is in {log}"
@@ -21019,7 +21037,8 @@ _WITHOUT_FENCE = {
 
 def _fence_advice() -> Iterator[Advice]:
     if kinds := list(filter(can_fence, _WITHOUT_FENCE)):
-        means = "sandbox-exec" if sys.platform == "darwin" else f"Landlock {landlock_version()}"
+        on_linux = f"Landlock {landlock_version()}" if FILES in kinds else "seccomp"
+        means = "sandbox-exec" if sys.platform == "darwin" else on_linux
         yield Advice("fence", f"{means} refuses {', '.join(kinds)}")
     for kind, effect in _WITHOUT_FENCE.items():
         if kind not in kinds:
