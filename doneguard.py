@@ -912,7 +912,10 @@ def statements_in(script: str) -> list[str]:
     statements, text = [], ""
     for command, end, depth in _shell_pieces(script):
         text += command
-        goes_on = re.search(r"(?:[|&;({]|\b(?:then|do|else|in))\s*$|^\s*$", text[-200:])
+        # `a)` in a `case` goes on too.
+        goes_on = re.search(
+            r"(?:[|&;({]|\b(?:then|do|else|in)|(?:;;|\bin)[^;(]*\))\s*$|^\s*$", text[-200:]
+        )
         is_condition = end == "&&" and re.match(r"\s*(?:\[|test )", text)
         if end in ("\n", ";", "&&") and not (depth or is_condition or text.rstrip()[-1:] == "|"):
             statements.append(text.strip())
@@ -3422,7 +3425,15 @@ MANAGERS = (
         ),
         own_install=r"""pip3? install.* (?:-r|-e|['"]?\.(?:\[|$|\s))""",
     ),
-    Manager("pipenv", "py", lock="Pipfile.lock"),
+    Manager(
+        "pipenv",
+        "py",
+        lock="Pipfile.lock",
+        run="pipenv run",
+        install="pipenv sync --dev",
+        add="pipenv install --dev",
+        prints_environment="pipenv --venv",
+    ),
     Manager("pdm", "py", lock="pdm.lock"),
     Manager("hatch", "py"),
     Manager(
@@ -5432,7 +5443,8 @@ def _propose_playwright(project: Folder) -> Iterator[str]:
 
 
 def _adopt_playwright(usage: Usage) -> Iterator[Draft]:
-    if "webServer" not in usage.project.text("playwright*.config.*"):
+    named = re.search(r"(?:-c|--config)[ =](?:\./)?(\S+\.[cm]?[jt]s)", " ".join(usage.args))
+    if "webServer" not in usage.project.text("/" + named[1] if named else "playwright.config.*"):
         raise Unavailable("it needs a running app, and its config has no webServer")
     yield Draft(SOURCE_GLOBS, "e2e", usage.command(), slow=True)
 
@@ -5501,6 +5513,8 @@ def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
     uses_poetry = project.above(poetry.lock) or "[tool.poetry" in project.text("/pyproject.toml")
     if uses_poetry and not from_path:
         return f"{poetry.run} {tool}"
+    if project.above("Pipfile.lock") and not from_path:
+        return f"pipenv run {tool}"
     return "python3" if tool == "python" else tool
 
 
@@ -7945,7 +7959,17 @@ def throwaway_database(
     files = [one for one in all_versions(tree, now) if any(is_under(one, f) for f in users.folders)]
     packages = (dirname(path) for path in files if basename(path) == "package.json")
     users = users._replace(folders=dict.fromkeys([*users.folders, *packages]))
-    known = [pair for folder in users.folders for pair in known_variables(tree.origin, folder)]
+    # A sample, or a file for the tests, names variables that the person may not have set.
+    samples = (
+        one for one in files if is_env_file(re.sub(r"[.-](?:example|sample|dist)$", "", one))
+    )
+    known = [
+        pair
+        for one in samples
+        for pair in parse_env(read_text(tree.root, one)).items()
+        if _parse_url(engine, pair[1])
+    ]
+    known += [pair for folder in users.folders for pair in known_variables(tree.origin, folder)]
     read_by_orm = [] if engine.numbered else _orm_variables(tree, files)
     urls = _url_variables(engine, known, read_by_orm, users.rivals)
     names, server = (
@@ -8318,13 +8342,13 @@ _GROUPS = (
 )
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
 # The comments for a step of CI that has no line, and for a line that waits for the person's answer.
-NOT_RUN, ASK, NO_CHECK = "# not run: ", "# ask: ", ", and is no check"
+NOT_RUN, ASK, UNCOUNTED = "# not run: ", "# ask: ", ", and is not counted"
 
 
 def checks_left_out(config: str) -> list[str]:
     """The checks of CI that a config's comments name as not run, or that are still questions."""
     # # not run: ./smoke.sh (ci.yml, job smoke): it uses a secret
-    left_out = re.findall(rf"(?m)^{NOT_RUN}(.+) \([^()]*\): (?!.*{NO_CHECK})", config)
+    left_out = re.findall(rf"(?m)^{NOT_RUN}(.+) \([^()]*\): (?!.*{UNCOUNTED})", config)
     asked = re.findall(rf"(?m)^{ASK}.*\n#[^|\n]*\|[^|\n]*\|[^|\n]* name=(\S+)", config)
     return list(dict.fromkeys([*asked, *left_out]))
 
@@ -17119,6 +17143,7 @@ class _Step(Record):
     refusal: str = ""  # why it can't run here
     action: str = ""  # on GitHub, with its `inputs`
     inputs: Mapping[str, str] = {}
+    template: str = ""  # what it has in common with itself in the other rows of a matrix
 
 
 class _CiJob(Record):
@@ -17390,7 +17415,8 @@ def _package_manager_tasks(top: Folder, task: _Task, words: Sequence[str]) -> li
     if (calls := _script_calls(top, task, folders, name, args)) or "--if-present" in words:
         return calls
     command = " ".join(args if name == "exec" else [name, *args])
-    is_program = manager != "npm" and (name == "exec" or row_name(command) or standard_for(command))
+    is_runner = name in ("exec", "turbo", "lerna", "nx", "run-s", "run-p", "concurrently")
+    is_program = manager != "npm" and (is_runner or row_name(command) or standard_for(command))
     return [task._replace(text=command, folder=one) for one in folders] if is_program else None
 
 
@@ -18022,10 +18048,10 @@ def _rendered(text: Any, context: Mapping[str, Any]) -> str:
 
     def value(match: re.Match[str]) -> str:
         found = _evaluate(match[1], context)
+        if isinstance(found, (str, bool, int)):
+            return str(found).lower() if isinstance(found, bool) else str(found)
         secret = re.search(r"secrets[.\[]\W?(\w+)|github\.token", match[1])
-        if secret or not isinstance(found, (str, bool, int)):
-            return _unknown_value(f"secrets.{secret[1] or 'GITHUB_TOKEN'}" if secret else match[1])
-        return str(found).lower() if isinstance(found, bool) else str(found)
+        return _unknown_value(f"secrets.{secret[1] or 'GITHUB_TOKEN'}" if secret else match[1])
 
     return re.sub(r"(?s)\$\{\{(.*?)\}\}", value, text if isinstance(text, str) else "")
 
@@ -18057,6 +18083,7 @@ _COMMAND_ACTIONS = {
     "gradle/gradle-build-action": "./gradlew {arguments}",
     "nick-fields/retry": "{command}",
     "coactions/setup-xvfb": "{run}",
+    "bufbuild/buf-lint-action": "buf lint {input}",
     "crate-ci/typos": "typos {files}",
     "codespell-project/actions-codespell": "codespell {path}",
     "hadolint/hadolint-action": "hadolint ./{dockerfile}",
@@ -18092,7 +18119,7 @@ def _need_of(row: Mapping[str, Any] | None) -> tuple[bool, bool, bool, list[int]
     unusual = (
         r"(?i)pypy|graal|jruby|truffle|musl|arm|aarch|head|beta|\b(?:dev|pre|rc)\b|\dt\b|lowest"
     )
-    versions = [-int(number) for number in re.findall(r"\d+", text)]
+    versions = [-int(number) for number in re.findall(r"\d\d+|(?<=\.)\d|\d(?=\.)", text)]
     is_foreign = re.search("(?i)windows|macos|nightly", text)
     return bool(is_foreign), bool(engine_of(text)), bool(re.search(unusual, text)), versions
 
@@ -18176,7 +18203,7 @@ def _github_step(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any
         refusal = _USES_SECRET
     task = _Task(text, folder, context["env"], {"GITHUB_WORKSPACE": home})
     name, action = _rendered(step.get("name"), context), str(step.get("uses", ""))
-    return _Step(task, name, context["refusal"] or refusal, action, inputs)
+    return _Step(task, name, context["refusal"] or refusal, action, inputs, digest(step))
 
 
 def _github_steps(
@@ -18301,24 +18328,23 @@ def _trigger_globs(top: Folder, filters: Mapping[str, Any]) -> list[str]:
 
 
 def _github_jobs(top: Folder, path: str) -> Iterator[_CiJob]:
-    """The jobs of one workflow. One that publishes what is pushed only releases."""
+    """The jobs of one workflow. One that is named for a release, or logs in, only releases."""
     events = dict(_events_of(_read_yaml(path))) if WRITTEN_BY not in read_text(path) else {}
-    publishes = r"(?i)release|publish|deploy|pages|(?:docker|login)\S*-action|\bpush\b"
     for event, filters in events.items():
-        branches = (
-            str(one) for one in as_list(filters.get("branches")) if re.fullmatch(r"\w+", str(one))
-        )
+        branches = filter(str.isalnum, map(str, as_list(filters.get("branches"))))
         branch = min(branches, key=lambda one: one not in ("main", "master"), default="main")
         ref = f"refs/heads/{branch}" if event == "push" else "refs/pull/1/merge"
         github = {"event_name": event, "workspace": dirname(dirname(dirname(path))), "ref": ref}
+        github.update(head_ref="work", actor="someone")
         for job in _workflow_jobs(top, path, {"github": github, "inputs": {}, "checkout": ""}):
-            words = " ".join([job.source, *(f"{one.action} {one.name}" for one in job.steps)])
-            if "pull_request" in events:
-                words = words.partition(",")[2]
-            releases = event == "push" and bool(re.search(publishes, words))
+            name = job.source.partition(",")[2] if "pull_request" in events else job.source
+            words = " ".join([name, *(step.action for step in job.steps)])
+            releases = event == "push" and bool(
+                re.search("(?i)release|publish|deploy|pages|login", words)
+            )
             releases = releases or bool(re.match("release|publish", basename(path)))
-            rank = (releases, *job.rank)
-            yield job._replace(paths=_trigger_globs(top, filters), releases=releases, rank=rank)
+            paths = _trigger_globs(top, filters)
+            yield job._replace(paths=paths, releases=releases, rank=(releases, *job.rank))
 
 
 # --- GitLab ---
@@ -18437,7 +18463,8 @@ _SETUP_COMMAND = r"""(?x) (?:
       |pre-commit|prek|add-apt-repository|dpkg|deactivate|pacman|lcov|genhtml|grep|awk|jq|sort|wc
       |cut|tr|basename|dirname|realpath|read|rm|rimraf|del|del-cli|premove|wget|locale-gen|ldconfig
       |curl(?=.*\ -\w*[oOL]\b)|goveralls|mkcert)(?:\ |$)
-  | \S+\ (?:clean-)?install\b|mix\ (?:deps\.clean|dialyzer\ --plt)
+  | (?!\S+\.pyz?\ )\S+\ (?:clean-)?install\b|rustc\ -vV|pipenv\ graph
+  | mix\ (?:deps\.clean|dialyzer\ --plt)
   | (?!.*\ --(?:check|dry-run))
     (?:npm|pnpm|yarn|bun|uv|poetry|pdm|pipenv|pipx|hatch|bundle|gem|composer|cargo|go|mix|dotnet
       |flutter|dart|playwright|cypress|swift|deno)(?:\ -\S+(?:\ [\w@./-]+)??)*
@@ -18489,7 +18516,7 @@ _MACHINE_VARIABLE = (
 _KIND_WORDS = {
     TYPES: r"types?|typecheck\w*|typing|typescript|tsc|mypy|pyright|analy[sz]e",
     FORMAT_CHECK: r"fmt|\w*format(?:ting|ted)?|prettier",
-    TESTS: r"\w*tests?|testing|specs?|unit|e2e|integration|smoke|cov|coverage",
+    TESTS: r"(?!latest)\w*tests?|testing|specs?|unit|e2e|integration|smoke|cov|coverage",
     LINT: r"\w*lint\w*|\w*check(?:s|er)?|clippy|style|vet|verify|validate|ci|qa|spell\w*",
     BUILD: r"build|compile",
 }
@@ -18552,9 +18579,15 @@ def _only_sets_up(top: Folder, task: _Task) -> bool:
 
 
 def _refusal_by_words(task: _Task) -> str:
+    """By a command's own words, and those of the scripts that it is part of, unless they test."""
     idle = r"echo|printf|\w+=|curl .*(?:localhost|127\.0\.0\.1)"
-    commands = (one for one in commands_in(task.text) if not re.match(idle, one))
-    texts = [_plain_words(one).replace("_", " ") for one in commands]
+    own = (one for one in commands_in(task.text) if not re.match(idle, one))
+    texts = [text.replace("_", " ") for text in (*map(_plain_words, own), *task.names)]
+    texts = [
+        one
+        for one in texts
+        if re.match("docker|podman", one) or not re.search(r"\b(?:test|check|lint)\b", one)
+    ]
     signs = _NOT_OFFERED.items()
     return next((why for why, sign in signs if any(re.search(sign, one) for one in texts)), "")
 
@@ -18698,7 +18731,10 @@ def _row_drafts(usage: Usage, names: Sequence[str]) -> list[Draft]:
     if PREPARE in tool.kinds:
         return [draft._replace(kind=draft.kind or PREPARE) for draft in drafts]
     if usage.whole:
-        return [one._replace(slow=True, globs=SOURCE_GLOBS, name=names[-1]) for one in drafts]
+        return [
+            one._replace(slow=True, globs=SOURCE_GLOBS, name=re.sub(r"\s+", "-", names[-1]))
+            for one in drafts
+        ]
     is_build = tool.kinds == (BUILD,) or (BUILD in tool.kinds and "--release" in usage.args)
     return [one._replace(slow=True, name="") for one in drafts] if is_build else drafts
 
@@ -18859,19 +18895,24 @@ def _known_leaf(project: Folder, leaf: _Leaf, engines: Collection[str]) -> _Leaf
 def _in_doubt(leaf: _Leaf, why: str) -> _Leaf:
     """A command that we know, but that lacks something here. A test runner keeps its own line."""
     if leaf.role == _CHECKS and leaf.kind == TESTS:
-        drafts = [one._replace(ask=why, parts=(leaf.task.text,)) for one in leaf.drafts]
+        drafts = [one._replace(ask=why, parts=(tool_call(one.command),)) for one in leaf.drafts]
         return leaf._replace(drafts=drafts, is_bound=True)
     return leaf._replace(role=_OPAQUE, drafts=(), why=why, is_bound=True)
+
+
+def _compares(task: _Task) -> bool:
+    """Whether a command looks at what has changed since the checkout."""
+    return bool(re.search(r"\bgit (?:diff|status)", task.text)) and not re.search(
+        r"origin/|HEAD[~^]|‹", task.text
+    )
 
 
 def _side_role(top: Folder, task: _Task) -> str:
     """What a command does if it is no check, or ""."""
     tool, bare = tool_for(task.text), re.sub(QUOTED, "", task.text)
-    if re.search(_STARTS_SERVER, bare):
+    if re.search(_STARTS_SERVER, bare) and len(commands_in(task.text)) <= 3:
         return _SERVES
-    if re.search(
-        r"\bgit (?:diff.* --(?:exit-code|quiet)|diff-index|status .*(?:--porcelain|-s))", task.text
-    ):
+    if _compares(task) and re.match(r"(?:if |test |\[|!)|git.* --(?:exit-code|quiet)", task.text):
         return _COMPARES
     locks = (re.match(one.own_lock_check or "(?!)", task.text) for one in MANAGERS)
     is_known = (tool.names and not tool.verbs) or standard_for(task.text) or any(locks)
@@ -18915,7 +18956,9 @@ def _leaf_of(
 
 # --- Questions ---
 
+# Files are compared with what they held before the line ran, and not with the last commit.
 _KEEPS_AN_INDEX = 'export GIT_INDEX_FILE="$(mktemp -u)" && git add -A'
+_HAS_CHANGED = "git add -N . && git diff --exit-code"
 
 
 def _as_comment(text: str, room: int) -> str:
@@ -18943,7 +18986,7 @@ def _as_written(top: Folder, unit: _Task, folder: str, engines: Collection[str])
     """A command of CI's, for `sh` in some folder. Raises Unavailable if it can't be had here."""
     project = top._replace(folder=unit.folder)
     text = re.sub(r"(?<![\w/.-])python[\d.]*(?= )", "python3", _portable(project, unit.text))
-    text = re.sub(r"(?<![\w/.-])php[\d.]+(?= )", "php", text)
+    text = re.sub(r"(?<![\w/.-])php[\d.]+(?= )", "php", re.sub(r"^mkdir (?!-)", "mkdir -p ", text))
     if unknown := re.search(
         rf"{_UNKNOWN_VALUE}|\$\{{?((?:GITHUB|RUNNER|CI)_\w+)", text + unit.folder
     ):
@@ -19011,30 +19054,31 @@ def _question_for(
     """One line that runs some commands of a job in turn, as CI does."""
     units = _outermost([leaf.unit for leaf in leaves])
     asked = [leaf for leaf in leaves if leaf.role == _OPAQUE] or leaves
-    folder = units[0].folder if len({one.folder for one in units}) == 1 else ""
-    folder = "" if any("../" in unit.text for unit in units) else folder
-    compared = {
-        leaf.unit.key for leaf in leaves if leaf.role == _COMPARES and leaf.task.calls[:-1] == ()
-    }
+    is_inside = len({one.folder for one in units}) == 1 and all(
+        "../" not in one.text for one in units
+    )
+    folder = units[0].folder if is_inside else ""
+    compared = {leaf.task.key for leaf in leaves if leaf.role == _COMPARES}
     texts = [
-        "git diff --exit-code" if one.key in compared else _as_written(top, one, folder, engines)
+        _HAS_CHANGED if one.key in compared else _as_written(top, one, folder, engines)
         for one in units
     ]
-    # Files are compared with what they held before, and not with the last commit.
-    compares = any(leaf.role == _COMPARES for leaf in leaves)
+    compares = any(_compares(leaf.task) for leaf in leaves)
     command = " && ".join([_KEEPS_AN_INDEX] * compares + texts)
     kinds = {leaf.kind for leaf in leaves}
     kind = TESTS if {TESTS, BROWSER} & kinds else asked[-1].kind or LINT
     slow = bool({BUILD, BROWSER} & kinds or (kind == TESTS and re.search(_SECOND_SUITE, command)))
     mode = "files" if job.takes_files else "tests" if kind == TESTS else "filter"
-    draft = Draft(SOURCE_GLOBS if slow else "*", mode, command, folder, kind=kind, slow=slow)
-    why = next((f"; {leaf.why}" for leaf in asked if leaf.why), "")
-    copy = compares or job.takes_files or BUILD in kinds
-    return draft._replace(
-        name=_question_name([one for one in asked if one.kind != BUILD] or asked),
-        copy=copy,
-        ask=f"({job.source}){why}",
+    writes = (
+        compares
+        or job.takes_files
+        or BUILD in kinds
+        or any(one.role == _PREPARES for one in leaves)
     )
+    name = _question_name([one for one in asked if one.kind != BUILD] or asked)
+    why = next((f"; {leaf.why}" for leaf in asked if leaf.why), "")
+    draft = Draft(SOURCE_GLOBS if slow else "*", mode, command, folder, name=name, kind=kind)
+    return draft._replace(slow=slow, copy=writes, ask=f"({job.source}){why}")
 
 
 def _questions_for(
@@ -19049,11 +19093,14 @@ def _questions_for(
         return []
     question, units = _question_for(top, job, asked, engines), [leaf.unit for leaf in asked]
     parts = [one.task.text for one in leaves if any(map(one.is_part_of, units))]
-    shown = _as_comment(
-        "; ".join(one for one in parts if not re.match("echo|set |printf", one)), 300
-    )
+    telling = (one for one in parts if not re.match("echo|set |printf", one))
+    shown = _as_comment(_portable(top, "; ".join(telling)), 300)
     ask, texts = f"{question.ask}. It runs: {shown}", (*parts, *(unit.text for unit in units))
-    return [_within(question, job.paths)._replace(ask=ask, parts=texts, connects=bool(engines))]
+    writes = question.copy or any(
+        re.match(_FILE_COMMAND, one) or " install" in one for one in parts
+    )
+    question = question._replace(ask=ask, parts=texts, connects=bool(engines), copy=writes)
+    return [_within(question, job.paths)]
 
 
 # --- Placing a job's steps ---
@@ -19070,7 +19117,7 @@ class _Omission(Record):
     @property
     def comment(self) -> str:
         source = " ".join(printable(self.source).split())
-        cause = self.cause if self.counts else self.cause + NO_CHECK
+        cause = self.cause if self.counts else self.cause + UNCOUNTED
         return f"{NOT_RUN}{_as_comment(self.name, 160)} ({source}): {cause}"
 
 
@@ -19084,6 +19131,27 @@ class _Placed(Record):
     migrations: Sequence[Draft] = ()  # the question for what CI runs on those first
     counts: bool = False  # it may check something
     source: str = ""
+    template: str = ""
+
+
+def _as_named(leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
+    """A script in which we know no check is what its name says: a check, or set-up."""
+    roles, names = (
+        {leaf.role for leaf in leaves},
+        "".join(leaves[0].task.names[:1]) if leaves else "",
+    )
+    if roles <= {_SETS_UP, _PREPARES, _SERVES} and _kind_of_name(names) in (TESTS, LINT, TYPES):
+        idle = r"echo|printf|exit|true|rm |\S+ --exit-zero|.*(?:-commit|prek) run"
+        return [
+            one if re.match(idle, one.task.text) else one._replace(role=_OPAQUE) for one in leaves
+        ]
+    sets_up = re.compile(r"v?env|setup|bootstrap|deps|\S*install\S*").fullmatch
+    return [
+        one._replace(role=_SETS_UP)
+        if one.role == _OPAQUE and any(map(sets_up, one.task.names))
+        else one
+        for one in leaves
+    ]
 
 
 def _as_one_script(step: _Step, leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
@@ -19110,9 +19178,11 @@ def _as_one_script(step: _Step, leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
 def _step_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> list[_Leaf]:
     tasks = [(step, list(_unfold(top, step.task, set()))) for step in job.steps]
     # A formatter that rewrites checks something only if it is asked afterwards whether it did.
-    compares = any(re.search("git (?:diff|status)", one.text) for _, own in tasks for one in own)
+    compares = any(_compares(one) for _, own in tasks for one in own)
     leaf_of = partial(_leaf_of, top, engines=engines, may_rewrite=job.may_rewrite or compares)
-    scripts = (_as_one_script(step, [leaf_of(step, one) for one in own]) for step, own in tasks)
+    scripts = (
+        _as_one_script(step, _as_named([leaf_of(step, one) for one in own])) for step, own in tasks
+    )
     return list(chain.from_iterable(scripts))
 
 
@@ -19150,7 +19220,16 @@ def _with_servers_named(
             )
             scripts += [leaf.unit] * is_own
             others += [f"`{_as_comment(text, 40)}`"] * (not is_own)
-        if any(map(leaf.is_part_of, scripts)) and leaf.role in (_SERVES, _CHECKS):
+        if (
+            leaf.role == _SERVES
+            and "docker" in text
+            and not engine_of(text)
+            and not leaf.step.refusal
+            and (not engines or "--build" in text)
+        ):
+            others += [f"`{_as_comment(text, 40)}`"] * bool(engines)
+            yield leaf._replace(role=_REFUSED, why="it needs containers", kind="")
+        elif any(map(leaf.is_part_of, scripts)) and leaf.role in (_SERVES, _CHECKS):
             yield leaf._replace(role=_OPAQUE, drafts=())
         elif not (others and is_user and leaf.role in (_CHECKS, _OPAQUE)):
             yield leaf
@@ -19228,7 +19307,14 @@ def _prerequisite(
         call = build.task._replace(text=" ".join([start, *shell_words(build.task.text)[1:]]))
     command = _as_written(top, call, call.folder, engines)
     return Draft(
-        SOURCE_GLOBS, "command", command, call.folder, name=BUILD, kind=PREPARE, parts=parts
+        SOURCE_GLOBS,
+        "command",
+        command,
+        call.folder,
+        name=BUILD,
+        kind=PREPARE,
+        parts=parts,
+        connects=bool(engines),
     )
 
 
@@ -19243,7 +19329,12 @@ def _with_builds_first(
         ]
         # A build whose output git tracks would rewrite the person's files.
         tracked = (top._replace(folder=leaves[n].task.folder).find("/dist/*") for n in builds)
-        if any(tracked) or any(leaves[n].role == _OPAQUE or not leaves[n].feeds for n in builds):
+        is_compared = builds and any(one.role == _COMPARES for one in leaves[builds[0] :])
+        if (
+            is_compared
+            or any(tracked)
+            or any(leaves[n].role == _OPAQUE or not leaves[n].feeds for n in builds)
+        ):
             if leaf.kind in (TESTS, BROWSER):
                 why = "it needs the build before it"
                 found[index] = leaf._replace(role=_OPAQUE, drafts=(), why=why, is_bound=True)
@@ -19256,31 +19347,25 @@ def _with_builds_first(
     return found
 
 
-def _asked_leaves(leaves: Sequence[_Leaf], is_new: Callable[[_Leaf], bool]) -> list[_Leaf]:
+def _asked_leaves(leaves: Sequence[_Leaf], new: Collection[int]) -> list[_Leaf]:
     """What a job's question runs: all that we don't understand, and what that may need."""
-    makers = [n for n, leaf in enumerate(leaves) if leaf.role in (_OPAQUE, _BUILDS)]
+    first = next((n for n, one in enumerate(leaves) if one.role in (_OPAQUE, _BUILDS)), len(leaves))
     wanted = (
         n
-        for n, leaf in enumerate(leaves)
-        if is_new(leaf)
-        and (leaf.role == _OPAQUE or (leaf.role == _COMPARES and n > min(makers, default=n)))
+        for n, one in enumerate(leaves)
+        if one.role == _OPAQUE or (one.role == _COMPARES and n > first)
     )
-    earlier = leaves[: max(wanted, default=-1) + 1]
-    measured = any(
-        re.search("cover", one.task.text)
-        for one in earlier
-        if one.role == _OPAQUE and not one.is_bound and not one.drafts
-    )
-
+    earlier = leaves[: max((n for n in wanted if id(leaves[n].step) in new), default=-1) + 1]
+    unknown = " ".join(one.task.text for one in earlier if one.role == _OPAQUE and not one.drafts)
     compares = any(one.role == _COMPARES for one in earlier)
 
     def is_needed(leaf: _Leaf) -> bool:
-        measures = (
-            measured and leaf.kind == TESTS and leaf.drafts and "cov" in leaf.task.calls[-1].text
-        )
-        is_built = any(one.kind == PREPARE for one in leaf.drafts) and not compares
-        is_maker = (leaf.role == _BUILDS or leaf.feeds) and not is_built
-        return leaf.role in (_OPAQUE, _COMPARES) or is_maker or bool(measures)
+        if leaf.role == _PREPARES:
+            return not re.search(r"[‹$]|[ =][/~]", leaf.task.text + leaf.unit.text)
+        if leaf.role == _BUILDS or leaf.feeds:
+            return compares or all(one.kind != PREPARE for one in leaf.drafts)
+        measures = "cover" in unknown and leaf.kind == TESTS and "cov" in leaf.task.calls[-1].text
+        return leaf.role in (_OPAQUE, _COMPARES) or (leaf.role == _CHECKS and measures)
 
     return list(filter(is_needed, earlier))
 
@@ -19294,49 +19379,39 @@ def _with_note(draft: Draft, earlier: Iterable[_Leaf]) -> Draft:
     return draft._replace(note=note) if texts and line_of(draft).is_test else draft
 
 
-_CHECKING_ACTION = (
-    r"(?i)lint|\btest(?!-?r)|[-/]check(?!out)|spell|vuln|audit|analy|scan|deny|-ci-|build|valid"
-    r"|^docker:"
+_SAYS_CHECK = (
+    r"(?i)check|\btest|lint|verif|valid|audit|scan|ensure|spell|vuln|analy|deny|secur|build|hog\b"
 )
-_IDLE_ACTION = "(?i)setup|install|upload|report|publish|cache|matcher|/init|autobuild|prepare"
+_IDLE_ACTION = (
+    r"(?i)setup|install|toolchain|cache|checkout|artifact|login|metadata|qemu|label|comment|stale"
+    r"|upload|report|publish|release|deploy|pages|codecov|coveralls|matcher|/init|autobuild|script"
+    r"|filter|changed|prepare|pull-request|pre-commit|prek|harden|alls-green"
+)
 
 
 def _omission_of(job: _CiJob, step: _Step, leaves: Sequence[_Leaf]) -> _Omission | None:
     """What to say of a step, or of the part of it, that can't run here."""
+    name = step.action.partition("@")[0]
     if not step.task.text:
-        name = step.action.partition("@")[0]
-        is_check = not name or (
-            re.search(_CHECKING_ACTION, name) and not re.search(_IDLE_ACTION, name)
+        counts = not name or bool(
+            re.search(_SAYS_CHECK, f"{name} {step.name}") and not job.releases
         )
-        return (
-            _Omission(step.name or name, job.source, step.refusal)
-            if is_check and not job.releases
-            else None
-        )
-    refused = next((one for one in leaves if one.role == _REFUSED), None)
+        omission = _Omission(step.name or name, job.source, step.refusal, counts)
+        return None if re.search(_IDLE_ACTION, name) else omission
+    refused = [one for one in leaves if one.role == _REFUSED]
     if not refused:
-        migrates = any(one.role == _MIGRATES for one in leaves) and not any(
-            one.role == _OPAQUE for one in leaves
-        )
-        return (
-            _Omission(step.name or step.task.text, job.source, _CHANGES_DATABASE, False)
-            if migrates
-            else None
-        )
-    has_checks = any(one.kind not in ("", PREPARE) for one in leaves if one.role == _REFUSED)
-    says_so = re.search(
-        r"(?i)check|test|lint|verif|valid|audit|scan|ensure", f"{step.name} {refused.task.text}"
+        roles = {one.role for one in leaves}
+        omission = _Omission(step.name or step.task.text, job.source, _CHANGES_DATABASE, False)
+        return omission if _MIGRATES in roles and _OPAQUE not in roles else None
+    first, texts = refused[0], " ".join([step.name, *(one.task.text for one in refused)])
+    kinds = {one.kind for one in refused} - {"", PREPARE, BUILD if job.releases else ""}
+    is_idle = first.why in (_DEPLOYS, _REWRITES) or job.releases
+    counts = bool(kinds and first.why != _REWRITES) or bool(
+        re.search(_SAYS_CHECK, texts) and not is_idle
     )
-    counts = (
-        refused.why not in (_DEPLOYS, _REWRITES)
-        and not job.releases
-        and bool(has_checks or says_so)
-    )
-    text = (step.task if "for sh" in refused.why else refused.task.calls[0]).text
-    is_partial = any(one.drafts for one in leaves)
-    return _Omission(
-        refused.unit.text if is_partial else step.name or text, job.source, refused.why, counts
-    )
+    text = (step.task if "for sh" in first.why else first.task.calls[0]).text
+    shown = first.unit.text if any(one.drafts for one in leaves) else step.name or text
+    return _Omission(shown, job.source, first.why, counts)
 
 
 def _refused_where_unwritable(
@@ -19344,7 +19419,7 @@ def _refused_where_unwritable(
 ) -> list[_Leaf]:
     def checked(leaf: _Leaf) -> _Leaf:
         try:
-            if job.releases and leaf.role in (_OPAQUE, _BUILDS):
+            if job.releases and leaf.role in (_OPAQUE, _BUILDS) and leaf.kind in ("", BUILD):
                 raise Unavailable("its job only releases")
             if leaf.role == _OPAQUE:
                 _as_written(top, leaf.unit, "", engines)
@@ -19355,16 +19430,6 @@ def _refused_where_unwritable(
         return leaf
 
     return list(map(checked, leaves))
-
-
-def _step_keys(step: _Step, leaves: Sequence[_Leaf]) -> tuple[object, object]:
-    """What a step shares with its repeats in other jobs, and in other rows of its own."""
-    own = [leaf.task for leaf in leaves if leaf.role not in (_SETS_UP, _PREPARES)]
-    if not step.task.text:
-        return (step.action or step.name,) * 2
-    return tuple(task.key for task in own), tuple(
-        (one.folder, _plain_words(one.text), one.names[-1:]) for one in own
-    )
 
 
 def _job_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> tuple[_CiJob, list[_Leaf]]:
@@ -19386,52 +19451,64 @@ def _own_draft(
     job: _CiJob, draft: Draft, earlier: Sequence[_Leaf], engines: Collection[str]
 ) -> Draft:
     """A command's line, with what its job means for it."""
-    connects = bool(engines) and (line_of(draft).is_test or draft.connects)
+    connects = bool(engines) and (line_of(draft).is_test or draft.connects or draft.kind == BUILD)
     ask = draft.ask and f"({job.source}); {draft.ask}. It runs: {_as_comment(draft.parts[0], 300)}"
     return _within(_with_note(draft, earlier), job.paths)._replace(connects=connects, ask=ask)
+
+
+def _fresh_steps(
+    job: _CiJob, leaves: Sequence[_Leaf], seen: set[object]
+) -> list[tuple[_Step, list[_Leaf]]]:
+    """The steps that no earlier job has had, nor another row of this one with other options."""
+    fresh = []
+    for step in job.steps:
+        own = [leaf for leaf in leaves if leaf.step is step]
+        tasks = [leaf.task for leaf in own if leaf.role not in (_SETS_UP, _PREPARES)]
+        exact = tuple(task.key for task in tasks) if step.task.text else step.template or step.name
+        rough = tuple(f"{task.folder}: {_plain_words(task.text)}" for task in tasks) or exact
+        in_row, on_other_machine = (job.source, step.template, rough), "it runs on" in step.refusal
+        if seen.isdisjoint([exact, *[in_row] * bool(step.template), *[rough] * on_other_machine]):
+            fresh.append((step, own))
+        seen.update([exact, rough, in_row])
+    return fresh
 
 
 def _place_job(top: Folder, job: _CiJob, seen: set[object]) -> Iterator[_Placed]:
     """The place of each step of a job that no earlier job has had."""
     engines = _engines_of(top, job)
     job, leaves = _job_leaves(top, job, engines)
-    by_step = [(step, [leaf for leaf in leaves if leaf.step is step]) for step in job.steps]
-    keys = [_step_keys(step, own) for step, own in by_step]
-    fresh = [
-        (step, own)
-        for (step, own), (exact, rough) in zip(by_step, keys)
-        if seen.isdisjoint([exact, (job.source, rough), step.refusal and rough])
-    ]
-    seen.update(key for exact, rough in keys for key in (exact, rough, (job.source, rough)))
-    asked = _asked_leaves(leaves, lambda leaf: any(leaf.step is step for step, _ in fresh))
+    fresh = _fresh_steps(job, leaves, seen)
+    asked = _asked_leaves(leaves, {id(step) for step, _ in fresh})
+    has_tests = engines and any(one.kind == TESTS for one in leaves)
     migrating = [
-        one for one in leaves if one.role == _MIGRATES and engines and "‹" not in one.unit.text
+        one for one in leaves if one.role == _MIGRATES and has_tests and "‹" not in one.unit.text
     ]
     question, migrations = (
         _questions_for(top, job, own, leaves, engines) for own in (asked, migrating)
     )
-    yield _Placed([one for leaf in leaves for one in leaf.drafts if one.kind == PREPARE])
+    firsts = [one for leaf in leaves for one in leaf.drafts if one.kind == PREPARE]
+    yield _Placed(firsts, servers=engines if any(one.connects for one in firsts) else {})
     for step, own in fresh:
         drafts = [
             _own_draft(job, one, leaves[: leaves.index(leaf)], engines)
             for leaf in own
             for one in leaf.drafts
         ]
-        drafts += question * any(
-            leaf in asked and leaf.role in (_OPAQUE, _COMPARES) for leaf in own
-        )
+        drafts += question * any(one in asked and one.role in (_OPAQUE, _COMPARES) for one in own)
         bound = (leaf.task for leaf in own if leaf.is_bound and leaf.kind == TESTS)
         withheld = [Draft("*", "tests", task.text, task.folder, kind=TESTS) for task in bound]
-        is_migrated = (
-            engines
-            and any(one.kind == TESTS for one in leaves)
-            and all(one.role != _REFUSED for one in own)
-        )
-        omission = None if is_migrated and step.task.text else _omission_of(job, step, own)
+        omission = _omission_of(job, step, [one for one in own if one not in migrating])
         counts = (omission and omission.counts) or any(
             one.kind != PREPARE or one.parts for one in drafts
         )
-        placed = _Placed(drafts, omission, withheld, counts=bool(counts), source=job.source)
+        placed = _Placed(
+            drafts,
+            omission,
+            withheld,
+            counts=bool(counts),
+            source=job.source,
+            template=step.template,
+        )
         connects = any(one.connects for one in drafts)
         yield placed._replace(servers=engines, migrations=migrations) if connects else placed
 
@@ -19664,10 +19741,12 @@ def _ci_jobs(top: Folder) -> list[_CiJob]:
 
 
 def _placed_steps(top: Folder, jobs: Iterable[_CiJob]) -> list[_Placed]:
+    distinct: dict[str, _CiJob] = {}
+    for job in jobs:
+        distinct.setdefault(
+            digest(job.source, [(one.task[:3], one.refusal) for one in job.steps]), job
+        )
     seen: set[object] = {()}
-    distinct = {
-        digest(job.source, [(one.task[:3], one.refusal) for one in job.steps]): job for job in jobs
-    }
     return [placed for job in distinct.values() for placed in _place_job(top, job, seen)]
 
 
@@ -19704,7 +19783,7 @@ def _use_of(draft: Draft) -> object:
 
 
 def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
-    """One line for each check, and apart from them the variants of it that are too many."""
+    """One line for each check, and the variants of it that are too many and have a question."""
     by_key: dict[tuple[str, str], Draft] = {}
     for draft in drafts:
         first = by_key.setdefault(_check_key(draft), draft)
@@ -19731,7 +19810,20 @@ def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
         is_costly = TESTS in _kinds_of(first) or tool_for(first.command).lane
         chosen = [] if first.kind == PREPARE else others[1 - _MAX_VARIANTS :]
         kept += [first, *(one._replace(slow=True) if is_costly else one for one in chosen)]
-        surplus += [one for one in others if one not in chosen and first.kind != PREPARE]
+        if rest := [one for one in others if one not in chosen and first.kind != PREPARE]:
+            texts = tuple(
+                re.sub(r" \{\w+\}", "", one.command.replace("{test_dirs}", "./...")) for one in rest
+            )
+            shown = _as_comment("; ".join(texts), 300)
+            ask = f"(CI); it has {len(rest)} more variants. It runs: {shown}"
+            mode, name = (
+                "tests" if line_of(first).is_test else "filter",
+                f"{first.name or tool_name(first.command).split()[-1]}-variants",
+            )
+            kept.append(
+                first._replace(command=" && ".join(texts), mode=mode, name=name, slow=True, ask=ask)
+            )
+            surplus += rest
     return kept, surplus
 
 
@@ -19814,10 +19906,11 @@ def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
     for draft in drafts:
         default, row = line_of(draft._replace(name="")).name, row_name(draft.command)
         usual = row if row and row.split()[-1] not in ("check", "run") else default
+        wanted = draft.name or usual
         base = (
-            re.sub(r"[^\w:.+-]+", "-", draft.name or usual).strip("-")
-            if (draft.name or usual) != default
-            else default
+            wanted
+            if wanted == default and not draft.ask
+            else re.sub(r"[^\w:.+-]+", "-", wanted).strip("-")
         )
         taken = {line_of(one).name for one in named if one.folder == draft.folder}
         numbered = (f"{base.replace(' ', '-')}-{number}" for number in range(2, len(drafts) + 2))
@@ -19922,21 +20015,23 @@ def propose_lines(tree: Tree) -> Proposal:
     named_already = {one.name for one in omissions}
     more = (one for one in (*_worth_naming(others), *extras) if isinstance(one, _Omission))
     omissions += [one for one in more if one.counts and one.name not in named_already]
-    why = "this check has its lines, and no further variant of it gets one"
-    omissions += [_Omission(one.command, "CI", why) for one in surplus[:5]]
     named = _with_names(sorted([*_with_generated_inputs(drafts), *servers], key=_running_order))
     final = {_check_key(draft): draft for draft in named}
 
-    def lines_of(step: _Placed) -> list[Draft] | None:
-        is_left_out = (step.omission and step.omission.counts) or set(step.drafts) & set(surplus)
-        return (
-            None
-            if is_left_out
-            else [final[key] for key in map(_check_key, step.drafts) if key in final]
+    # The rows of a matrix are one step, and so are all the hooks.
+    steps: dict[object, list[Draft] | None] = {}
+    for number, step in enumerate(one for one in ci if one.counts):
+        key = (
+            HOOKS_CONFIG if HOOKS_CONFIG in step.source else (step.source, step.template or number)
         )
-
+        own, others_of_it = (
+            [final[one] for one in map(_check_key, step.drafts) if one in final],
+            steps.get(key, []),
+        )
+        is_left_out = (step.omission and step.omission.counts) or set(step.drafts) & set(surplus)
+        steps[key] = None if is_left_out or others_of_it is None else others_of_it + own
     lines = [Draft("*", "cheats", "-"), *_shortened_workspace(top, named)]
-    return Proposal(lines, omissions, [lines_of(step) for step in ci if step.counts])
+    return Proposal(lines, omissions, list(steps.values()))
 
 
 # --- Set-up steps ---
@@ -20851,7 +20946,9 @@ def missing_program(root: str, folder: str, command: str) -> tuple[str, str] | N
         command = with_hook_programs(command, project.path)
     except Unavailable:
         return tool_name(command), "pre-commit install-hooks"
-    first = next((word for word in command.split() if not re.match(r"\w+=", word)), "").strip("'\"")
+    first = next((word for word in shell_words(command) if not re.match(r"\w+=", word)), "").strip(
+        "'\""
+    )
     first = "node" if first == "npx" else first
     present = os.access(join(project.path, first), os.X_OK) if "/" in first else which(first)
     if not present and not re.fullmatch(_SHELL_WORDS, first):
