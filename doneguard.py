@@ -19005,6 +19005,14 @@ def _as_written(top: Folder, unit: _Task, folder: str, engines: Collection[str])
     return command if place == "." else f"(cd {shlex.quote(place)} && {command})"
 
 
+def _why_unwritable(top: Folder, unit: _Task, engines: Collection[str]) -> str:
+    try:
+        _as_written(top, unit, "", engines)
+    except Unavailable as error:
+        return str(error)
+    return ""
+
+
 def _outermost(units: Sequence[_Task]) -> list[_Task]:
     """Some commands in their order, without those that are part of another."""
     keys = {unit.key for unit in units}
@@ -19089,6 +19097,7 @@ def _questions_for(
     engines: Collection[str],
 ) -> list[Draft]:
     """The question for some leaves of a job, if any, with the commands that it runs."""
+    asked = [leaf for leaf in asked if not _why_unwritable(top, leaf.unit, engines)]
     if not asked:
         return []
     question, units = _question_for(top, job, asked, engines), [leaf.unit for leaf in asked]
@@ -19301,6 +19310,7 @@ def _prerequisite(
 ) -> Draft:
     """The line that builds in place, before the checks that read its output."""
     call, project = _build_call(build, leaves), top._replace(folder=build.task.folder)
+    call = build.task.calls[-1] if _why_unwritable(top, call, engines) else call
     parts = tuple(one.task.text for one in leaves if one.is_part_of(call))
     if call is build.task.calls[-1]:
         start = _start_words(project, build.task, build.task.text.split()[0], UNKNOWN_TOOL)
@@ -19414,20 +19424,18 @@ def _omission_of(job: _CiJob, step: _Step, leaves: Sequence[_Leaf]) -> _Omission
     return _Omission(shown, job.source, first.why, counts)
 
 
-def _refused_where_unwritable(
+def _refused_where_unfit(
     top: Folder, job: _CiJob, leaves: Sequence[_Leaf], engines: Collection[str]
 ) -> list[_Leaf]:
+    """What would be asked about or built is not run if it only serves a release, or CI's values."""
+
     def checked(leaf: _Leaf) -> _Leaf:
-        try:
-            if job.releases and leaf.role in (_OPAQUE, _BUILDS) and leaf.kind in ("", BUILD):
-                raise Unavailable("its job only releases")
-            if leaf.role == _OPAQUE:
-                _as_written(top, leaf.unit, "", engines)
-        except Unavailable as error:
-            return leaf._replace(
-                role=_REFUSED, why=str(error), drafts=leaf.drafts if leaf.kind == TESTS else ()
-            )
-        return leaf
+        if leaf.role not in (_OPAQUE, _BUILDS):
+            return leaf
+        is_release = job.releases and leaf.kind in ("", BUILD)
+        why = "its job only releases" if is_release else _why_unwritable(top, leaf.unit, engines)
+        drafts = leaf.drafts if leaf.kind == TESTS else ()
+        return leaf._replace(role=_REFUSED, why=why, drafts=drafts) if why else leaf
 
     return list(map(checked, leaves))
 
@@ -19442,9 +19450,9 @@ def _job_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> tuple[_Ci
     )
     job = job._replace(releases=job.releases or (pushes and not is_checking))
     leaves = list(_with_servers_named(job, leaves, engines))
-    leaves = _with_scripts_whole(_refused_where_unwritable(top, job, leaves, engines))
+    leaves = _with_scripts_whole(_refused_where_unfit(top, job, leaves, engines))
     leaves = _with_builds_first(top, leaves, engines)
-    return job, _refused_where_unwritable(top, job, leaves, engines)
+    return job, _refused_where_unfit(top, job, leaves, engines)
 
 
 def _own_draft(
@@ -19480,9 +19488,7 @@ def _place_job(top: Folder, job: _CiJob, seen: set[object]) -> Iterator[_Placed]
     fresh = _fresh_steps(job, leaves, seen)
     asked = _asked_leaves(leaves, {id(step) for step, _ in fresh})
     has_tests = engines and any(one.kind == TESTS for one in leaves)
-    migrating = [
-        one for one in leaves if one.role == _MIGRATES and has_tests and "‹" not in one.unit.text
-    ]
+    migrating = [one for one in leaves if one.role == _MIGRATES and has_tests]
     question, migrations = (
         _questions_for(top, job, own, leaves, engines) for own in (asked, migrating)
     )
