@@ -7057,6 +7057,7 @@ _STANDARDS = (
             *(f"{one} | {_BUNDLER}" for one in ("vite build", "tsup", "tsdown", "unbuild", "tshy")),
             *(f"{one} | {_BUNDLER}" for one in ("rollup", "rolldown", "webpack", "parcel build")),
             *(f"{one} | {_BUNDLER}" for one in ("bunchee", "pkgroll", "svelte-package", "rspack")),
+            f"microbundle | {_BUNDLER} --entry --jsx --name --css --tsconfig",
             *("nest build", "tsc-alias | -p", f"dotnet build | {_DOTNET}"),
         ),
         SOURCE_GLOBS,
@@ -19269,6 +19270,9 @@ def _with_scripts_whole(leaves: Sequence[_Leaf]) -> list[_Leaf]:
     return list(map(placed, found))
 
 
+_PACKAGE_READERS = "publint|attw|size-limit|tsd"  # checks of what was built, not of its source
+
+
 def _is_read_by(top: Folder, build: _Leaf, user: _Leaf, leaves: Sequence[_Leaf]) -> bool:
     """Whether a check may read what an earlier command builds. Only a browser reads a whole app."""
     if not (build.feeds or (build.kind == BUILD and build.role in (_BUILDS, _OPAQUE))):
@@ -19282,7 +19286,7 @@ def _is_read_by(top: Folder, build: _Leaf, user: _Leaf, leaves: Sequence[_Leaf])
     own = build.task.language, tool_for(user.task.text).language or user.task.language
     languages = {one.name for one in own if one}
     # A type checker or a linter reads only sources, unless another package has built them.
-    reads_package = re.match("publint|attw|size-limit|tsd", user.task.text)
+    reads_package = re.match(_PACKAGE_READERS, user.task.text)
     is_reader = user.kind in (TYPES, LINT) and (
         reads_package or workspace_of(top, user.task.folder)[1]
     )
@@ -19345,7 +19349,7 @@ def _with_builds_first(
             or any(tracked)
             or any(leaves[n].role == _OPAQUE or not leaves[n].feeds for n in builds)
         ):
-            if leaf.kind in (TESTS, BROWSER):
+            if leaf.kind in (TESTS, BROWSER) or re.match(_PACKAGE_READERS, leaf.task.text):
                 why = "it needs the build before it"
                 found[index] = leaf._replace(role=_OPAQUE, drafts=(), why=why, is_bound=True)
             continue
@@ -19769,7 +19773,16 @@ def _is_related(first: Draft, second: Draft) -> bool:
 
 def _adds_a_kind(draft: Draft, known: Iterable[Draft]) -> bool:
     """Whether a line checks in a way that none of some others does. A second suite is a kind."""
-    near = (one for one in known if _is_related(draft, one) and one.slow == draft.slow)
+    related = [one for one in known if _is_related(draft, one)]
+    if draft.kind == BUILD and any(one.kind == PREPARE and one.name == BUILD for one in related):
+        return False
+    # A linter of every file, such as a spelling check, doesn't stand for that of a language.
+    near = (
+        one
+        for one in related
+        if one.slow == draft.slow
+        and (one.kind != LINT or _language_of_draft(draft) is None or one.globs != "*")
+    )
     # A check at the root of a workspace need not reach the members, but we take it that it does.
     return not set(_kinds_of(draft)[-1:]) <= {kind for one in near for kind in _kinds_of(one)}
 
