@@ -3,9 +3,8 @@
 Usage: .venv/bin/python tests/benchmark.py [ROW...]
 
 Needs what .ci/install brings. It installs this checkout and the other hook runners in a folder of
-its own; BENCHMARK_DIR names one to keep between runs, and BENCHMARK_ROUNDS shortens a run. The rows
-`growth` and `selection` count CPU time, and the others need a quiet machine. `selection` runs
-tests/selection.py on the clones that SELECTION_CLONES names, under SELECTION_PYTHON.
+its own; BENCHMARK_DIR names one to keep between runs, and BENCHMARK_ROUNDS shortens a run. The row
+`growth` counts CPU time, and the others need a quiet machine.
 """
 
 import itertools
@@ -613,16 +612,6 @@ def growth():
         show(f"{10 * size:,} {title} / {size:,}", 12, large, usual, memory)
 
 
-def selection():
-    """SELECTION_CLONES names the libraries' clones, with colons between them."""
-    clones = [one for one in os.environ.get("SELECTION_CLONES", "").split(os.pathsep) if one]
-    if not clones:
-        print("Test selection is not measured: set SELECTION_CLONES")
-        return
-    python = os.environ.get("SELECTION_PYTHON", sys.executable)
-    subprocess.run([python, ROOT / "tests/selection.py", *clones], check=True)
-
-
 ROWS = {
     "typescript": typescript,
     "small": lambda: no_op(1000, 3.5, 40),
@@ -630,7 +619,6 @@ ROWS = {
     "shortcuts": shortcuts,
     "database": database,
     "growth": growth,
-    "selection": selection,
 }
 
 
