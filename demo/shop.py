@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Play a scripted agent in a copy of the demo shop: Postgres, Vitest and Playwright, set up by
-`init` alone.
+`init --yes` alone.
 
 Needs Node 24, git, Playwright's Chromium, and Docker or an installed Postgres. The copy stays, with
 its evidence.
@@ -31,9 +31,9 @@ def main() -> int:
     ):
         subprocess.run(["git", *words.split()], cwd=project, check=True)
     say(
-        "$ doneguard init claude",
+        "$ doneguard init claude --yes",
         35,
-        doneguard(project, "init", "claude").partition("\nNext:")[0].strip(),
+        doneguard(project, "init", "claude", "--yes").partition("\nNext:")[0].strip(),
     )
     hook(project, "start")
     hook(project, "hook", "prompt", prompt="Simplify total() in src/cart.ts.")

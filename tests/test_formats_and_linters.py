@@ -45,8 +45,8 @@ def contents(project):
     return project.sh("git ls-files --stage"), {name: project.read(name) for name in names}
 
 
-def init(project):
-    done = project.run("init", "claude")
+def init(project, *options):
+    done = project.run("init", "claude", *options)
     assert done.returncode == 0, done.stderr
     project.commit()
     return done.stdout
@@ -352,22 +352,22 @@ def hooked(repo, home, bin_folder, monkeypatch):
 
 
 @needs("py:pre_commit", "py:flit_core")
-def test_a_hook_that_is_not_installed_is_listed_and_not_run(hooked, home):
+def test_a_hook_that_is_not_installed_is_a_question_and_not_run(hooked, home):
     said = init(hooked)
     lines = hooked.read(CONFIG).splitlines()
-    [comment] = [line for line in lines if line.startswith("# not run:")]
-    assert "ruff" in comment and "trim" in comment and "pre-commit install-hooks" in comment
+    [comment] = [line for line in lines if line.startswith("# ask:")]
+    assert "ruff" in comment and "trim" in comment
     assert "ruff" in said
     hooked.write({"basket.py": "total = 1\n"})
     passed, left_out = hooked.allowed().split("\n")
-    assert "ruff" not in passed and left_out.startswith("Not checked here: ruff")
+    assert "ruff" not in passed and left_out.startswith("Not checked here: pre-commit")
     assert not (home / ".cache/pre-commit").exists()
 
 
 @needs("py:pre_commit", "py:flit_core")
 def test_installed_hooks_run_from_their_environment_and_change_no_file(hooked, home):
     hooked.sh("pre-commit install-hooks")
-    init(hooked)
+    init(hooked, "--yes")
     assert "# not run:" not in hooked.read(CONFIG) and str(home) not in hooked.read(CONFIG)
 
     hooked.write({"basket.py": "import sys\n", "notes.txt": "b \n"})

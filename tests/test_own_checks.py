@@ -56,6 +56,12 @@ def commands(project):
     return [f"{line.folder}: " * bool(line.folder) + line.command for line in lines(project)]
 
 
+def questions(project):
+    """The lines that are commented out under `# ask:`."""
+    rows = re.findall(r"(?m)^# ask: .*\n# (.*)", project.read(CONFIG))
+    return doneguard.parse_config("\n".join(rows))
+
+
 def not_run(project):
     return re.findall(r"(?m)^# not run: (.*)", project.read(CONFIG))
 
@@ -485,7 +491,7 @@ def test_turbo_builds_what_packages_depend_on_before_their_own_scripts(repo, bar
 
 def test_builds_and_second_suites_are_slow_come_last_and_are_named(repo, bare_path):
     scripts = {"build": "vite build", "test:e2e": "jest -c e2e.json", "test": "jest"}
-    steps = workflow("npm run build", "npm run test:e2e", "npm test")
+    steps = workflow("npm run test:e2e", "npm test", "npm run build")
     said = init(repo.write({CI: steps, "package.json": package(scripts)}))
     fast, *slow = lines(repo)
     assert "jest" in fast.command and "e2e" not in fast.command and not fast.slow
@@ -519,9 +525,9 @@ def test_cheats_is_written_even_if_nothing_else_is(repo, bare_path, files):
     assert lines(repo) == []
 
 
-def test_an_imported_check_without_a_row_blocks_what_it_rejects(repo):
+def test_an_accepted_check_without_a_row_blocks_what_it_rejects(repo):
     files = {"lint.py": LINT, "a.txt": "fine\n", "Makefile": "lint:\n\tpython3 lint.py a.txt\n"}
-    init(repo.write({**files, CI: workflow("make lint")}))
+    init(repo.write({**files, CI: workflow("make lint")}), "--yes")
     repo.commit().start()
     assert "✓" in repo.write({"a.txt": "still fine\n"}).allowed()
     assert "BAD cherry" in repo.write({"a.txt": "BAD cherry\n"}).blocked()
@@ -583,9 +589,7 @@ UNSAFE = {
         "mix test --state '/home/runner/state'",
     ],
     ".": [
-        "./scripts/mystery --all",
         "docker compose run web pytest",
-        "for one in a b; do ./check $one; done",
         "pyright --level ${{ steps.pick.outputs.level }}",
         {"run": "Invoke-Pester -Test", "shell": "pwsh"},
         {"run": "cargo test", "working-directory": "made-by-ci"},
@@ -597,6 +601,21 @@ UNSAFE = {
 def test_an_unsafe_or_doubtful_step_gets_no_line(repo, bare_path, reason):
     init(repo.write({CI: workflow("mypy --strict .", *UNSAFE[reason])}))
     assert_commands(repo, [MYPY])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "./scripts/mystery --all",
+        "for one in a b; do ./check $one; done",
+        "cargo clippy --target wasm32-wasip2",
+        "! git grep -n TODO",
+    ],
+)
+def test_a_step_that_we_do_not_understand_is_a_question(repo, bare_path, step):
+    init(repo.write({CI: workflow("mypy --strict .", step)}))
+    assert_commands(repo, [MYPY])
+    assert [step in one.command for one in questions(repo)] == [True]
 
 
 # A step that only installs or migrates checks nothing, so it need not be listed.
@@ -645,7 +664,8 @@ def test_an_unsafe_command_behind_a_checking_name_is_not_reached(repo, bare_path
     init(repo.write({**HIDDEN[name], CI: workflow("mypy --strict .", "npm test")}))
     reaching = r"npm|make|check\.(sh|py)|push|gh-pages|rsync"
     assert [command for command in commands(repo) if re.search(reaching, command)] == []
-    assert not_run(repo) or name == "global-install"
+    listed = questions(repo) if name == "other-language" else not_run(repo)
+    assert listed or name == "global-install"
 
 
 @pytest.mark.parametrize(
@@ -682,11 +702,19 @@ PLACES_OF_VARIABLES = {
 
 
 @pytest.mark.parametrize("place", PLACES_OF_VARIABLES)
-def test_connection_variables_are_never_imported(repo, bare_path, place):
-    said = init(repo.write(PLACES_OF_VARIABLES[place]))
-    (command,) = [line.command for line in lines(repo) if line.is_test]
-    assert re.findall(r"(?<!\S)(\w+)=", command) == ["SHOP_MODE"]
+def test_tests_whose_variables_lead_to_a_hosted_server_are_not_run(repo, bare_path, place):
+    said = init(repo.write(PLACES_OF_VARIABLES[place]), "--yes")
+    (comment,) = not_run(repo)
+    assert lines(repo) == [] and comment.endswith("DATABASE_URL leads to a hosted service")
     assert "cherry" not in said + repo.read(CONFIG)
+
+
+@pytest.mark.parametrize("name", [one for one in CONNECTIONS if "//" not in CONNECTIONS[one]])
+def test_tests_keep_a_connection_variable_or_are_a_question(repo, bare_path, name):
+    init(repo.write({CI: workflow("pytest", env={name: CONNECTIONS[name]})}))
+    (line,) = lines(repo) + questions(repo)
+    assert line.command.startswith(f"{name}={CONNECTIONS[name]} pytest")
+    assert questions(repo) or "HOST" not in name
 
 
 @pytest.mark.parametrize(
@@ -725,12 +753,11 @@ RUFF_HOOK = """
     """
 
 
-def test_a_hook_that_is_not_installed_is_listed(repo, bare_path):
+def test_a_hook_that_is_not_installed_is_a_question(repo, bare_path):
     said = init(repo.write({HOOKS: RUFF_HOOK, "a.py": ""}))
     assert not any("ruff" in command for command in commands(repo))
-    (comment,) = not_run(repo)
-    assert "ruff" in comment and "pre-commit install-hooks" in comment
-    assert "0 of 1 CI step" in said
+    assert [one.command for one in questions(repo)] == ["pre-commit run --files"]
+    assert "hooks ruff" in said and "0 of 1 CI step" in said
 
 
 def test_an_installed_hook_runs_from_its_environment_and_changes_no_file(repo, home):
@@ -787,7 +814,7 @@ EVERY_DATABASE = workflow(
 def test_a_project_that_defaults_to_sqlite_gets_no_database_line(repo, bare_path, ci):
     init(repo.write({**DJANGO, "shop/settings.py": SQLITE_BY_DEFAULT, CI: ci}))
     assert not any(line.is_database for line in lines(repo))
-    assert_commands(repo, ["python3 manage.py test*", "*manage.py makemigrations *--check*"])
+    assert_commands(repo, ["*python3 manage.py test*", "*manage.py makemigrations *--check*"])
     assert [line.copy for line in lines(repo) if "makemigrations" in line.command] == [True]
 
 
@@ -852,7 +879,8 @@ def test_a_listed_step_stays_one_comment_and_shows_no_password(repo, bare_path):
     ]
     said = init(repo.write({CI: workflow("mypy --strict .", *steps)}))
     assert_commands(repo, [MYPY])
-    assert len(not_run(repo)) == 2 and "cherry99" not in said + repo.read(CONFIG)
+    assert len(not_run(repo)) == len(questions(repo)) == 1
+    assert "cherry99" not in said + repo.read(CONFIG)
 
 
 @pytest.mark.parametrize(
@@ -926,11 +954,12 @@ def test_doctor_does_not_count_a_step_whose_line_was_deleted(repo, bare_path):
     assert "2 of 2" not in ci_row(repo)
 
 
-def test_a_prerequisite_keeps_only_the_parts_of_a_build_that_surely_build(repo, bare_path):
+def test_a_build_that_we_know_only_in_part_is_one_question_with_its_tests(repo, bare_path):
     scripts = {"build": "rewrite-readme && unbuild", "test": "mocha"}
     files = {"package.json": package(scripts), "test/a.js": "require('../dist/a')"}
     init(repo.commit({**files, CI: workflow("npm run build", "npm test")}))
-    assert_commands(repo, ["npx --no -- unbuild", "*mocha"])
+    assert lines(repo) == []
+    assert [one.command for one in questions(repo)] == ["npm run build && npm test"]
 
 
 def test_a_type_check_that_also_builds_for_a_later_check_builds_first(repo, bare_path):
@@ -941,8 +970,8 @@ def test_a_type_check_that_also_builds_for_a_later_check_builds_first(repo, bare
 
 
 def test_a_session_is_told_once_which_checks_are_left_out(repo):
-    steps = "python3 lint.py a.txt", "check-manifest", "npm publish"
-    init(repo.write({CI: workflow(*steps), "lint.py": LINT, "a.txt": "good\n"}))
+    steps = "ruff check .", "check-manifest", "npm publish"
+    init(repo.write({CI: workflow(*steps), "a.txt": "good\n"}))
     repo.commit().start()
     note = repo.write({"a.txt": "better\n"}).allowed()
     assert "✓" in note and "\nNot checked here: check-manifest. " in note
@@ -972,12 +1001,6 @@ def test_a_plain_check_in_an_odd_form_gets_its_line(repo, step, command):
     assert_commands(repo, [command])
 
 
-@pytest.mark.parametrize("step", ["cargo clippy --target wasm32-wasip2", "! git grep -n TODO"])
-def test_a_check_that_we_cannot_run_is_listed(repo, step):
-    init(repo.commit({CI: workflow("flake8", step)}))
-    assert [one.partition(" (")[0] for one in not_run(repo)] == [step]
-
-
 # --- What public projects really write ---
 
 TASKS = {"format": "biome format", "lint": "biome lint"}
@@ -997,7 +1020,8 @@ jobs:
     needs: build
     steps: [{uses: $/.github/actions/types}]
 """
-# The files, and texts that the config must have, or after a ! must not have.
+# The files, and texts that the config must have, or after a ! must not have. A ? stands for
+# all that comes before the command of a question.
 WRITTEN = {
     "a matrix of scripts": (
         {CI: MATRIX, "package.json": json.dumps({"scripts": TASKS})},
@@ -1030,20 +1054,20 @@ WRITTEN = {
         },
         ["command compare=yes", "-- tsc"],
     ),
-    "what can't run at a stop": (
+    "unknown steps beside the tests": (
         {CI: workflow("pytest", "make diffcheck", "bundle exec bake test:external")},
-        ["not run: make diffcheck", "not run: bundle exec bake test:external"],
+        ["? make diffcheck && bundle exec bake test:external"],
     ),
     "a coverage floor in the settings": (
         {
             CI: workflow("coverage run -m pytest", "coverage report"),
             ".coveragerc": "[report]\nfail_under = 100\n",
         },
-        ["not run: coverage report"],
+        ["? coverage run -m pytest && coverage report"],
     ),
     "an assertion in shell": (
         {CI: workflow("pytest", 'a=$(cat a)\nb=$(cat b)\nif [ "$a" != "$b" ]; then exit 1; fi')},
-        ["not run: if ["],
+        ["? bash -ec 'a=$(cat a); b=$(cat b); if ["],
     ),
     "factors of tox": (
         {
@@ -1063,7 +1087,7 @@ WRITTEN = {
     ),
     "a target that uses a folder of CI's machine": (
         {CI: workflow("make test"), "Makefile": "test:\n\tmkdir a\n\t./runner /mnt/disk\n"},
-        ["not run: ./runner /mnt/disk", "!| make"],
+        ["not run: make test", "!| make", "!? make"],
     ),
     "a command in an environment of tox": (
         {
@@ -1078,11 +1102,11 @@ WRITTEN = {
             "tox.ini": "[testenv:pack]\ncommands =\n  python -m build -o {envtmpdir}\n"
             "  python check_files.py {envtmpdir}\n",
         },
-        ["-m build", "not run: python check_files.py"],
+        ["? tox -e pack"],
     ),
     "a test of the installed package": (
         {CI: workflow("gem build", "gem install shop-*.gem", "bin/smoke.rb")},
-        ["copy=yes | gem build", "not run: bin/smoke.rb"],
+        ["copy=yes | gem build", "? gem build && bin/smoke.rb"],
     ),
     "a recipe that is given a Python": (
         {
@@ -1100,7 +1124,7 @@ WRITTEN = {
             "uv.lock": "",
             "Justfile": "test:\n  uv run {{ env('FLAGS') }} runner\n",
         },
-        ["| UV_NO_SYNC=1 just test"],
+        ["? UV_NO_SYNC=1 uv run --no-sync just test"],
     ),
     "a type check for each version": (
         {
@@ -1119,7 +1143,7 @@ WRITTEN = {
             HOOKS: "repos:\n- {repo: meta, hooks: [{id: check-hooks-apply}]}\n"
             "- {repo: 'https://example.invalid/a', rev: v1, hooks: [{id: a}]}\n"
         },
-        ["not run: check-hooks-apply, a "],
+        ["hooks check-hooks-apply, a)", "? pre-commit run --files"],
     ),
 }
 
@@ -1128,6 +1152,6 @@ WRITTEN = {
 def test_a_way_of_writing_ci_gives_its_lines(repo, case):
     files, wanted = WRITTEN[case]
     init(repo.write(files))
-    config = repo.read(".doneguard.conf")
+    config = re.sub(r"(?m)^(# ask: .*\n)#(?:[^|]*\|){3}", r"\1?", repo.read(CONFIG))
     wrong = [text for text in wanted if (text.lstrip("!") in config) == text.startswith("!")]
     assert not wrong, config

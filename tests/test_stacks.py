@@ -277,9 +277,8 @@ def test_a_new_stack_is_offered_and_only_update_adds_it(repo, bare_path):
     assert "cargo test" in init(repo) and "cargo test" in init(repo, "--update", "--dry-run")
     assert repo.read(CONFIG) == before
     init(repo, "--update")
-    assert [
-        row for row in repo.read(CONFIG).splitlines() if "cargo" not in row
-    ] == before.splitlines()
+    *rows, _footer = repo.read(CONFIG).splitlines()
+    assert [row for row in rows if "cargo" not in row] == before.splitlines()[:-1]
     assert [command.split()[0] for _, mode, command in checks(repo) if mode == "tests"] == [
         "go",
         "cargo",
