@@ -6438,7 +6438,7 @@ _GOLANGCI_LINT = Tool(
     actions={"golangci/golangci-lint-action": "golangci-lint run"},
     reads="*.go",
     options="-E -D --timeout --enable* --disable* --build-tags --max-* --modules-download-mode "
-    "--allow-parallel-runners --fast* --tests --path-mode",
+    "--allow-parallel-runners --fast* --tests --path-mode --default",
     drops=r"--fix|-v|--verbose|--(?:out-format|new-from-rev|color|output\.\S+)[ =]\S+",
     # By default it shows only the first few, so a new one could hide behind old ones.
     flags=("--max-issues-per-linter=0", "--max-same-issues=0", "--allow-parallel-runners"),
@@ -18583,12 +18583,9 @@ def _refusal_by_words(task: _Task) -> str:
     """By a command's own words, and those of the scripts that it is part of, unless they test."""
     idle = r"echo|printf|\w+=|curl .*(?:localhost|127\.0\.0\.1)"
     own = (one for one in commands_in(task.text) if not re.match(idle, one))
-    texts = [text.replace("_", " ") for text in (*map(_plain_words, own), *task.names)]
-    texts = [
-        one
-        for one in texts
-        if re.match("docker|podman", one) or not re.search(r"\b(?:test|check|lint)\b", one)
-    ]
+    tests = r"\S*(?<![^\W_])(?:test|check|lint)(?![^\W_])\S*"  # test:release, check_upload.py
+    named = (*map(_plain_words, own), *task.names)
+    texts = [re.sub(tests, "test", one).replace("_", " ") for one in named]
     signs = _NOT_OFFERED.items()
     return next((why for why, sign in signs if any(re.search(sign, one) for one in texts)), "")
 
@@ -18756,13 +18753,18 @@ def _standard_draft(project: Folder, task: _Task, standard: Standard, command: s
     return Draft(standard.reads, mode, command, name=name, kind=standard.kind, slow=slow, copy=copy)
 
 
-def _is_installed_program(word: str) -> bool:
+def _is_installed_program(project: Folder, start: Sequence[str]) -> bool:
     """A script of the project's own may do anything, whichever tool it is named after."""
-    homes = (
-        r"(?:.*(?:env|vendor)/bin|(?:\./)?bin(?=/(?:rails|rspec|rubocop|brakeman|phpunit)$))/[^/]+"
-    )
+    *before, word = start
+    path = _moved(project, project.folder, word)
+    if before[-1:] == ["-m"]:
+        return not {f"{path}.py", f"{path}/__main__.py"} & {*project.files}
+    if re.fullmatch(r".*(?:env|vendor)/bin/[^/]+", word):
+        is_venv = isfile(join(project.root, dirname(dirname(path)), "pyvenv.cfg"))
+        return is_venv or "vendor/bin/" in word or path not in project.files
+    stubs = r"(?:\./)?bin/(?:rails|rspec|rubocop|brakeman|phpunit)"
     return "/" not in word or bool(
-        re.fullmatch(rf"{homes}|.*/(?:manage\.py|mvnw|gradlew|artisan)", word)
+        re.fullmatch(rf"{stubs}|.*/(?:manage\.py|mvnw|gradlew|artisan)", word)
     )
 
 
@@ -18786,7 +18788,7 @@ def _understood(project: Folder, task: _Task, variables: Sequence[str]) -> list[
     is_plain = is_simple(text) and not re.search(
         r"[‹<>$]|(?<![^\s=])(?:~|/(?!dev/null|tmp/))", bare
     )
-    if not own or not is_plain or "://" in bare or not _is_installed_program(own[0]):
+    if not own or not is_plain or "://" in bare or not _is_installed_program(project, start):
         return []
     if re.search(r"(?<=.)@", start[0]) and not js_uses(project, re.sub(r"(?<=.)@.*", "", start[0])):
         return []  # it would be downloaded
@@ -20233,7 +20235,8 @@ def _outdated_rows(
             is_accepted = is_live and any(one.command == line.command for one in drafts)
             is_outdated = "?" + _fingerprint(line) not in current and not is_accepted
         elif line and is_live and is_unmarked:
-            is_outdated = _is_asked_about(line, questions)
+            is_edited = re.search(r"(?i)\b(?:timeout|early)=", row.split("|")[2])
+            is_outdated = not is_edited and _is_asked_about(line, questions)
         else:
             is_outdated = bool(line and is_live and _fingerprint(line) in {*marks} - current)
         found.update({index: line} if line and is_outdated else {})
@@ -20311,7 +20314,7 @@ def open_questions(text: str) -> list[Question]:
     return [one for one in found if _line_or_comment(one.row) and not one.about.endswith(_DECLINED)]
 
 
-def with_answers(text: str, answers: Mapping[Question, bool]) -> str:
+def with_answers(text: str, answers: Mapping[Question, bool | None]) -> str:
     def settled(match: re.Match[str]) -> str:
         about, newline, row = match.groups()
         answer = answers.get(Question(about, row))
@@ -21604,11 +21607,12 @@ def _proposal_notes(tree: Tree, proposal: Proposal, update: Update) -> Iterator[
         yield from browser_suggestions(project_of(tree))
 
 
-def _asked_at_terminal(question: Question) -> bool:
+def _asked_at_terminal(question: Question) -> bool | None:
+    """The end of input is no answer, so the question stays open."""
     print(f"\n{one_line(question.about)}\nThe line would be: {one_line(question.row)}")
     with suppress(EOFError):
         return input("Run it whenever the agent stops? [y/N] ").strip().lower() in ("y", "yes")
-    return False
+    return None
 
 
 def _print_config_changes(update: Update, accepted: Collection[Question]) -> None:
