@@ -5044,6 +5044,12 @@ def _fresh_route_types(site: Site) -> Iterator[dict[str, str]]:
     yield {}
 
 
+def _propose_nuxt_types(project: Folder) -> Iterator[str]:
+    """Only a project that extends the generated tsconfig needs them, and Nuxt 2 has none."""
+    if ".nuxt/" in project.text("/tsconfig.json"):
+        yield from _with_package("nuxt", "nuxt prepare")(project)
+
+
 def _propose_prisma_client(project: Folder) -> Iterator[str]:
     if project.find("/prisma/**/*.prisma,/*.prisma"):
         yield from _with_package("prisma", "prisma generate")(project)
@@ -5058,7 +5064,9 @@ GENERATORS = (
     _generator("@sveltejs/kit", "svelte-kit sync"),
     _generator("@react-router/dev", "react-router typegen"),
     _generator("astro", "astro sync"),
-    _generator("nuxt", "nuxt prepare")._replace(names=("nuxt prepare", "nuxi prepare")),
+    _generator("nuxt", "nuxt prepare")._replace(
+        names=("nuxt prepare", "nuxi prepare"), propose=_propose_nuxt_types
+    ),
     _generator("prisma", "prisma generate", "*.prisma")._replace(propose=_propose_prisma_client),
 )
 
@@ -5097,8 +5105,13 @@ _REPORT_OPTIONS = (
 
 def _adopt_related_tests(related: str, whole: str, usage: Usage) -> Iterator[Draft]:
     """A runner picks the related tests, unless its call already picks tests by their names."""
-    args = list(usage.args)
-    if not re.search("(?i)threshold", _js_runner_settings_in(usage.project) + " ".join(args)):
+    args, settings = list(usage.args), _js_runner_settings_in(usage.project)
+    setups = re.findall(r"""globalSetup[^'"]*['"]([^'"]+)""", settings)
+    if any(
+        re.search("docker|testcontainers", read_text(usage.project.path, one)) for one in setups
+    ):
+        raise Unavailable("its globalSetup starts containers")
+    if not re.search("(?i)threshold", settings + " ".join(args)):
         args = [word for word in args if not re.match(r"--(?:coverage|collectCoverage)\b", word)]
     filters = [
         word
@@ -5714,7 +5727,9 @@ def _propose_mypy(project: Folder) -> Iterator[str]:
     places = ["src"] if project.find("/src/**/*.py") else own or ["."]
     if re.search(r"(?m)^(files|packages|modules)\s*=", section[0]):
         places = []
-    yield shlex.join(["mypy", *places])
+    # The hook of pre-commit sees no installed package, and so it forgives imports.
+    is_hook = "mirrors-mypy" in project.text("/.pre-commit-config.yaml")
+    yield shlex.join(["mypy", *places, *(["--ignore-missing-imports"] if is_hook else [])])
 
 
 @contextmanager
@@ -18088,6 +18103,7 @@ _COMMAND_ACTIONS = {
     "crate-ci/typos": "typos {files}",
     "codespell-project/actions-codespell": "codespell {path}",
     "hadolint/hadolint-action": "hadolint ./{dockerfile}",
+    "rhysd/actionlint": "actionlint",
     "zizmorcore/zizmor-action": "zizmor --offline .",
     "dominikh/staticcheck-action": "staticcheck ./...",
 }
@@ -18213,7 +18229,9 @@ def _github_steps(
     """A job's steps, with those of the project's own composite actions in their place."""
     for step in (step for step in map(as_dict, as_list(steps)) if _runs(step, context)):
         uses, given = str(step.get("uses", "")), as_dict(step.get("with"))
-        if uses.startswith("actions/checkout") and "repository" not in given:
+        if "parallel" in step and depth < 3:
+            yield from _github_steps(top, step["parallel"], context, depth + 1)
+        elif uses.startswith("actions/checkout") and "repository" not in given:
             context = {**context, "checkout": _rendered(given.get("path"), context)}
         elif uses.startswith(("./", "$/")) and depth < 3:
             home = join(context["github"]["workspace"], uses[2:])
@@ -18304,7 +18322,9 @@ def _events_of(workflow: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any
     names = [events] if isinstance(events, str) else as_list(events)
     request, push = as_dict(value_at(events, "pull_request")), as_dict(value_at(events, "push"))
     kinds = as_list(request.get("types")) or ["synchronize"]
-    if "merge_group" in names or ("pull_request" in names and "synchronize" in kinds):
+    if "merge_group" in names or (
+        "pull_request" in names and {"synchronize", "opened"} & {*map(str, kinds)}
+    ):
         yield "pull_request", request
     if "push" in names and ("tags" not in push or any(key.startswith("branches") for key in push)):
         yield "push", push
@@ -18494,7 +18514,7 @@ _NOT_OFFERED = {
     r"|^(?:aws|gcloud|az|kubectl|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
     r"|goreleaser|terraform apply)\b(?! (?:check|types))",
     "it needs containers": r"^(?:docker|podman|docker-compose)\b",
-    "it installs": r"^sudo\b",
+    "it runs as root": r"^sudo\b",
     "it asks a service on the network": r"^(?:curl|lychee|govulncheck|snyk|safety|trivy)\b|audit\b",
 }
 # On CI's machine such a place is made for the job. On this one it is the person's.
@@ -18565,7 +18585,7 @@ def _only_sets_up(top: Folder, task: _Task) -> bool:
     if re.search(asserts, task.text) or ("coverage report" in task.text and "fail_under" in floors):
         return False
     own = (
-        re.sub(r"^(?:(?:sudo|xargs)(?: -\S+)* +|\w+=\S* +)*", "", one)
+        re.sub(r"^(?:(?:sudo|xargs|env)(?: -\S+)* +|\"?\w+=\S* +)*", "", one)
         for one in commands_in(task.text)
     )
     forms = (
@@ -18634,7 +18654,9 @@ def _server_of(name: str, value: str, engines: Collection[str]) -> str | None:
     if own := [mode for mode in modes if mode in engines]:
         return own[0]
     has_address = re.search(r"^(?!https?:|wss?:).*(?:(?:localhost|127\.0\.0\.1):\d|host=)", value)
-    return "" if has_address or (modes and re.search("(?i)HOST|SERVER", name)) else None
+    is_login = re.search(r"(?i)\b(?:dbname|database|server)=", value)
+    names_place = modes and re.search("(?i)HOST|SERVER", name)
+    return "" if has_address or is_login or names_place else None
 
 
 def _carried_variables(
@@ -19044,6 +19066,8 @@ def _within(draft: Draft, paths: Sequence[str]) -> Draft:
         )
 
     shared = [one for path in wanted for glob in sought for one in common(path, glob)] or sought
+    if draft.kind == BUILD and wanted:  # what CI says of a build is better than our guess
+        shared = wanted
     globs = [*shared, *(glob for glob in (*own, *paths) if glob[0] == "!")]
     return draft._replace(globs=",".join(dict.fromkeys(globs))) if paths else draft
 
@@ -19732,6 +19756,12 @@ class Proposal(Record):
     steps: list[list[Draft] | None]  # of CI and pre-commit: the lines of each, if it can run here
 
 
+_OTHER_CI_FILES = (
+    *(".circleci/config.yml", ".travis.yml", "azure-pipelines.yml", "Jenkinsfile", ".buildkite"),
+    *(".woodpecker", ".woodpecker.yml", ".drone.yml", "bitbucket-pipelines.yml", ".cirrus.yml"),
+)
+
+
 def _ci_jobs(top: Folder) -> list[_CiJob]:
     """The jobs of all the files that say what a change must pass. The main workflow leads."""
     home = work_tree_top(top.root) or top.root
@@ -19749,6 +19779,9 @@ def _ci_jobs(top: Folder) -> list[_CiJob]:
         except UserError as error:
             why = f"{_UNREAD}: {str(error).partition('be read: ')[2]}"
             jobs.append(_CiJob("the whole file", [_Step(_Task(""), basename(path), why)]))
+    for name in (name for name in _OTHER_CI_FILES if exists(join(home, name))):
+        why = f"{_UNREAD}: only GitHub's and GitLab's files are"
+        jobs.append(_CiJob("the whole file", [_Step(_Task(""), name, why)]))
     return sorted(jobs, key=lambda job: (job.may_rewrite, job.rank))
 
 
@@ -20306,7 +20339,7 @@ class Question(Record):
     row: str
 
 
-_QUESTION = rf"(?m)^{ASK}([^\r\n]*)(\r?\n)# ?([^\r\n]*)"
+_QUESTION = rf"(?<![^\r\n]){ASK}([^\r\n]*)(\r\n?|\n)# ?([^\r\n]*)"
 
 
 def open_questions(text: str) -> list[Question]:

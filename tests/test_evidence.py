@@ -105,8 +105,9 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(
     assert "✗ playwright" in blocked and '"$28.5"' in blocked
     assert Path(re.search("Screenshot: (.*)", blocked)[1]).read_bytes().startswith(PNG)
     assert "$28.5" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
+    server = r"\(postgres [\d.]+\)"
     assert re.search(
-        r"✓ cheats · tsc · postgres \(postgres [\d.]+\) · vitest · playwright", allowed
+        rf"✓ cheats · tsc · postgres {server} · migrate {server} · vitest · playwright", allowed
     )
     shop = Project(next(short_temp.glob("shop-*/shop")))
     assert "npm run -s db:migrate && npm run -s db:seed" in shop.read(CONFIG)
