@@ -19675,11 +19675,10 @@ def _usual_drafts(project: Folder, tools: Iterable[Tool]) -> list[Draft]:
     ):
         calls = tool.propose(project) if tool.propose else ()
         tasks = (_with_assignments(_Task(call, project.folder)) for call in calls)
-        own = [
-            d
-            for one in tasks
-            for d in _understood(project, one, [f"{k}={v}" for k, v in one.env.items()])
-        ]
+        own: list[Draft] = []
+        with suppress(Unavailable):
+            for task in tasks:
+                own += _understood(project, task, [f"{k}={v}" for k, v in task.env.items()])
         if not any(TESTS in _kinds_of(one) for one in found) or not any(
             TESTS in _kinds_of(one) for one in own
         ):
