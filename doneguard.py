@@ -18088,7 +18088,7 @@ _UNREAD = "it can't be read"
 # A secret with one of these names serves CI's own machinery, and not the checks.
 _MACHINERY = (
     r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST"
-    r"|GRADLE|DEVELOCITY|CACHIX|DOCKER|VERCEL"
+    r"|GRADLE|DEVELOCITY|CACHIX|DOCKER|VERCEL|SLACK_WEBHOOK|DISCORD_WEBHOOK"
 )
 
 
@@ -19766,6 +19766,7 @@ def _ci_jobs(top: Folder) -> list[_CiJob]:
     home = work_tree_top(top.root) or top.root
     folder = join(home, ".github", "workflows")
     names = [name for name in names_in(folder) if name.endswith((".yml", ".yaml"))]
+    names = [name for name in names if stem_of(name) != "copilot-setup-steps"]  # an agent's machine
     names.sort(key=lambda name: not re.match(r"(?:ci|tests?|main|build|linux|maven)\b", name))
     files = {join(folder, name): _github_jobs for name in names}
     files.update(
