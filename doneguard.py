@@ -42,7 +42,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
-from itertools import chain, islice, repeat, takewhile
+from itertools import chain, compress, islice, repeat, takewhile
 from operator import itemgetter
 from os.path import basename, dirname, exists, isdir, isfile, join
 
@@ -214,6 +214,14 @@ def read_json(path: str, limit: int = 256 * MB) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def json_lines(file: str) -> Iterator[dict[str, Any]]:
+    with suppress(OSError), open(file, "rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line), dict):
+                    yield row
+
+
 def write_file(path: str, content: str | bytes, mode: int = 0o666) -> None:
     """Write by rename, so that no reader and no crash sees half a file.
 
@@ -250,6 +258,16 @@ def save_private(path: str, value: object) -> bool:
     except OSError:
         return False
     return True
+
+
+def save_sealed(path: str, fields: Mapping[str, object]) -> None:
+    """Store something that can be made again, with a hash that shows any damage to it."""
+    save_private(path, {"fields": fields, "seal": digest(fields)})
+
+
+def read_sealed(path: str) -> dict[str, Any]:
+    record = read_json(path)
+    return dict(record["fields"]) if record.get("seal") == digest(record.get("fields")) else {}
 
 
 def remove_path(path: str) -> None:
@@ -791,7 +809,7 @@ def parse_yaml(text: str) -> Any:
     return value
 
 
-# --- TOML ---
+# --- TOML and INI ---
 
 _TOML_STRING = (
     r'"""(?:[^\\]|\\[\s\S])*?"{3,5}|\'\'\'[\s\S]*?\'{3,5}'  # those of several lines
@@ -856,6 +874,16 @@ def toml_object(text: str) -> dict[str, Any]:
                 _toml_pair(cursor, table)
         return root
     return {}
+
+
+def ini_object(text: str) -> dict[str, Any]:
+    """The sections of an INI text; those before a fault, if it has one."""
+    import configparser
+
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    with suppress(configparser.Error):
+        parser.read_string(text)
+    return {name: dict(parser[name]) for name in parser.sections()}
 
 
 # --- Shell text ---
@@ -1949,43 +1977,11 @@ def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
     return found
 
 
-def size_of_commit(top: str, commit: str) -> int:
-    listing = git(top, "ls-tree", "-r", "-l", "-z", commit, check=False)
-    return sum(map(int, re.findall(rb" (\d+)\t", listing)))
-
-
-def export_commit(top: str, commit: str, target: str) -> None:
-    """Write a commit's files, and its submodules', into a folder, through an index of our own."""
-    with scratch_folder() as scratch:
-        env = {"GIT_INDEX_FILE": join(scratch, "index")}
-        git(
-            top,
-            "-c",
-            "core.sparseCheckout=false",
-            "-c",
-            "core.fsmonitor=false",
-            "read-tree",
-            commit,
-            env=env,
-        )
-        options = ["checkout-index", "-a", "-f", f"--prefix={target}/"]
-        if re.search(
-            rb"unable to read|could not fetch", _run_git(top, options, env, check=False).err
-        ):
-            raise Unavailable("this partial clone lacks some of its files")
-        links = re.findall(
-            rb"(?:^|\0)160000 (\w+) 0\t([^\0]+)", git(top, "ls-files", "-s", "-z", env=env)
-        )
-    for linked, name in links:
-        path = os.fsdecode(name)
-        if exists(join(top, path, ".git")):
-            export_commit(join(top, path), linked.decode(), join(target, path))
-
-
 def make_repository(top: str, commit: str, target: str) -> None:
     """Make a copy of a commit's files into a repository that borrows the real one's objects."""
-    hashing = ["--object-format=sha256"] if len(commit) == 64 else []
-    git(target, "init", "-q", "--template=", *hashing, env={"GIT_DEFAULT_REF_FORMAT": "files"})
+    hashing = "sha256" if len(commit) == 64 else "sha1"
+    formats = {"GIT_DEFAULT_REF_FORMAT": "files", "GIT_DEFAULT_HASH": hashing}
+    git(target, "init", "-q", "--template=", env=formats)
     own, shared = join(target, ".git"), common_folder(top)
     write_file(join(own, "objects/info/alternates"), join(shared, "objects") + "\n")
     write_file(join(own, "packed-refs"), git(top, "show-ref", "--tags", check=False))
@@ -2313,6 +2309,34 @@ def changed_files(tree: Tree, old: Snapshot, now: Snapshot) -> list[str]:
     return sorted(
         path for path in changed if path not in on_disk or on_disk[path] != old.files[path]
     )
+
+
+def whole_work_tree(tree: Tree, snapshot: Snapshot, with_edits: bool) -> tuple[Tree, Snapshot]:
+    """A project and a snapshot of it, counted from the top of its work tree.
+
+    What lies outside the project is as the snapshot's commit has it, or `with_edits`, as on disk.
+    """
+    if not tree.prefix:
+        return tree._replace(root=tree.origin), snapshot
+    edited = _git_status(tree.top).versions if with_edits else {}
+    outside = {path: STAMPED for path in edited if not is_under(path, tree.prefix)}
+    files = {**outside, **_with_prefix(tree.prefix, snapshot.files)}
+    return Tree(tree.top, tree.top, tree.store, tree.top), snapshot._replace(files=files)
+
+
+def sparse_files(tree: Tree) -> tuple[set[str], float]:
+    """The files that git need not have put on the disk, and since when that has been so."""
+    rules = join(_git_folder(tree.top), "info/sparse-checkout") if tree.top else ""
+    flagged = _flagged_files(tree.top) if exists(rules) else ()
+    return set(tree.local({one[2:]: one for one in flagged if one[0] in "sS"})), changed_at(rules)
+
+
+def filtered_files(tree: Tree, paths: Collection[str]) -> list[str]:
+    """Those of some files that git stores in another form than the disk has, as LFS does."""
+    feed = b"\0".join(map(os.fsencode, paths))
+    asked = ("check-attr", "-z", "--stdin", "filter")
+    words = split_at_nul(git(tree.top, *asked, feed=feed)) if tree.top and paths else []
+    return [path for path, value in zip(words[::3], words[2::3]) if not value.startswith("uns")]
 
 
 def with_versions(tree: Tree, snapshot: Snapshot, versions: Mapping[str, str]) -> Snapshot:
@@ -3066,6 +3090,15 @@ def state_path(*parts: str) -> str:
     return join(state_home(), f"v{FORMAT}", *parts)
 
 
+def note_crash(error: Exception) -> str:
+    """Keep the traceback of a bug of ours, and say where it is."""
+    import traceback
+
+    path = state_path("crash.log")
+    save_private(path, redact(printable(traceback.format_exc())).encode())
+    return f"internal error ({type(error).__name__}). Please report it with {path}"
+
+
 def open_tree(root: str) -> Tree:
     """Git serves unless it is missing or ignores the whole project, as a repository of dotfiles
     may.
@@ -3195,6 +3228,8 @@ def prune_state() -> None:
 def _prune_store(store: str, in_use: Collection[str]) -> None:
     for part in (
         "snapshots",
+        "observations",
+        "edits",
         "baselines",
         "receipts",
         "stops",
@@ -3708,14 +3743,6 @@ class Syntax(Record):
     braces: bool = True
 
 
-class _Outline(Record):
-    """A source file apart from its comments and its layout."""
-
-    bodies: dict[str, str]  # a hash of each function, by its name
-    frame: list[str]  # all that takes effect when the file is loaded
-    inert: dict[str, str]  # the parts of the frame that only bind a name, and that name
-
-
 class Language(Record):
     """One language. A file depends on those whose `names` are among its `imports`."""
 
@@ -3732,8 +3759,6 @@ class Language(Record):
     compiled: bool = False  # its test runner prints the compiler's errors
     imports: Callable[[str, str], Iterable[str]] | None = None
     names: Callable[[str, str], Iterable[str]] | None = None
-    outline: Callable[[str], _Outline | None] | None = None
-    spans: Callable[[str], list[tuple[int, int, str]]] | None = None  # where its functions stand
     members: Callable[[str, str], tuple[str, ...]] | None = None  # globs for a workspace's packages
     dependents: Callable[[Tree, Snapshot, Iterable[str]], set[str]] | None = None  # of packages
     manifest_fault: Callable[[Site], str] | None = None
@@ -3799,65 +3824,6 @@ def _python_imports(path: str, text: str) -> Iterator[str]:
         computed += r"|subprocess|os\.system|pexpect"
     if re.search(computed, text):
         yield ANYTHING
-
-
-def _python_outline(text: str) -> _Outline | None:
-    """None for a text that does not parse."""
-    import ast
-    import warnings
-
-    outline = _Outline({}, [], {})
-
-    def take(body: Sequence[ast.stmt], owner: str) -> None:
-        for node in body:
-            if isinstance(node, ast.ClassDef):
-                members, node.body = node.body, []
-                outline.frame.append(ast.dump(node))
-                take(members, f"{owner}{node.name}.")
-            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-                take_function(node, owner + node.name)
-            elif isinstance(node, (ast.Import, ast.ImportFrom)) and not owner:
-                source = getattr(node, "level", ""), getattr(node, "module", "")
-                for alias in node.names:
-                    outline.frame.append(entry := f"{source} {ast.dump(alias)}")
-                    if alias.name != "*" and source[1] != "__future__":
-                        outline.inert[entry] = (alias.asname or alias.name).partition(".")[0]
-            else:
-                outline.frame.append(owner + ast.dump(node))
-
-    def take_function(node: ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> None:
-        outline.bodies[name] = digest(outline.bodies.get(name), ast.dump(node))
-        # Its signature, its docstring and whether it yields can be seen without calling it.
-        yields = any(isinstance(one, (ast.Yield, ast.YieldFrom)) for one in ast.walk(node))
-        docstring, node.body = ast.get_docstring(node, clean=False), []
-        outline.frame.append(entry := f"{name} {ast.dump(node)} {docstring} {yields}")
-        if re.match("_(?!_)", node.name) and not node.decorator_list and "." not in name:
-            outline.inert[entry] = node.name
-
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        take(ast.parse(text).body, "")
-        return outline
-    return None
-
-
-def _python_spans(text: str) -> list[tuple[int, int, str]]:
-    """The first and the last line of each function of an outline, which costs far more to make."""
-    import ast
-    import warnings
-
-    def spans(body: Sequence[ast.stmt], owner: str) -> Iterator[tuple[int, int, str]]:
-        for node in body:
-            if isinstance(node, ast.ClassDef):
-                yield from spans(node.body, f"{owner}{node.name}.")
-            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-                first = min(one.lineno for one in (node, *node.decorator_list))
-                yield first, node.end_lineno or first, owner + node.name
-
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return list(spans(ast.parse(text).body, ""))
-    return []
 
 
 def _python_names(root: str, path: str) -> Iterator[str]:
@@ -3981,8 +3947,6 @@ PYTHON = Language(
     shared_settings="pyproject.toml",
     imports=_python_imports,
     names=_python_names,
-    outline=_python_outline,
-    spans=_python_spans,
     copy_env=_python_copy_env,
     own_source=_python_own_source,
     prepare=_fresh_bytecode,
@@ -4201,6 +4165,15 @@ def language_of(path: str) -> Language | None:
     return next((one for one in LANGUAGES.values() if path.endswith(one.endings)), None)
 
 
+def install_command(project: Folder, language: Language, manifest: str) -> str:
+    """What installs a manifest's dependencies: its lock file's manager, or else the plainest."""
+    own = [one for one in MANAGERS if one.language == language.name and one.install]
+    locked = (one for one in own if project.above(one.lock.rstrip("*")))
+    plain = "pip install -e ." if not manifest.endswith(".txt") else f"pip install -r {manifest}"
+    usual = plain if language is PYTHON else "".join(one.install for one in own[-1:])
+    return next((one.install for one in locked), usual)
+
+
 # --- Kinds of file ---
 
 # How tests are named in a language that has no row: cart_test.exs, CartTests.cs, cart.t
@@ -4316,6 +4289,7 @@ def line_at(text: str, place: int) -> str:
 
 # --- Problems ---
 
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 # The kinds of problem: a diagnostic, a failing test, the summary of some failing tests, a coverage
 # floor that was missed, and an exception that ended the tool.
 ERROR, TEST, SUITE, FLOOR, CRASH = "error", "test", "suite", "floor", "crash"
@@ -4379,11 +4353,11 @@ def _is_about_now(digits: str) -> bool:
     return abs(int(digits[:10]) - time.time()) < DAY
 
 
-def stable_message(text: str, root: str) -> str:
+def stable_message(text: str, root: str, unstable: Sequence[str] = _UNSTABLE) -> str:
     """A message without what differs between two runs of the same fault, such as line numbers."""
     rest = digest(text[4000:].replace(root, "")) if text[4000:] else ""
     text = text[:4000].replace(root, "") + rest
-    for pattern in _UNSTABLE:
+    for pattern in unstable:
         text = re.sub(pattern, "#", text, flags=re.M)
     # The present time, as a number or with today's date.
     text = re.sub(r"\b\d{10,19}(?:\.\d+)?\b", lambda n: "#" if _is_about_now(n[0]) else n[0], text)
@@ -4428,20 +4402,6 @@ def cause_of(problem: Problem) -> str:
 
 def identity_of(path: str, message: str, renamed: Mapping[str, str]) -> tuple[str, str]:
     return renamed.get(path, path), message.replace(basename(path), "") if path else message
-
-
-def split_by_age(
-    problems: Iterable[Problem], before: Iterable[Sequence[str]], renamed: Mapping[str, str]
-) -> tuple[list[Problem], list[Problem]]:
-    """The new problems and the old. They are counted, so a second identical one is new."""
-    known = Counter(identity_of(path, message, renamed) for path, message, *_ in before)
-    new: list[Problem] = []
-    old: list[Problem] = []
-    for problem in problems:
-        key = identity_of(problem.path, problem.message, {})
-        known[key] -= 1
-        (old if known[key] >= 0 else new).append(problem)
-    return new, old
 
 
 def likeness_of(problem: Problem, root: str, lines_in: Callable[[str], Sequence[str]]) -> str:
@@ -4564,6 +4524,83 @@ class _Failure(Record):
     kind: str = TEST
 
 
+class Case(Record):
+    """One test's result. With no name it is that of a whole file, such as one that did not load."""
+
+    path: str
+    name: str
+    status: str
+    text: str = ""  # what the runner says of its failure
+    printed: str = ""  # what it printed itself
+
+
+class Results(Record):
+    cases: list[Case]
+    printed: str = ""  # output that the runner put in its report, and not on the screen
+
+
+REPORT = "DONEGUARD_REPORT"  # holds the file for a report; our reporter is in the same folder
+
+
+class Report(Record):
+    """How a runner is asked for the result of each test. It is, where a line is one call of it."""
+
+    read: Callable[[str, Site], Results | None]  # gets the report's file, which may not be there
+    flags: str = ""  # text for `sh`
+    unless: str = "(?!)"  # a pattern for a line's own options that don't go with ours
+    reporter: tuple[str, str] | None = None  # the name and the text of a file that it loads
+    search_path: str = ""  # the variable through which it finds that file, if not by a flag
+    end: str = "(?!)"  # a pattern for where the useful part of a failure ends
+    noise: str = "(?!)"  # and for what else in it differs between two runs
+
+
+class _Runner(Record):
+    """What is special about a tool that runs tests."""
+
+    report: Report | None = None
+
+    # How it is narrowed to the related tests. Without `collects`, imports are not followed.
+    collects: Callable[[Site, Iterable[str]], Iterable[str]] | None = None
+    loads: Callable[[Site], str] | None = None  # text that names the code that it loads by itself
+    defies_selection: Callable[[Site, Collection[str]], bool] | None = None
+    reads_prose: Callable[[Site], bool] | None = None
+    selects: tuple[str, str] | None = None  # the words that make it pick related tests, or run all
+    subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
+    everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
+    leaves_out: str = ""  # the option that keeps it out of the folder {}
+
+    # How its text is read, where it has no report or a script has started it.
+    failures: tuple[_Failure, ...] = ()
+    read_failures: Callable[[str, str, str], Iterable[Problem]] | None = None  # where none will do
+    none_ran: str = ""  # a pattern: no test passed,
+    some_ran: str = ""  # unless this is there too
+    idle_code: int = 5  # its exit code when it has no test, if that is not 0
+    exits_with_count: bool = False  # its exit code is the number of failures
+
+
+class _Browser(Record):
+    """What is special about a tool that drives a browser."""
+
+    record: Callable[[Call, Site], AbstractContextManager[Call]] | None = None  # keeps evidence
+    report_viewer: str = ""  # opens the report that it leaves with its evidence
+    obstacle: Callable[[str, str], str] | None = None  # why a run could not take place
+
+
+class _TypeChecker(Record):
+    """Which files a type checker has seen."""
+
+    listing: str = ""  # a pattern for the lines of its output that name them
+    includes: Callable[[Site, str], bool] | None = None  # by its settings, where it lists none
+    reports_imported: bool = False  # it also checks what the included files import
+
+
+class _Fixer(Record):
+    """What is special about a tool that can also rewrite the files that it checks."""
+
+    rewrites: str = ""  # a pattern for its calls that rewrite files, and don't check them
+    mend: tuple[str, str] | None = None  # a pattern and its replacement, to get such a call back
+
+
 class Tool(Record):
     """All that we know of one tool. A tool with no row runs as it is written."""
 
@@ -4571,14 +4608,13 @@ class Tool(Record):
     kinds: tuple[str, ...] = ()
     language: Language | None = None
     configs: str = ""  # a change to one of these, or to a manifest, may change any result
+    backs: tuple[str, ...] = ()  # the claims that its pass backs, where they are not its `kinds`
 
     # How it is recognised in a project.
     propose: Callable[[Folder], Iterable[str]] | None = None  # its usual calls, if it is set up
     mention: str = ""  # a pattern for a script's call of it as a check, where a name won't do
     package: str = ""  # what pip installs for it
     fresh_install: str = ""  # what a new machine runs for it, where a folder has its config
-
-    backs: tuple[str, ...] = ()  # the claims that its pass backs, where they are not its `kinds`
     hooks: tuple[str, ...] = ()  # the ids of its pre-commit hooks
     actions: Mapping[str, str] = {}  # each GitHub action that runs it, and the command that it runs
 
@@ -4589,8 +4625,6 @@ class Tool(Record):
     options: str = ""  # globs for the options that we know to be harmless, and keep
     drops: str = ""  # a pattern for the options that rewrite, watch, cache or change its output
     adds: str = ""  # options that make it only check, and print what we can read
-    rewrites: str = ""  # a pattern for its calls that rewrite files, and don't check them
-    mend: tuple[str, str] | None = None  # a pattern and its replacement, to get such a call back
     builds_apart: bool = False  # CI runs it in a build folder, for which our own stands in
     adopt: Callable[[Usage], Iterable[Draft]] | None = None  # where these are not enough
 
@@ -4602,44 +4636,20 @@ class Tool(Record):
     build_folder: str = ""  # what it builds there is never brought into a copy
     prepare: Callable[[Site], AbstractContextManager[dict[str, str]]] | None = None  # its caches
     calls: Callable[[Call, Site], list[Call]] | None = None  # where one call is not enough
-    record: Callable[[Call, Site], AbstractContextManager[Call]] | None = None  # keeps evidence
-    report_viewer: str = ""  # opens the report that it leaves with its evidence
-
-    # How it is narrowed to the related tests. Without `collects`, imports are not followed.
-    collects: Callable[[Site, Iterable[str]], Iterable[str]] | None = None
-    loads: Callable[[Site], str] | None = None  # text that names the code that it loads by itself
-    defies_selection: Callable[[Site, Collection[str]], bool] | None = None
-    reads_prose: Callable[[Site], bool] | None = None
-    selects: tuple[str, str] | None = None  # the words that make it pick related tests, or run all
-    subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
-    everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
-    picks: Callable[[Call, Sequence[Problem]], Call] | None = None  # a call for only these tests
-    # Makes a call write what each test reaches into a folder that holds its plan.json. It gives
-    # the call and its variables, or None if this call can't.
-    tracer: Callable[[Call, Site, str], tuple[Call, dict[str, str]] | None] | None = None
-    leaves_out: str = ""  # the option that keeps it out of the folder {}
-
-    # Which files a type checker has seen.
-    listing: str = ""  # a pattern for the lines of its output that name them
-    includes: Callable[[Site, str], bool] | None = None  # by its settings, where it lists none
-    reports_imported: bool = False  # it also checks what the included files import
 
     # How its output is read. These are patterns, matched line by line.
     errors: tuple[str, ...] = ()  # a diagnostic, with `message` and maybe `path`, `line`, `level`
-    failures: tuple[_Failure, ...] = ()
-    read_failures: Callable[[str, str, str], Iterable[Problem]] | None = None  # where none will do
     stopped_early: str = ""  # it did not check everything
     fails_silently: str = ""  # it failed, although it exits with 0
     all_ignored: str = ""  # it exits with 1 only because its settings leave out all the files
     missing: str = ""  # it is not installed
-    obstacle: Callable[[str, str], str] | None = None  # why a browser run could not take place
-    none_ran: str = ""  # no test passed,
-    some_ran: str = ""  # unless this is there too
-    count_passed: Callable[[str], int] | None = None  # where a failed run does not say it outright
-    none_ran_codes: tuple[int, ...] = (0, 5)  # the exit codes that go with `none_ran`
-    no_tests_code: int | None = None  # an exit code that says so by itself
-    exits_with_count: bool = False  # its exit code is the number of failures
     is_noisy: bool = False  # only its failures are worth showing, and not its whole output
+
+    # What only a tool of one kind has.
+    runner: _Runner = _Runner()
+    browser: _Browser = _Browser()
+    checker: _TypeChecker = _TypeChecker()
+    fixer: _Fixer = _Fixer()
 
     @property
     def only_reads(self) -> bool:
@@ -4715,6 +4725,88 @@ def adopt_by_row(usage: Usage) -> Iterator[Draft]:
         yield Draft(tool.reads, "filter", usage.command())
     else:
         yield Draft(_globs_within(usage, paths, tool.reads), "files", usage.command(options))
+
+
+# --- The runners' reports ---
+
+# A place in a stack: `shop/a.js:3`, or `File "shop/a.py", line 3`
+_FRAME = r"""(?:file://)?([^\s"'():]{1,500}\.\w+)(?::|", line )(\d+)"""
+
+
+def failure_of(case: Case, report: Report, root: str, folder: str) -> Problem:
+    """A failed case as a problem. It is known by its exact name, and by what it failed with."""
+    locate, text = _path_locator(root, folder), re.split(report.end, case.text)[0].strip("\n")
+    frames = [(locate(name), int(line)) for name, line in re.findall(_FRAME, text[:20_000])]
+    own = (path for path, _ in frames if path and not re.search(r"node_modules|^\.\.", path))
+    path = case.path or next(own, "")
+    line = next((line for place, line in frames if place == path), 0)
+    # pytest marks the lines that tell the cause, and shows the input of a test with several cases.
+    marked = "\n".join(re.findall(r"(?m)^E .*", text))
+    inputs = re.match(r"(?:\w+ = .*\n)+", text) if "[" in case.name else None
+    marked = inputs[0] + marked if inputs and marked else marked
+    gist = marked or re.sub(_TEST_NOISE, "", re.sub(report.noise, "", text))
+    name = stable_message(case.name, root, _UNSTABLE[1:3])
+    title, kind = (
+        "::".join(filter(None, [path, case.name])),
+        TEST if case.path or case.name else CRASH,
+    )
+    shown = "\n".join(filter(None, [f"FAILED {title}", text.rstrip(), case.printed[-5000:]]))
+    return Problem(path, line, f"{name} {stable_message(gist, root)}", shown, kind, title, name)
+
+
+def _junit_case(
+    element: Any, locate: Callable[[str], str | None], homes: Sequence[str], of_file: str
+) -> Case:
+    """`homes` give a file for a dotted class name, and `of_file` finds an entry that is no test."""
+    owner, name = element.get("classname", ""), element.get("name", "")
+    path, words = locate(element.get("file") or owner) or "", owner.split(".")
+    for count, home in ((count, home) for count in range(len(words), 0, -1) for home in homes):
+        if module := locate(home.format("/".join(words[:count]))):
+            path, owner = module, "::".join(words[count:])
+            break
+    faults = [one for one in element if one.tag in ("failure", "error")]
+    messages = [one.get("message", "") for one in faults]
+    if re.search(of_file, "|".join([element.get("classname", ""), name, *messages])):
+        owner = name = ""
+    name = "::".join(filter(None, ["" if path and locate(owner) == path else owner, name]))
+    if not faults:
+        skips = [one.get("type", "") for one in element.iter("skipped")]
+        return Case(path, name, SKIPPED if skips and "xfail" not in skips[0] else PASSED)
+    text = "\n".join((one.text or "").strip() or one.get("message", "") for one in faults)
+    printed = "\n".join(one.text or "" for one in element if one.tag.startswith("system-"))
+    return Case(path, name, FAILED, text, re.sub(r"-+ Captured \w+ -+\s*", "", printed).strip())
+
+
+def _read_junit(
+    file: str, site: Site, homes: Sequence[str] = (), of_file: str = "(?!)"
+) -> Results | None:
+    from xml.etree import ElementTree
+
+    locate = _path_locator(site.root, site.folder)
+    with suppress(OSError, ElementTree.ParseError):
+        cases = ElementTree.parse(file).iter("testcase")
+        return Results([_junit_case(one, locate, homes, of_file) for one in cases])
+    return None
+
+
+def _read_junit_folders(globs: str, file: str, site: Site) -> Results | None:
+    """For a build tool, which leaves reports in each module. Only those of this run count."""
+    names = walk_files(site.path, (".git", "node_modules", "src"))
+    own = [name for name in names if is_among(globs, name)]
+    homes, began = ("src/test/java/{}.java", "src/test/kotlin/{}.kt"), changed_at(dirname(file))
+    found = []
+    for name in (name for name in own if changed_at(join(site.path, name)) >= began):
+        module = join(site.folder, re.split(r"(?:^|/)(?:target|build)/", name)[0])
+        found.append(_read_junit(join(site.path, name), site._replace(folder=module), homes))
+    return Results([case for one in found if one for case in one.cases]) if any(found) else None
+
+
+def _read_own_report(file: str, site: Site) -> Results | None:
+    """What a reporter of ours writes: a line for each case, with the fields of `Case`."""
+    locate = _path_locator(site.root, site.folder)
+    rows = (Case(**row) for row in json_lines(file))
+    cases = [case._replace(path=locate(case.path) or "") for case in rows]
+    return Results(cases) if exists(file) else None
 
 
 # --- JavaScript tools ---
@@ -4851,7 +4943,6 @@ _TSC = Tool(
     r"|--(?:outDir|declarationDir|tsBuildInfoFile) \S+|--(?:force|verbose)",
     adopt=_adopt_tsc,
     calls=_tsc_calls,
-    listing=r"^(/.*\.(?:[cm]?[jt]sx?|json|vue))(?:\r?\n|\Z)",
     errors=(
         # src/a.ts(1,14): error TS2322: Type 'string' is not assignable
         rf"^(?P<path>\S.{{0,500}}?)\((?P<line>\d+),\d+\): (?P<message>error TS\d+: .*){_MORE}",
@@ -4861,6 +4952,7 @@ _TSC = Tool(
     stopped_early=r"\A(?![\s\S]*error TS(?!2657|2688|2754|2809|2819)"
     r"(?:[2479]\d{3}|6133|619[268]|1804\d|1192|120[25]|1259|129\d|1308|134\d|1361|137[58]|147[09]"
     r"|148[45]|5097):)[\s\S]*error TS\d+:",
+    checker=_TypeChecker(listing=r"^(/.*\.(?:[cm]?[jt]sx?|json|vue))(?:\r?\n|\Z)"),
 )
 
 
@@ -4921,8 +5013,6 @@ _BIOME = Tool(
     drops=r"--(?:write|fix|apply(?:-unsafe)?|unsafe|staged|changed|no-errors-on-unmatched)"
     r"|--(?:reporter|colors|max-diagnostics)[ =]\S+",
     adds="--reporter=github --no-errors-on-unmatched",
-    rewrites="--(?:write|fix|apply)",
-    mend=(r"\b(?:ci|(check|lint|format))\b(.*) --reporter=github", r"check --write\2"),
     errors=(
         # ::error title=lint/style/useConst,file=a.js,line=1,endLine=1::Use const
         r"^::(?P<level>error|warning) (?P<more>title=[^,]*),file=(?P<path>.*?),line=(?P<line>\d+)"
@@ -4931,6 +5021,10 @@ _BIOME = Tool(
         rf"^(?P<level>[×!]) {_PLACE}(?::(?P<line>\d+):\d+)?: (?P<message>.*)",
     ),
     stopped_early="diagnostics (?:not shown|exceeds)",
+    fixer=_Fixer(
+        rewrites="--(?:write|fix|apply)",
+        mend=(r"\b(?:ci|(check|lint|format))\b(.*) --reporter=github", r"check --write\2"),
+    ),
 )
 
 
@@ -4985,9 +5079,10 @@ _PRETTIER = Tool(
     drops=rf"--(?:write|check|list-different|ignore-unknown|no-error-on-unmatched-pattern)|-[wclu]"
     rf"|{_CACHE_OPTIONS}|--log-?level[ =]\S+",
     adds="--check --ignore-unknown --no-error-on-unmatched-pattern",
-    rewrites=r"^(?!.* (?:--check|-c|-l|--list-different)\b)",
-    mend=("--check", "--write"),
     errors=(r"^\[(?:warn|error)\] (?P<path>[^\n:]+?)(?:: (?P<message>SyntaxError.*))?$",),
+    fixer=_Fixer(
+        rewrites=r"^(?!.* (?:--check|-c|-l|--list-different)\b)", mend=("--check", "--write")
+    ),
 )
 
 
@@ -5129,6 +5224,27 @@ def _js_runner_settings_in(project: Folder) -> str:
     return project.text("/{vite,vitest,jest}.config.*,/package.json")
 
 
+def _read_jest_report(file: str, site: Site) -> Results | None:
+    report, locate, cases = read_json(file), _path_locator(site.root, site.folder), []
+    for suite in report.get("testResults", ()):
+        path, tests = locate(suite["name"]) or "", suite["assertionResults"]
+        for test in tests:
+            status = test["status"] if test["status"] in (PASSED, FAILED) else SKIPPED
+            name = " > ".join([*test["ancestorTitles"], test["title"]])
+            cases.append(Case(path, name, status, "\n".join(test["failureMessages"])))
+        if suite["status"] == FAILED and all(test["status"] != FAILED for test in tests):
+            cases.append(Case(path, "", FAILED, suite["message"]))
+    return Results(cases) if report else None
+
+
+_VITEST_REPORT = Report(
+    partial(_read_junit, of_file=r"^vitest unhandled errors\||^([^|]+)\|\1\|"),
+    f'--reporter=default --reporter=junit --outputFile.junit="${REPORT}"',
+    unless="--outputFile",
+    noise="(?m)^ ❯ .*",
+)
+
+
 _VITEST = Tool(
     ("vitest",),
     (TESTS,),
@@ -5144,24 +5260,29 @@ _VITEST = Tool(
     adopt=partial(_adopt_related_tests, " related --run{}", " run{}"),
     flags=("--passWithNoTests",),
     flags_after=r"vitest\S*(?: +(?:related|run)\b)?",
-    collects=_named_like(JS.tests),
-    loads=_js_setup_files,
-    defies_selection=_has_own_test_names,
-    selects=(" related", " run"),
-    leaves_out="--exclude={}/**",
-    subset_flags=("--coverage.enabled=false",),
-    everything=(),
-    failures=(
-        # ` FAIL  a.test.ts > cart > adds`. Tests with the same error share one text.
-        _Failure(
-            r" FAIL  (?:\|.*?\| )?(?P<path>\S.*?\.\w+)(?: > .*| \[.*)?(?=\n(?: FAIL  |\S))",
-            end=r"⎯{3}| ❯ ",
-            noise=r"(?<=\n) FAIL  .*\n",
+    runner=_Runner(
+        report=_VITEST_REPORT,
+        collects=_named_like(JS.tests),
+        loads=_js_setup_files,
+        defies_selection=_has_own_test_names,
+        selects=(" related", " run"),
+        subset_flags=("--coverage.enabled=false",),
+        everything=(),
+        leaves_out="--exclude={}/**",
+        failures=(
+            # ` FAIL  a.test.ts > cart > adds`. Tests with the same error share one text.
+            _Failure(
+                r" FAIL  (?:\|.*?\| )?(?P<path>\S.*?\.\w+)(?: > .*| \[.*)?(?=\n(?: FAIL  |\S))",
+                end=r"⎯{3}| ❯ ",
+                noise=r"(?<=\n) FAIL  .*\n",
+            ),
+            _Failure(
+                r"⎯+ (?:Unhandled Rejection|Uncaught Exception|Unhandled Error) ⎯+", r"⎯{3}| ❯ "
+            ),
         ),
-        _Failure(r"⎯+ (?:Unhandled Rejection|Uncaught Exception|Unhandled Error) ⎯+", r"⎯{3}| ❯ "),
+        none_ran=r"No (?:\w+ )?test files found|^ *Tests +\d+ (?:skipped|todo)",
+        some_ran=r"(?<!Files  )\b[1-9]\d* passed",
     ),
-    none_ran=r"No (?:\w+ )?test files found|^ *Tests +\d+ (?:skipped|todo)",
-    some_ran=r"(?<!Files  )\b[1-9]\d* passed",
 )
 _JEST = Tool(
     ("jest",),
@@ -5177,22 +5298,25 @@ _JEST = Tool(
     drops=rf"--watch(?:All)?(?:=\w+)?|-u|--updateSnapshot|--json|{_REPORT_OPTIONS}",
     adopt=partial(_adopt_related_tests, "{} --findRelatedTests", "{}"),
     flags=("--passWithNoTests",),
-    collects=_named_like(JS.tests),
-    loads=_js_setup_files,
-    defies_selection=_has_own_test_names,
-    selects=(" --findRelatedTests", ""),
-    subset_flags=("--coverage=false",),
-    everything=(),
-    failures=(
-        # `  ● cart › adds`, below `FAIL a.test.js (5.1 s)`
-        _Failure(
-            r"  ● (?!Console$|Validation).*",
-            end=r"  ● |(?:PASS|FAIL) |Test Suites:|Summary of all",
-            file_above=r"FAIL (?:\S+ )??(?P<path>\S+\.\w+)(?: \(|$)",
+    runner=_Runner(
+        report=Report(_read_jest_report, f'--json --outputFile="${REPORT}"', "--outputFile"),
+        collects=_named_like(JS.tests),
+        loads=_js_setup_files,
+        defies_selection=_has_own_test_names,
+        selects=(" --findRelatedTests", ""),
+        subset_flags=("--coverage=false",),
+        everything=(),
+        failures=(
+            # `  ● cart › adds`, below `FAIL a.test.js (5.1 s)`
+            _Failure(
+                r"  ● (?!Console$|Validation).*",
+                end=r"  ● |(?:PASS|FAIL) |Test Suites:|Summary of all",
+                file_above=r"FAIL (?:\S+ )??(?P<path>\S+\.\w+)(?: \(|$)",
+            ),
         ),
+        none_ran=r"No tests found|^Tests: +\d+ (?:skipped|todo)",
+        some_ran=r"^Tests:.*\b[1-9]\d* passed",
     ),
-    none_ran=r"No tests found|^Tests: +\d+ (?:skipped|todo)",
-    some_ran=r"^Tests:.*\b[1-9]\d* passed",
 )
 
 
@@ -5202,6 +5326,36 @@ def _adopt_node_test(usage: Usage) -> Iterator[Draft]:
         return  # a script, to which --test is an argument
     names_no_file = usage.args[-1].startswith("--") and not usage.whole
     yield Draft("*", "tests", usage.command(adds="{tests}" if names_no_file else ""))
+
+
+# Node's own JUnit report names no file before version 24, and no cause for one that did not load.
+_NODE_REPORTER = """\
+import { inspect } from "node:util"
+
+export default async function* (events) {
+  const titles = [], printed = {}
+  for await (const { type, data } of events) {
+    if (type === "test:start") titles[data.nesting] = data.name
+    if (type === "test:stderr") printed[data.file] = (printed[data.file] ?? "") + data.message
+    if (type !== "test:pass" && type !== "test:fail") continue
+    const { error, type: kind } = data.details, path = (data.file ?? "").replace("file://", "")
+    if (error ? error.failureType === "subtestsFailed" : kind === "suite" && !data.skip) continue
+    const isFile = !data.nesting && data.name.includes(".") && path.endsWith(data.name)
+    const name = isFile ? "" : [...titles.slice(0, data.nesting), data.name].join(" > ")
+    const status = data.skip || data.todo ? "skipped" : error ? "failed" : "passed"
+    const cause = error && ((isFile && printed[data.file]) || inspect(error.cause ?? error))
+    const text = error?.failureType === "cancelledByParent" ? error.failureType : cause
+    yield JSON.stringify({ path, name, status, text }) + "\\n"
+  }
+}
+"""
+_NODE_REPORT = Report(
+    _read_own_report,
+    "--test-reporter=spec --test-reporter-destination=stdout "
+    f'--test-reporter="${REPORT}.mjs" --test-reporter-destination="${REPORT}"',
+    unless="--test-reporter",
+    reporter=("report.mjs", _NODE_REPORTER),
+)
 
 
 _NODE_TEST = Tool(
@@ -5214,21 +5368,47 @@ _NODE_TEST = Tool(
     "--enable-source-maps --expose-gc",
     drops=r"--test-(?:reporter(?:-destination)?|shard)[ =]\S+|--watch",
     adopt=_adopt_node_test,
-    flags=("--test-reporter=spec",),
     flags_after="--test(?!-)",
-    collects=_named_like(JS.tests + ",!*.{cy,test-d}.*"),
-    everything=(),
-    failures=(
-        # `test at a.test.js:3:1`, and its name on the next line
-        _Failure(r"test at (?P<path>.*):(?P<line>\d+):\d+\n.*", end=r"test at "),
-        _Failure(r" *not ok \d+ - (?!.* # time=).*", end=r" *(?:stack:|\.\.\.$|(?:not )?ok )"),
+    runner=_Runner(
+        report=_NODE_REPORT,
+        collects=_named_like("*{.,-,_}test.*,test-*.*,test.*,**/test/**,!*.d.ts"),
+        everything=(),
+        failures=(
+            # `test at a.test.js:3:1`, and its name on the next line
+            _Failure(r"test at (?P<path>.*):(?P<line>\d+):\d+\n.*", end=r"test at "),
+            _Failure(r" *not ok \d+ - (?!.* # time=).*", end=r" *(?:stack:|\.\.\.$|(?:not )?ok )"),
+        ),
+        none_ran=r"^[ℹ#] pass 0",
+        some_ran=r"^[ℹ#] pass [1-9]",
     ),
-    none_ran=r"^[ℹ#] pass 0",
-    some_ran=r"^[ℹ#] pass [1-9]",
 )
 
 
 _NODE_FRAME = r"^ +at (?:.*\()?(?:file://)?(?P<path>[^\n(]+?):(?P<line>\d+):\d+\)?$"
+_MOCHA_REPORTER = """\
+const { appendFileSync } = require("fs"), { inspect } = require("util")
+
+module.exports = function (runner) {
+  const report = __filename.replace(/\\.cjs$/, "")
+  appendFileSync(report, "")
+  const note = (status) => (test, error) => {
+    const values = error?.showDiff ? [`${inspect(error.actual)} != ${inspect(error.expected)}`] : []
+    const text = error && [error.stack || error.message, ...values].join("\\n")
+    if (error) console.log(`${test.fullTitle()}: ${text}`)
+    const row = { path: test.file ?? "", name: test.titlePath().join(" > "), status, text }
+    appendFileSync(report, JSON.stringify(row) + "\\n")
+  }
+  runner.on("pass", note("passed")).on("fail", note("failed")).on("pending", note("skipped"))
+}
+"""
+_MOCHA_REPORT = Report(
+    _read_own_report,
+    f'--reporter "${REPORT}.cjs"',
+    unless=r" (?:-R|--reporter)\b",
+    reporter=("report.cjs", _MOCHA_REPORTER),
+)
+
+
 _MOCHA = Tool(
     ("mocha", "_mocha"),
     (TESTS,),
@@ -5239,20 +5419,23 @@ _MOCHA = Tool(
     "--grep --invert --check-leaks --file --ignore --exclude --extension --parallel "
     "--forbid-* --colors --retries --spec",
     drops=r"(?:-R|--reporter|--reporter-options?)[ =]\S+|--bail|-b|--watch",
-    failures=(
-        # `  2) cart`, and then `       adds:`
-        _Failure(
-            r"  \d+\) (?:.*\n {5,}){0,12}?.*:",
-            end=r"  \d+\) |-+\||=+ Coverage",
-            after=r"  \d+ failing$",
-            frame=_NODE_FRAME,
-        ),
-        _Failure(r" Exception during run: .*", end=r" +at ", kind=CRASH),
-    ),
     stopped_early=r'^ Exception during run: |"before (?:all|each)" hook',
-    none_ran=r"^ +0 passing",
-    some_ran=r"^ +[1-9]\d* passing",
-    exits_with_count=True,
+    runner=_Runner(
+        report=_MOCHA_REPORT,
+        failures=(
+            # `  2) cart`, and then `       adds:`
+            _Failure(
+                r"  \d+\) (?:.*\n {5,}){0,12}?.*:",
+                end=r"  \d+\) |-+\||=+ Coverage",
+                after=r"  \d+ failing$",
+                frame=_NODE_FRAME,
+            ),
+            _Failure(r" Exception during run: .*", end=r" +at ", kind=CRASH),
+        ),
+        none_ran=r"^ +0 passing",
+        some_ran=r"^ +[1-9]\d* passing",
+        exits_with_count=True,
+    ),
 )
 _AVA_NOISE = (
     r"^ +\d+:.*|^  › .*|^  \S+:\d+$|(?<=\A  )(?:\S+ › )+"  # source, frames, the file's name
@@ -5265,26 +5448,30 @@ _AVA = Tool(
     mode="tests",
     options="-s -T --serial --timeout --match --concurrency",
     drops="--tap|-u|--update-snapshots|--fail-fast|--watch",
-    failures=(
-        # `  cart › adds`, below a rule or three empty lines
-        _Failure(
-            r"(?:(?<=\n\n\n\n)|(?<=  ─\n\n))  (?!\d+ (?:tests?|hooks?|known|un\w+) )\S.*",
-            end=r"\n\n\n|  ─$",
-            after=r"  ─$",
-            frame=r"^  (?:file://)?(?P<path>\S+):(?P<line>\d+)$",
-            noise=_AVA_NOISE,
-        ),
-        _Failure(
-            r"  (?:Uncaught exception|Unhandled rejection) in (?P<path>.*)",
-            end=r"  [✘✔─]",
-            noise=_AVA_NOISE,
-            kind=CRASH,
-        ),
-        _Failure(r"  ✘ (?:No tests found|Timed out|Couldn.t find|\S+ exited).*", "", kind=CRASH),
-    ),
     stopped_early=r"^  ✘ (?:Timed out|Couldn.t find|\S+ exited|.*before(?:Each)? hook)|fail-fast",
-    none_ran=r"^  \d+ tests? (?:skipped|todo)",
-    some_ran=r"^  [1-9]\d* (?:tests? passed|known failure)",
+    runner=_Runner(
+        failures=(
+            # `  cart › adds`, below a rule or three empty lines
+            _Failure(
+                r"(?:(?<=\n\n\n\n)|(?<=  ─\n\n))  (?!\d+ (?:tests?|hooks?|known|un\w+) )\S.*",
+                end=r"\n\n\n|  ─$",
+                after=r"  ─$",
+                frame=r"^  (?:file://)?(?P<path>\S+):(?P<line>\d+)$",
+                noise=_AVA_NOISE,
+            ),
+            _Failure(
+                r"  (?:Uncaught exception|Unhandled rejection) in (?P<path>.*)",
+                end=r"  [✘✔─]",
+                noise=_AVA_NOISE,
+                kind=CRASH,
+            ),
+            _Failure(
+                r"  ✘ (?:No tests found|Timed out|Couldn.t find|\S+ exited).*", "", kind=CRASH
+            ),
+        ),
+        none_ran=r"^  \d+ tests? (?:skipped|todo)",
+        some_ran=r"^  [1-9]\d* (?:tests? passed|known failure)",
+    ),
 )
 _TAP = Tool(
     ("tap",),
@@ -5296,31 +5483,35 @@ _TAP = Tool(
     drops=r"(?:-R|--reporter)[ =]?\S+|--snapshot",
     mention=r"(?<![\w-] )tap",
     build_folder=".tap",
-    failures=(
-        # `not ok 2 - adds # time=4ms`, and a block of YAML
-        _Failure(
-            r" *not ok \d+ - (?!.*# (?:TODO|SKIP)).*",
-            end=r" *(?:\.\.\.$|(?:not )?ok )",
-            frame=r"fileName: (?P<path>.*)\n +lineNumber: (?P<line>\d+)",
-            noise=r"^( *)(?:at|source|stack|args|env|cwd):.*(?:\n\1 .*)*| # time=\S+",
-        ),
-        _Failure(r"\w*Error\b.*(?=(?:\n.*){1,60}\nNode\.js v)", end=r" +at ", kind=CRASH),
-    ),
     stopped_early=r"^Node\.js v|^ *Bail out!",
-    none_ran=r"^# \{ total: \d+, pass: 0(?:, (?:skip|todo): \d+)* \}",
-    some_ran=r"^# \{ total: \d+, pass: [1-9]",
-    none_ran_codes=(0, 1),
+    runner=_Runner(
+        failures=(
+            # `not ok 2 - adds # time=4ms`, and a block of YAML
+            _Failure(
+                r" *not ok \d+ - (?!.*# (?:TODO|SKIP)).*",
+                end=r" *(?:\.\.\.$|(?:not )?ok )",
+                frame=r"fileName: (?P<path>.*)\n +lineNumber: (?P<line>\d+)",
+                noise=r"^( *)(?:at|source|stack|args|env|cwd):.*(?:\n\1 .*)*| # time=\S+",
+            ),
+            _Failure(r"\w*Error\b.*(?=(?:\n.*){1,60}\nNode\.js v)", end=r" +at ", kind=CRASH),
+        ),
+        none_ran=r"^# \{ total: \d+, pass: 0(?:, (?:skip|todo): \d+)* \}",
+        some_ran=r"^# \{ total: \d+, pass: [1-9]",
+        idle_code=1,
+    ),
 )
 _UVU = Tool(
     ("uvu",),
     (TESTS,),
     JS,
     mode="tests",
-    # `   FAIL  cart  "adds"`
-    failures=(_Failure(r'   FAIL .*"', end=r"   FAIL |\S| \S|  Total:", frame=_NODE_FRAME),),
-    none_ran=r"^  Passed: +0$",
-    some_ran=r"^  Passed: +[1-9]",
     options="-r -i --require --ignore",
+    runner=_Runner(
+        # `   FAIL  cart  "adds"`
+        failures=(_Failure(r'   FAIL .*"', end=r"   FAIL |\S| \S|  Total:", frame=_NODE_FRAME),),
+        none_ran=r"^  Passed: +0$",
+        some_ran=r"^  Passed: +[1-9]",
+    ),
 )
 
 
@@ -5332,26 +5523,6 @@ def _propose_bun_test(project: Folder) -> Iterator[str]:
 def _adopt_bun_test(usage: Usage) -> Iterator[Draft]:
     picks_files = usage.whole or any(not word.startswith("-") for word in usage.args[1:])
     yield Draft("*", "tests", usage.command(adds="" if picks_files else "{tests}"))
-
-
-def _read_bun_test(output: str, root: str, folder: str) -> Iterator[Problem]:
-    """Bun prints a test's error first, and then `(fail) cart > adds [0.17ms]`."""
-    locate, path, start = _path_locator(root, folder), "", 0
-    marks = r"(?m)^(?:(?P<file>\S.*\.\w+):|\((?P<result>\w+)\) (?P<name>.*?)(?: \[[\d.]+m?s\])?)$"
-    tests = re.split(r"(?m)^\d+ tests? (?:failed|skipped):$", output)[0]
-    for mark in re.finditer(marks, tests):
-        body, start = tests[start : mark.start()].strip("\n"), mark.end()
-        path = locate(mark["file"]) or path if mark["file"] else path
-        if mark["result"] == "fail":
-            text = f"(fail) {mark['name']}\n{body}"
-            place = re.search(rf"{re.escape(basename(path))}:(\d+):", body)
-            message = stable_message(re.sub(_TEST_NOISE, "", text), root)
-            yield Problem(
-                path, int(place[1]) if place else 0, message, text, TEST, "", mark["name"]
-            )
-    for crash in re.finditer(r"(?ms)^# Unhandled error between tests\n-+\n(.*?)^-{20,}", tests):
-        message = stable_message(re.sub(_TEST_NOISE, "", crash[1]), root)
-        yield Problem("", 0, message, crash[0], CRASH)
 
 
 def _bun_setup_files(site: Site) -> str:
@@ -5367,14 +5538,22 @@ _BUN_TEST = Tool(
     options="-t --timeout --preload --coverage* --concurrent --rerun-each",
     drops=r"--watch|-u|--update-snapshots|--bail\S*|--reporter\S*[ =]\S+",
     adopt=_adopt_bun_test,
-    collects=_named_like("*.{test,spec}.*,*_{test,spec}.*"),
-    loads=_bun_setup_files,
-    everything=(),
-    read_failures=_read_bun_test,
+    flags_after=r"bun\S* +test",
     stopped_early="^# Unhandled error between tests",
-    none_ran=r"^ 0 pass$|^No tests found!",
-    some_ran=r"^ [1-9]\d* pass$",
-    none_ran_codes=(0, 1),
+    runner=_Runner(
+        report=Report(
+            partial(_read_junit, of_file=r"\|\(unhandled error\)"),
+            f'--reporter=junit --reporter-outfile="${REPORT}"',
+            unless="--reporter",
+        ),
+        collects=_named_like("*.{test,spec}.*,*_{test,spec}.*"),
+        loads=_bun_setup_files,
+        everything=(),
+        failures=(_Failure(r"\(fail\) .*", end="", noise=r" \[[\d.]+m?s\]"),),
+        none_ran=r"^ 0 pass$|^No tests found!",
+        some_ran=r"^ [1-9]\d* pass$",
+        idle_code=1,
+    ),
 )
 
 EVIDENCE = "DONEGUARD_EVIDENCE"
@@ -5405,7 +5584,11 @@ export default {
   ...recording(config),
   ...(config.projects && { projects: config.projects.map(recording) }),
   ...(config.webServer && { webServer: servers(config.webServer) }),
-  reporter: [["list"], ["html", { outputFolder: `${evidence}/report`, open: "never" }]],
+  reporter: [
+    ["list"],
+    ["html", { outputFolder: `${evidence}/report`, open: "never" }],
+    ["junit", { outputFile: process.env.DONEGUARD_REPORT ?? `${evidence}/junit.xml` }],
+  ],
 }
 """
 _BROWSER_OBSTACLES = {
@@ -5477,19 +5660,24 @@ _PLAYWRIGHT = Tool(
     fresh_install="npx --no -- playwright install --with-deps",
     flags_after="playwright +test",
     lane="browser",
-    record=_playwright_recording,
-    report_viewer="npx playwright show-report",
-    failures=(
-        # `  1) [chromium] › e2e/cart.spec.ts:3:1 › adds`
-        _Failure(
-            r"  \d+\) (?:\[.*?\] › )?(?P<path>\S.*?):(?P<line>\d+):\d+ › .*",
-            end=r"  \d+|    attachment #",
-        ),
-    ),
-    obstacle=_playwright_obstacle,
-    none_ran=r"No tests found|^ +\d+ skipped$",
-    some_ran=r"^ +[1-9]\d* passed",
     is_noisy=True,
+    browser=_Browser(
+        record=_playwright_recording,
+        report_viewer="npx playwright show-report",
+        obstacle=_playwright_obstacle,
+    ),
+    runner=_Runner(
+        report=Report(_read_junit, end=r"\n +(?:attachment #|Error Context:|Retry #)"),
+        failures=(
+            # `  1) [chromium] › e2e/cart.spec.ts:3:1 › adds`
+            _Failure(
+                r"  \d+\) (?:\[.*?\] › )?(?P<path>\S.*?):(?P<line>\d+):\d+ › .*",
+                end=r"  \d+|    attachment #",
+            ),
+        ),
+        none_ran=r"No tests found|^ +\d+ skipped$",
+        some_ran=r"^ +[1-9]\d* passed",
+    ),
 )
 
 
@@ -5508,8 +5696,26 @@ def browser_suggestions(top: Folder) -> Iterator[str]:
 
 PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
 _PYTHON_REQUIREMENTS = "/requirements*.txt,/requirements/*,/*-requirements.txt,/setup.py,/Pipfile"
-_PYTHON_GLOBS = "*.py,*.pyi"
 _PYTHON_SOURCES = "*.{py,pyi}"
+
+
+def _python_settings(folder: str, tool: str, files: str = "") -> dict[str, Any] | None:
+    """A Python tool's settings, from the first of its own files or the shared ones that has any."""
+    for name in filter(None, f"{files},{PYTHON_SETTINGS}".replace("/", "").split(",")):
+        text = read_text(folder, name)
+        if tool not in text:
+            continue
+        found = toml_object(text) if name.endswith(".toml") else ini_object(text)
+        sections = (value_at(found, "tool", tool), found.get(tool), found.get(f"tool:{tool}"))
+        for section in (section for section in sections if isinstance(section, dict)):
+            return as_dict(section.get("ini_options")) or section
+    return None
+
+
+def _setting_words(settings: Mapping[str, Any] | None, key: str) -> list[str]:
+    """The words of a setting, which is a list or a text."""
+    value = (settings or {}).get(key, [])
+    return [*map(str, value)] if isinstance(value, list) else re.findall(r"""[^\s"',]+""", value)
 
 
 def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
@@ -5581,7 +5787,7 @@ def _python_lacks(module: str) -> str:
 
 def _propose_ruff(project: Folder) -> Iterator[str]:
     own_file = project.above("ruff.toml") or project.above(".ruff.toml")
-    configured = own_file or "[tool.ruff" in project.text(PYTHON_SETTINGS)
+    configured = own_file or _python_settings(project.path, "ruff") is not None
     if configured or _python_uses(project, "ruff") or which("ruff"):
         yield "ruff check" if configured else "ruff check --select E9,F63,F7,F82"
 
@@ -5616,17 +5822,17 @@ _RUFF = Tool(
 )
 
 
-def _propose_if_configured(section: str, call: str, project: Folder) -> Iterator[str]:
-    """A Python tool, in a project whose settings have its section."""
-    if re.search(rf"(?m)^\[(?:tool[.:])?{section}\]", project.text(f"{PYTHON_SETTINGS},/.*")):
+def _propose_if_configured(tool: str, table: str, call: str, project: Folder) -> Iterator[str]:
+    """A Python tool, in a project that has settings for it, or a certain table among them."""
+    settings = _python_settings(project.path, tool)
+    if settings is not None and (not table or table in settings):
         yield call
 
 
 def _adopt_unless_excluding(usage: Usage) -> Iterator[Draft]:
     """For a tool that reads any file that it is given, also one that its settings exclude."""
-    settings = usage.project.text(f"{PYTHON_SETTINGS},{usage.tool.configs}")
-    section = rf"(?ms)^\[(?:tool\.)?{usage.tool.names[0]}\](?:(?!^\[).)*?^\s*[\w-]*exclude\s*="
-    if re.search(section, settings) or any("exclude" in word for word in usage.args):
+    settings = _python_settings(usage.project.path, usage.tool.names[0], usage.tool.configs) or {}
+    if any("exclude" in word for word in (*settings, *usage.args)):
         paths = "" if _without_paths(usage)[1] else " ."
         yield Draft(_PYTHON_SOURCES, "filter", usage.command() + paths)
     else:
@@ -5636,23 +5842,22 @@ def _adopt_unless_excluding(usage: Usage) -> Iterator[Draft]:
 _RUFF_FORMAT = _RUFF._replace(
     names=("ruff format",),
     kinds=(FORMAT_CHECK,),
-    propose=partial(_propose_if_configured, r"ruff\.format", "ruff format --check"),
+    propose=partial(_propose_if_configured, "ruff", "format", "ruff format --check"),
     mention=r"ruff format(?=.* --(?:check|diff))",
     hooks=("ruff-format",),
     actions={},
     drops=r"--(?:check|diff|exit-non-zero-on-\w+|force-exclude|quiet)|-q|--output-format[ =]\S+",
     adds="--check",
-    rewrites=r"^(?!.* --(?:check|diff|exit-non-zero))",
-    mend=(" --check", ""),
     flags=("--force-exclude",),
     flags_after="",
     errors=(_ARROW_ERROR, r"^Would reformat: (?P<path>.*)"),
+    fixer=_Fixer(rewrites=r"^(?!.* --(?:check|diff|exit-non-zero))", mend=(" --check", "")),
 )
 _BLACK = Tool(
     ("black",),
     (FORMAT_CHECK,),
     PYTHON,
-    propose=partial(_propose_if_configured, "black", "black --check"),
+    propose=partial(_propose_if_configured, "black", "", "black --check"),
     package="black",
     mention=r"black(?=.* --check)",
     hooks=("black", "black-jupyter"),
@@ -5663,11 +5868,10 @@ _BLACK = Tool(
     "--fast",
     drops="--(?:check|diff|color|quiet|verbose)|-[qv]",
     adds="--check",
-    rewrites=r"^(?!.* --check)",
-    mend=(" --check", ""),
     adopt=_adopt_unless_excluding,
     errors=(r"^would reformat (?P<path>.*)",),
     missing=_python_lacks("black"),
+    fixer=_Fixer(rewrites=r"^(?!.* --check)", mend=(" --check", "")),
 )
 _ISORT = Tool(
     ("isort",),
@@ -5683,10 +5887,9 @@ _ISORT = Tool(
     options="-l --profile --settings* --skip* --extend-skip* --line-length --project",
     drops="--(?:check(?:-only)?|diff|df|color|filter-files|recursive)|-c|-rc",
     adds="--check-only --filter-files",
-    rewrites=r"^(?!.* (?:--check|-c\b))",
-    mend=(" --check-only", ""),
     errors=(r"^ERROR: (?P<path>.*?) (?P<message>Imports are incorrectly sorted.*)",),
     missing=_python_lacks("isort"),
+    fixer=_Fixer(rewrites=r"^(?!.* (?:--check|-c\b))", mend=(" --check-only", "")),
 )
 _FLAKE8 = Tool(
     ("flake8",),
@@ -5717,15 +5920,17 @@ _PYLINT = Tool(
 )
 
 
+_MYPY_CONFIGS = "mypy.ini,.mypy.ini"
+
+
 def _propose_mypy(project: Folder) -> Iterator[str]:
-    settings = project.text(f"{PYTHON_SETTINGS},/mypy.ini,/.mypy.ini")
-    section = re.search(r"(?ms)^\[(tool\.)?mypy\].*?(?=^\[|\Z)", settings)
-    if not section:
+    settings = _python_settings(project.path, "mypy", _MYPY_CONFIGS)
+    if settings is None:
         return
     packages = map(dirname, project.find("/*/__init__.py"))
     own = [package for package in packages if not re.fullmatch(SIDE_FOLDERS, package)]
     places = ["src"] if project.find("/src/**/*.py") else own or ["."]
-    if re.search(r"(?m)^(files|packages|modules)\s*=", section[0]):
+    if settings.keys() & {"files", "packages", "modules"}:
         places = []
     # The hook of pre-commit sees no installed package, and so it forgives imports.
     is_hook = "mirrors-mypy" in project.text("/.pre-commit-config.yaml")
@@ -5735,35 +5940,33 @@ def _propose_mypy(project: Folder) -> Iterator[str]:
 @contextmanager
 def _fresh_mypy_cache(site: Site) -> Iterator[dict[str, str]]:
     """mypy trusts a file's size and second. So its cache goes if a newer edit may look older."""
-    last_run = read_json(site.cache + ".json")
+    last_run = read_sealed(site.cache + ".json")
     began, ended = last_run.get("began", 0), last_run.get("ended", NEVER)
     files = (lstat(join(site.root, path)) for path in site.changed if path.endswith(PYTHON.endings))
     if any(one and one.st_ctime >= began - 0.02 and int(one.st_mtime) <= ended for one in files):
         remove_path(site.cache)
     began = time.time()
-    save_private(site.cache + ".json", {"began": began})
+    save_sealed(site.cache + ".json", {"began": began})
     yield {"MYPY_CACHE_DIR": os.devnull if site.is_copy else site.cache}
-    save_private(site.cache + ".json", {"began": began, "ended": time.time()})
+    save_sealed(site.cache + ".json", {"began": began, "ended": time.time()})
 
 
 def _is_among_targets(section: str, keys: str, site: Site, path: str) -> bool:
     """Whether a Python file is among those that a type checker is given, or told of in settings."""
-    names = ("mypy.ini", ".mypy.ini", "pyproject.toml", "setup.cfg")
-    texts = "\n".join(read_text(site.path, name) for name in names)
-    settings = "".join(re.findall(rf"(?ms)^\[(?:tool\.)?{section}\].*?(?=^\[\w|\Z)", texts))
-    own = jsonc_object(read_text(site.path, f"{section}config.json"))
+    settings = jsonc_object(read_text(site.path, f"{section}config.json"))
+    settings = settings or _python_settings(site.path, section, _MYPY_CONFIGS) or {}
     arguments = site.command.rpartition(section)[2]
     given = [word for word in map(unquoted, shell_words(arguments)) if word[:1] != "-"]
     listed = [word for key in keys.split() for word in _setting_words(settings, key)]
     name = relative(path, site.folder)
-    excluded = [*_setting_words(settings, "exclude"), *map(str, as_list(own.get("exclude")))]
+    excluded = _setting_words(settings, "exclude")
     for pattern in (*excluded, *map(unquoted, re.findall(r"--exclude[ =](\S+)", arguments))):
         with suppress(re.error):  # for one tool it is a glob, and for the other a pattern
             if is_among(pattern, name) or (
                 re.search(r"\w\w", pattern) and re.search(pattern, name)
             ):
                 return False
-    for words in (given, as_list(own.get("include")), listed):
+    for words in (given, listed):
         places = [one for word in map(str, words) for one in _places_of(site.path, word)]
         if places:
             return any(place == "." or is_among(f"/{place},/{place}/**", name) for place in places)
@@ -5787,7 +5990,7 @@ _MYPY = Tool(
     ("mypy",),
     (TYPES,),
     PYTHON,
-    configs="mypy.ini,.mypy.ini",
+    configs=_MYPY_CONFIGS,
     propose=_propose_mypy,
     package="mypy",
     reads=_PYTHON_SOURCES,
@@ -5798,19 +6001,20 @@ _MYPY = Tool(
     drops=r"--(?:pretty|install-types|non-interactive)|--(?:cache-dir|junit-xml|\w+-report)[ =]\S+",
     flags=("--no-pretty",),
     lane="mypy",
-    includes=partial(_is_among_targets, "mypy", "files packages modules"),
-    reports_imported=True,
     prepare=_fresh_mypy_cache,
     errors=(rf"^{_PLACE}: (?P<message>(?:error|{_MYPY_CONFIG_ERROR}).*)",),  # those with no line
     stopped_early="errors prevented further checking",
     fails_silently=rf"^\S+\.(?:toml|ini|cfg): (?:{_MYPY_CONFIG_ERROR})",
     missing=_python_lacks("mypy"),
+    checker=_TypeChecker(
+        includes=partial(_is_among_targets, "mypy", "files packages modules"), reports_imported=True
+    ),
 )
 
 
 def _propose_pyright(project: Folder) -> Iterator[str]:
     settings = project.text(PYTHON_SETTINGS)
-    if "[tool.pyright" in settings or project.find("/pyrightconfig.json"):
+    if _python_settings(project.path, "pyright") is not None or project.find("/pyrightconfig.json"):
         yield "pyright"
     if public := re.search(r"(?m)^[^#\n]*--verifytypes\W+(\w[\w.]*)(.*)", settings):
         external = " --ignoreexternal" if "--ignoreexternal" in public[0] else ""
@@ -5844,10 +6048,10 @@ _PYRIGHT = Tool(
     "--verifytypes --ignoreexternal",
     drops="--outputjson",
     adopt=_adopt_pyright,
-    includes=partial(_is_among_targets, "pyright", "include"),
     # `  /shop/a.py:1:10 - error: Type "str" is not assignable`
     errors=(rf"^  {_PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){_MORE}",),
     missing=_python_lacks("pyright"),
+    checker=_TypeChecker(includes=partial(_is_among_targets, "pyright", "include")),
 )
 
 _PYTEST_CONFIGS = "pytest.toml,.pytest.toml,pytest.ini,.pytest.ini,pyproject.toml,tox.ini,setup.cfg"
@@ -5855,62 +6059,68 @@ _PYTEST_FILES = "test_*.py,*_test.py"
 _UNITTEST_FILES = "test*.py,*_test.py"
 
 
-def _pytest_settings(root: str, folder: str) -> tuple[str, str]:
-    """The folder and the text of the settings that pytest would read."""
-    section = r"(?ms)^\[(?:tool[.:])?pytest[.\w]*\].*?(?=^\[\w|\Z)"  # [tool.pytest.ini_options] …
+def _pytest_settings(root: str, folder: str) -> tuple[str, dict[str, Any]]:
+    """The settings that pytest would read, after the folder that has them."""
     for above in path_and_parents(folder):
-        for name in _PYTEST_CONFIGS.split(","):
-            if found := re.search(section, read_text(root, above, name)):
-                return above, re.sub(r"(?m)^\s*#.*", "", found[0])
-    return folder, ""
+        settings = _python_settings(join(root, above), "pytest", _PYTEST_CONFIGS)
+        if settings is not None:
+            return above, settings
+    return folder, {}
 
 
-def _setting_words(text: str, key: str) -> list[str]:
-    """The words of a key's value in INI or TOML."""
-    value = re.search(rf"(?m)^{key}\s*=\s*(\[[^]]*\]|.*(?:\n[ \t]+\S.*)*)", text)
-    return re.findall(r"""[^\s"',\[\]]+""", value[1]) if value else []
+def _pytest_options(site: Site) -> str:
+    """A call's options with all its settings, as one text."""
+    settings = _pytest_settings(site.root, site.folder)[1]
+    return " ".join([site.command, *settings, *_setting_words(settings, "addopts")])
 
 
 def _pytest_files(site: Site, sources: Iterable[str]) -> list[str]:
     """The files that a bare pytest would collect. One that is named to it is always collected."""
-    home, text = _pytest_settings(site.root, site.folder)
-    options = " ".join([*_setting_words(text, "addopts"), site.command])
-    ignored = re.findall(r"--ignore(?:-glob)?[= ](\S+)", options)
+    home, settings = _pytest_settings(site.root, site.folder)
+    ignored = re.findall(r"--ignore(?:-glob)?[= ](\S+)", _pytest_options(site))
     left_out = [f"!/{os.path.normpath(join(site.folder, one))}" for one in ignored]
     left_out = [glob.replace("*", "**") for glob in left_out]
-    closed = _setting_words(text, "norecursedirs") or (".*", "build", "dist", "venv")
+    closed = _setting_words(settings, "norecursedirs") or (".*", "build", "dist", "venv")
     left_out += [f"!**/{name}/**" for name in closed]
     override = re.search(r"""testpaths=(['"]?)(.*?)\1(?: |$)""", site.command)
-    starts = override[2].split() if override else _setting_words(text, "testpaths")
+    starts = override[2].split() if override else _setting_words(settings, "testpaths")
     starts = starts if home == site.folder else []
     paths = [os.path.normpath(join(home, path)) for path in starts]
     places = tuple(f"/{path}{end}" for path in paths if path != "." for end in ("", "/**"))
-    named = (*(_setting_words(text, "python_files") or split_globs(_PYTEST_FILES)), *left_out)
+    named = (*(_setting_words(settings, "python_files") or split_globs(_PYTEST_FILES)), *left_out)
     return [path for path in sources if matches(named, path) and matches(places or ("*",), path)]
 
 
 def _pytest_plugins(site: Site) -> str:
     """The modules of `-p NAME` and of the project's own entry points."""
-    entries = re.findall(r"(?s)pytest11.*?(?:\n\n|\Z)", read_text(site.path, "pyproject.toml"))
-    text = _pytest_settings(site.root, site.folder)[1] + site.command + "".join(entries)
-    loaded = re.findall(r"(?:-p\W+|pytest11[^=]*=\W*)([\w.]+)", text)
+    manifest = toml_object(read_text(site.path, "pyproject.toml"))
+    tables = (("project", "entry-points"), ("tool", "poetry", "plugins"))
+    entries = (as_dict(value_at(manifest, *table, "pytest11")).values() for table in tables)
+    named = re.findall(r"(?<!\S)-p *([\w.]+)", _pytest_options(site))
+    loaded = [str(one).partition(":")[0] for one in chain(named, *entries)]
     return " ".join(f"/{name.rpartition('.')[2]}." for name in loaded)
 
 
 def _pytest_reads_prose(site: Site) -> bool:
-    return "--doctest-glob" in _pytest_settings(site.root, site.folder)[1] + site.command
+    return "--doctest-glob" in _pytest_options(site)
 
 
 def _pytest_defies_selection(site: Site, sources: Collection[str]) -> bool:
     """Whether pytest here loads or leaves out files in ways that imports do not show."""
-    settings = _pytest_settings(site.root, site.folder)[1] + site.command
-    if re.search("DJANGO_SETTINGS|--ds|--doctest", settings) or exists(
-        join(site.path, "manage.py")
-    ):
+    is_site = exists(join(site.path, "manage.py"))
+    if is_site or re.search("(?i)DJANGO_SETTINGS|--ds|--doctest", _pytest_options(site)):
         return True
     conftests = (read_text(site.root, path) for path in sources if basename(path) == "conftest.py")
     hooks = "collect_ignore|pytest_ignore_collect|pytest_collect_file|django"
     return any(re.search(hooks, text) for text in conftests)
+
+
+_PYTEST_REPORT = Report(
+    partial(_read_junit, homes=["{}.py"], of_file=r"\|collection (?:failure|skipped)"),
+    f'--junitxml="${REPORT}" -o junit_family=xunit1 -o junit_logging=all '
+    "-o junit_log_passing_tests=false",
+    unless="junit",
+)
 
 
 def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
@@ -5929,266 +6139,9 @@ def _read_pytest(output: str, root: str, folder: str) -> Iterator[Problem]:
         ends = [match.start() for match in re.finditer(" - |$", rest)]
         titles = (rest[2:end].replace("::", ".") or printed for end in ends)
         body = next((sections[title].pop(0) for title in titles if sections.get(title)), "")
-        place = re.search(rf"(?m)^{re.escape(printed)}:(\d+):", body)
-        # The arguments of a test with several cases say which input it failed on.
-        inputs = re.findall(r"\A(?:\w+ = .*\n)+", body) if "[" in rest.partition(" - ")[0] else []
-        message = stable_message("\n".join([line, *inputs, *re.findall(r"(?m)^E .*", body)]), root)
-        number = int(place[1]) if place else 0
-        name = "".join(re.findall(r"^::[^\[ ]*(?:\[.*?\](?= - |$))?", rest))
-        yield Problem(locate(printed) or "", number, message, f"{line}\n{body}", TEST, "", name)
-
-
-def _pick_pytest_tests(call: Call, failed: Sequence[Problem]) -> Call:
-    names = tuple(problem.path + problem.name for problem in failed)
-    return call._replace(files=names) if call.files and all(one.path for one in failed) else call
-
-
-# It runs in the project's Python. It reads plan.json, and writes one JSON object a line: the tests
-# that were collected, each test's result with what it reached, and what tests may share.
-_PYTEST_TRACER = r'''"""Written by doneguard: notes what each test executes and opens."""
-import atexit, json, os, re, sys, threading
-import pytest
-
-HOME = os.path.dirname(os.path.abspath(__file__))
-with open(os.path.join(HOME, "plan.json")) as file:
-    PLAN = json.load(file)
-ROOT, PASSED, FINISHED = PLAN["root"] + "/", set(PLAN["passed"]), set(PLAN["finished"])
-LOG = os.open(os.path.join(HOME, "%d.jsonl" % os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-# A test may replace any of these.
-write, dumps, frame_at, absolute, read = os.write, json.dumps, sys._getframe, os.path.abspath, open
-ANYTHING = "*"
-UNSEEN = ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn",
-          "os.spawn", "socket.connect", "ctypes.dlopen")
-CACHES = re.compile(r"(?m)^\s*@[\w.]*(cache|memo|once|lazy|singleton)|^\s*global \w+(,|\s*$|\s*#)"
-                    r"|\b(cls|[A-Z]\w*)\.\w+ *=[^=]"
-                    r"|\.\w*(cache|memo|registry)\w*(\[.*\] *=[^=]|\.setdefault)")
-STORES = re.compile(r"(?m)(?<![\w.])(\w+)(?:\[.*\] *=[^=]|\.(?:setdefault|append|add|update)\()")
-# `if self._text is None: self._text = ...`, on an object that may be shared
-LAZY = re.compile(r"(?s)\bif (?:not )?(self\.\w+)(?: is (?:not )?None)?:.*?\n\s*\1 = ")
-TYPES = re.compile(r"(?i:list|dict|set|tuple|type)$|Optional$|Union$")
-FOREIGN, PLAIN, KEEPS = 0, 1, 2
-codes, sources, shared, told, unseen_fixtures = {}, {}, set(), set(), set()
-reached, keeping, results, repeats = shared, False, [], 0
-ENDED = []
-MANY = 1000  # after so many calls that tell nothing new, such calls are no longer reported
-
-
-def local(path):
-    path = absolute(path)
-    is_own = path.startswith(ROOT) and not re.search("/(site|dist)-packages/|__pycache__", path)
-    return path[len(ROOT):] if is_own else ""
-
-
-def keeps_results(code, path):
-    """Whether what a function computes may outlive the test that called it."""
-    if path not in sources:
-        sources[path] = []
-        with read(ROOT + path, errors="replace") as file:
-            sources[path] = file.readlines()
-    lines = sources[path][code.co_firstlineno - 1:]
-    depth = len(lines[0]) - len(lines[0].lstrip())
-    ends = (n for n, line in enumerate(lines) if re.match(r" {0,%d}(@|def |class )" % depth, line)
-            and n and not lines[n - 1].lstrip().startswith("@"))
-    text = "".join(lines[:next(ends, None)])
-    outer = set(STORES.findall(text)).intersection(code.co_names + code.co_freevars)
-    outer.difference_update(code.co_varnames, code.co_cellvars, filter(TYPES.match, list(outer)))
-    return outer or CACHES.search(text) or LAZY.search(text)
-
-
-def classify(code):
-    name, kind = code.co_filename, FOREIGN
-    path = "" if name.startswith("<") else local(name)
-    if name.endswith("multiprocessing/process.py") and code.co_name == "start":
-        return PLAIN, ANYTHING
-    if path:
-        try:
-            kind = KEEPS if code.co_name == "<module>" or keeps_results(code, path) else PLAIN
-        except Exception:
-            kind = KEEPS
-    return kind, "%s:%d" % (path, code.co_firstlineno)
-
-
-def is_kept():
-    frame = frame_at(2)
-    while frame:
-        code = frame.f_code
-        if codes.get((code.co_filename, code.co_firstlineno, code.co_name), (0,))[0] == KEEPS:
-            return True
-        frame = code.co_name != "pytest_pyfunc_call" and frame.f_back
-    return False
-
-
-def listen_again():
-    global repeats
-    if repeats > MANY and SLOT:
-        repeats = 0
-        monitoring.restart_events()
-
-
-def note_in(names):
-    global reached
-    reached = names
-    listen_again()
-
-
-def started(code, offset=0):
-    global keeping, repeats
-    key = code.co_filename, code.co_firstlineno, code.co_name  # id() would raise an audit event
-    entry = codes.get(key)
-    if entry is None:
-        codes[key] = FOREIGN, ""
-        entry = codes[key] = classify(code)
-    kind, name = entry
-    if not kind:
-        return DISABLE
-    reached.add(name)
-    if kind == KEEPS:
-        keeping = True
-        shared.add(name)
-        listen_again()
-    elif not keeping or name in shared:
-        repeats += 1
-        return DISABLE if repeats > MANY else None
-    else:
-        if is_kept():
-            shared.add(name)
-        else:  # the stack need not be read again until such a function starts or goes on
-            keeping = threading.active_count() > 1
-
-
-def profiled(frame, event, value):
-    if event == "call":
-        started(frame.f_code)
-
-
-def audited(event, args, ended=ENDED):
-    if ended:
-        return
-    if event in UNSEEN:
-        reached.add(ANYTHING)
-    elif event in ("open", "sqlite3.connect") and isinstance(args[0], (str, bytes, os.PathLike)):
-        try:
-            path = local(os.fsdecode(args[0]))
-        except Exception:
-            path = ANYTHING
-        is_lasting = reached is shared or (keeping and path and is_kept())
-        if path and not (path.endswith(".py") and (is_lasting or frame_at(1).f_code in OWN)):
-            (shared if is_lasting else reached).add(path)
-
-
-OWN = (keeps_results.__code__,)
-monitoring = getattr(sys, "monitoring", None)
-SLOT = next((n for n in (4, 3) if monitoring and not monitoring.get_tool(n)), None)
-DISABLE = monitoring.DISABLE if SLOT else None
-if SLOT:
-    monitoring.use_tool_id(SLOT, "doneguard")
-    monitoring.register_callback(SLOT, monitoring.events.PY_START, started)
-    monitoring.register_callback(SLOT, monitoring.events.PY_RESUME, started)
-    monitoring.set_events(SLOT, monitoring.events.PY_START | monitoring.events.PY_RESUME)
-elif not sys.getprofile():
-    sys.setprofile(profiled)
-    threading.setprofile(profiled)
-if hasattr(sys, "addaudithook"):
-    sys.addaudithook(audited)
-
-
-@atexit.register
-def end():
-    """Python is about to clear this module's names, and an audit hook can't be removed."""
-    ENDED.append(True)
-    if SLOT:
-        monitoring.set_events(SLOT, 0)
-    elif sys.getprofile() is profiled:
-        sys.setprofile(None)
-
-
-# What was loaded before us has run unseen.
-LOADED = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-PRELOADED = [local(path) for path in LOADED if isinstance(path, str) and local(path)]
-
-
-def tell(**facts):
-    fresh = shared - told
-    told.update(fresh)
-    write(LOG, dumps(dict(facts, shared=list(fresh))).encode() + b"\n")
-
-
-def identity(item):
-    path = local(str(item.fspath if not hasattr(item, "path") else item.path))
-    return path + "::" + item.nodeid.partition("::")[2]
-
-
-if int(pytest.__version__.split(".")[0]) >= 7:
-
-    def pytest_ignore_collect(collection_path):
-        return local(str(collection_path)) in FINISHED or None
-
-
-def pytest_collectreport(report):
-    if report.failed:
-        tell(broken=True)
-
-
-@pytest.hookimpl(hookwrapper=True, tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    yield
-    names = [identity(item) for item in items]
-    tell(collected=names, preloaded=PRELOADED)
-    ranks = {path: rank for rank, path in enumerate(PLAN["order"])}
-    wanted = [pair for pair in zip(names, items) if pair[0] not in PASSED]
-    wanted.sort(key=lambda pair: ranks.get(pair[0].partition("::")[0], len(ranks)))
-    items[:] = [item for _, item in wanted]
-
-
-@pytest.hookimpl(hookwrapper=True)
-def pytest_fixture_setup(fixturedef):
-    outer, is_shared = reached, fixturedef.scope != "function"
-    inner = set() if is_shared else outer
-    note_in(inner)
-    yield
-    note_in(outer)
-    if is_shared:
-        shared.update(inner)
-        unseen_fixtures.update([fixturedef.argname] * (ANYTHING in inner))
-
-
-def pytest_runtest_logreport(report):
-    results.append(report.failed)
-
-
-@pytest.hookimpl(hookwrapper=True, tryfirst=True)
-def pytest_runtest_protocol(item):
-    global keeping
-    own, keeping, name = set(), False, identity(item)
-    note_in(own)
-    del results[:]
-    outcome = yield
-    note_in(shared)
-    is_blind = not hasattr(sys, "addaudithook") or not (SLOT or sys.getprofile() is profiled)
-    if is_blind or unseen_fixtures.intersection(getattr(item, "fixturenames", ())):
-        own.add(ANYTHING)
-    if results and not outcome.excinfo:
-        tell(test=name, failed=any(results), reached=list(own))
-'''
-
-
-def _traced_pytest(call: Call, site: Site, folder: str) -> tuple[Call, dict[str, str]] | None:
-    """A coverage floor needs every test, and an isolated Python can't be given a plugin."""
-    options = call.command + _pytest_settings(site.root, site.folder)[1]
-    floors = options + "".join(
-        read_text(site.path, one) for one in (".coveragerc", *_PYTEST_CONFIGS.split(","))
-    )
-    if re.search(r"python\S* -\w*[IE]|env -i|--forked", options):
-        return None
-    if "--cov" in options and re.search("fail.under", floors):
-        return None
-    write_file(join(folder, "doneguard_tracer.py"), _PYTEST_TRACER)
-    command = re.sub(
-        r"\bPYTHONPATH=(?=\S)", lambda one: f"{one[0]}{shlex.quote(folder)}:", call.command
-    )
-    search = [_python_own_source(site).get("PYTHONPATH") or os.environ.get("PYTHONPATH"), folder]
-    traced = call._replace(command=command, flags=(*call.flags, "-p", "doneguard_tracer"))
-    return traced, {"PYTHONPATH": os.pathsep.join(filter(None, search))}
+        name = "".join(re.findall(r"^::([^\[ ]*(?:\[.*?\](?= - |$))?)", rest))
+        case = Case(locate(printed) or "", name, FAILED, body or line)
+        yield failure_of(case, _PYTEST_REPORT, root, folder)
 
 
 def _python_browser_tests(project: Folder) -> list[str]:
@@ -6278,20 +6231,20 @@ _PYTEST = Tool(
     adopt=_adopt_pytest,
     flags=("-rfE", "--continue-on-collection-errors", "--maxfail=0"),
     prepare=_fresh_bytecode,
-    collects=_pytest_files,
-    loads=_pytest_plugins,
-    defies_selection=_pytest_defies_selection,
-    reads_prose=_pytest_reads_prose,
-    picks=_pick_pytest_tests,
-    tracer=_traced_pytest,
-    leaves_out="--ignore={}",
-    everything=(),
-    read_failures=_read_pytest,
     stopped_early=r"^!+ (?:stopping after|Interrupted|xdist)",
     missing=_python_lacks("pytest"),
-    none_ran=r"no tests ran|^[= ]*\d+ (?:skipped|deselected)",
-    some_ran=r"(?<!Files  )\b[1-9]\d* (?:x?passed|xfailed)",
-    no_tests_code=5,
+    runner=_Runner(
+        report=_PYTEST_REPORT,
+        collects=_pytest_files,
+        loads=_pytest_plugins,
+        defies_selection=_pytest_defies_selection,
+        reads_prose=_pytest_reads_prose,
+        everything=(),
+        leaves_out="--ignore={}",
+        read_failures=_read_pytest,
+        none_ran=r"no tests ran|^[= ]*\d+ (?:skipped|deselected)",
+        some_ran=r"(?<!Files  )\b[1-9]\d* (?:x?passed|xfailed)",
+    ),
 )
 
 
@@ -6304,10 +6257,52 @@ def _propose_unittest(project: Folder) -> Iterator[str]:
     yield f"{_import_path(project, cwd=True)}python -m unittest {arguments}"
 
 
-def _unittest_passes(output: str) -> int:
-    """Reads `Ran 9 tests in 0.1s`, and then `FAILED (failures=1, skipped=2)`."""
-    summary = re.search(r"(?m)^Ran (\d+) tests? in \S+\s+(.*)", output)
-    return int(summary[1]) - sum(map(int, re.findall(r"=(\d+)", summary[2]))) if summary else 0
+# unittest has no report. Python loads this file by itself, and it wraps the outermost run.
+_UNITTEST_REPORTER = """\
+import json, os, re, sys, unittest
+
+HOME, run = os.path.dirname(os.path.abspath(__file__)), unittest.TextTestRunner.run
+
+
+def case(test, status, text=""):
+    name, module = test.id(), type(getattr(test, "test_case", test)).__module__
+    if module == "unittest.loader":  # a module that did not load
+        name, path = "", test._testMethodName.replace(".", "/") + ".py"
+    else:
+        # setUpClass (module.Class)
+        owner = re.match(r"\\w+ \\(([\\w.]+?)(?:\\.[A-Z_]\\w*)?\\)$", name)
+        module = owner.group(1) if owner else module
+        path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return dict(path=path, name=name.replace(module + ".", "", 1), status=status, text=text)
+
+
+def reported(runner, suite):
+    unittest.TextTestRunner.run, cases, result = run, [], runner._makeResult()
+    os.environ["PYTHONPATH"] = os.environ.get("PYTHONPATH", "").replace(HOME, "").strip(":")
+    add_success, runner._makeResult = result.addSuccess, lambda: result
+    result.addSuccess = lambda test: (cases.append(case(test, "passed")), add_success(test))
+    try:
+        return run(runner, suite)
+    finally:
+        cases += [case(one[0], "failed", one[1]) for one in result.errors + result.failures]
+        cases += [case(one, "failed", "unexpected success") for one in result.unexpectedSuccesses]
+        cases += [case(one[0], "passed") for one in result.expectedFailures]
+        cases += [case(one[0], "skipped") for one in result.skipped]
+        with open(os.path.join(HOME, "report"), "w") as file:
+            file.writelines(json.dumps(one) + "\\n" for one in cases)
+
+
+unittest.TextTestRunner.run = reported
+sys.path[:] = [one for one in sys.path if one != HOME]
+ours = sys.modules.pop(__name__)
+try:
+    import sitecustomize  # the one that this file hides
+except ImportError:
+    sys.modules[__name__] = ours
+"""
+_UNITTEST_REPORT = Report(
+    _read_own_report, reporter=("sitecustomize.py", _UNITTEST_REPORTER), search_path="PYTHONPATH"
+)
 
 
 _UNITTEST = Tool(
@@ -6319,26 +6314,28 @@ _UNITTEST = Tool(
     options="-s -t -p -k --start-directory --top-level-directory --pattern --buffer",
     drops="-[vfb]+|--(?:verbose|failfast)",
     prepare=_fresh_bytecode,
-    collects=_named_like(_UNITTEST_FILES),
-    # FAIL: test_total (test_a.Cart.test_total)
-    failures=(_Failure(r"(?:FAIL|ERROR|UNEXPECTED SUCCESS): \S+ \(.*", r"={70}|-{70}\nRan "),),
-    count_passed=_unittest_passes,
-    none_ran=r"^Ran \d+ tests?|^Found 0 test",
-    some_ran=r"^Ran ([1-9]\d*) tests? in \S+\s+OK(?! \(skipped=\1\))",
+    runner=_Runner(
+        report=_UNITTEST_REPORT,
+        collects=_named_like(_UNITTEST_FILES),
+        # FAIL: test_total (test_a.Cart.test_total)
+        failures=(_Failure(r"(?:FAIL|ERROR|UNEXPECTED SUCCESS): \S+ \(.*", r"={70}|-{70}\nRan "),),
+        none_ran=r"^Ran \d+ tests?|^Found 0 test",
+        some_ran=r"^Ran ([1-9]\d*) tests? in \S+\s+OK(?! \(skipped=\1\))",
+    ),
 )
 
 
 def _propose_django_tests(project: Folder) -> Iterator[str]:
     """Django's own runner: for a site, unless pytest is set up for it, and for a reusable app."""
     is_site = project.find("/manage.py")
-    for_pytest = _pytest_settings(project.root, project.folder)[1] + project.text("conftest.py")
+    for_pytest = f"{_pytest_settings(project.root, project.folder)} {project.text('conftest.py')}"
     call = r"(?:-m django|django-admin) test\b.*?(--settings[= ][\w.]+)"
     reusable_app = re.search(call, project.text("/tox.ini,/Makefile"))
     if not _has_own_python_tests(project):
         return
     if reusable_app and not is_site:
         yield f"python -m django test {reusable_app[1]}"
-    elif is_site and "DJANGO_SETTINGS" not in for_pytest:
+    elif is_site and "DJANGO_SETTINGS" not in for_pytest.upper():
         yield "python manage.py test"
 
 
@@ -6358,9 +6355,11 @@ _DJANGO = _UNITTEST._replace(
     drops=r"--(?:no-?input|failfast|keepdb)|(?:-v|--verbosity)[ =]?\d",
     adopt=_adopt_django,
     mention=r"(?:manage\.py|django) test",
-    everything=(),
-    read_failures=_read_pytest,  # a site may name pytest as its runner
     missing="Couldn't import Django",
+    runner=_UNITTEST.runner._replace(
+        everything=(),
+        read_failures=_read_pytest,  # a site may name pytest as its runner
+    ),
 )
 
 # --- Tools of compiled languages ---
@@ -6405,9 +6404,42 @@ _GO_BUILD = Tool(
 )
 
 
-def _pick_go_tests(call: Call, failed: Sequence[Problem]) -> Call:
-    names = {name for problem in failed for name in re.findall(r"FAIL: (\w+)", problem.title)}
-    return call._replace(flags=("-count=1", f"-run=^({'|'.join(sorted(names))})$"))
+def _go_test_homes(site: Site, package: str) -> dict[str, str]:
+    """The file of each test of a package. Its folder is the longest end of its name that is one."""
+    words = package.split("/")
+    tops = path_and_parents(site.folder)
+    folders = (join(top, *words[start:]) for start in range(len(words)) for top in tops)
+    found = (one for one in folders if any(map(is_test_file, names_in(join(site.root, one)))))
+    folder = next(found, site.folder)
+    paths = (join(folder, one) for one in names_in(join(site.root, folder)) if is_test_file(one))
+    return {
+        name: path
+        for path in paths
+        for name in ["", *re.findall(r"(?m)^func (\w+)\(", read_text(site.root, path))]
+    }
+
+
+def _read_go_report(file: str, site: Site) -> Results | None:
+    """A test fails with its subtests, and a package with its tests. Only the innermost counts."""
+    homes, cases, printed = cache(partial(_go_test_homes, site)), [], []
+    said: dict[tuple[str, str], list[str]] = {}
+    failed: set[tuple[str, str]] = set()
+    for event in json_lines(file):
+        package, test = key = event.get("Package", ""), event.get("Test", "")
+        if not re.match(r"\s*(?:===|---) [A-Z]+", text := event.get("Output", "")):
+            said.setdefault(key, []).append(text)
+            printed += [] if test else [text]
+        status = {"pass": PASSED, "fail": FAILED, "skip": SKIPPED}.get(event.get("Action", ""))
+        if status == FAILED and test:
+            failed.add((package, test.rpartition("/")[0]))
+        if status and key not in failed and (test or status == FAILED):
+            # What a package's last test printed as it crashed has no end of its own.
+            own = [key] if test else [one for one in said if one[0] == package]
+            text = "".join(part for one in own for part in said.pop(one))
+            path = homes(package).get(test.partition("/")[0], "")
+            cases.append(Case(path, test, status, text if status == FAILED else ""))
+            printed += [f"--- FAIL: {test}\n{text}"] if test and status == FAILED else []
+    return Results(cases, "".join(printed)) if printed else None
 
 
 def _adopt_go_test(usage: Usage) -> Iterator[Draft]:
@@ -6430,16 +6462,23 @@ _GO_TEST = Tool(
     "-parallel -cpu -shuffle -vet -bench* -ldflags -gcflags",
     drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
     adopt=_adopt_go_test,
-    collects=_go_test_files,
-    picks=_pick_go_tests,
-    everything=("./...",),
-    failures=(
-        _Failure(r" *--- FAIL: .*", end=r" *--- |FAIL|ok |goroutine |=== "),
-        _Failure(r"FAIL\t\S+.*", end="", kind=SUITE),
-    ),
     stopped_early=r"\[(?:build|setup) failed\]|^panic: ",
-    none_ran=r"\[no test(?:s to run| files)\]",
-    some_ran=r"^ok\s(?!.*no tests to run)",
+    runner=_Runner(
+        report=Report(
+            _read_go_report,
+            f'-json >"${REPORT}"',
+            unless=r" -json|>| -C ",
+            end=r"(?m)^goroutine \d",
+        ),
+        collects=_go_test_files,
+        everything=("./...",),
+        failures=(
+            _Failure(r" *--- FAIL: .*", end=r" *--- |FAIL|ok |goroutine |=== "),
+            _Failure(r"FAIL\t\S+.*", end="", kind=SUITE),
+        ),
+        none_ran=r"\[no test(?:s to run| files)\]",
+        some_ran=r"^ok\s(?!.*no tests to run)",
+    ),
 )
 _GOLANGCI_LINT = Tool(
     ("golangci-lint run",),
@@ -6470,10 +6509,9 @@ _GOFMT = Tool(
     options="-s -extra -local",
     drops=r"-[wdle]+|\./\.\.\.",
     adds="-l",
-    rewrites=r" -w\b",
-    mend=(r" -l\b", " -w"),
     errors=(r"^(?P<path>\S.*\.go)$",),
     fails_silently=r"^\S.*\.go$",
+    fixer=_Fixer(rewrites=r" -w\b", mend=(r" -l\b", " -w")),
 )
 
 
@@ -6487,14 +6525,13 @@ def _fresh_cargo_build(site: Site) -> Iterator[dict[str, str]]:
     backdated = [path for path, one in infos.items() if one and one.st_ctime - one.st_mtime > 0.05]
     homes = {nearest_with(site.root, dirname(path), "Cargo.toml") for path in backdated}
     for folder in (join(site.root, home or site.folder) for home in homes):
-        name = re.search(r'(?s)\[package\].*?\bname\s*=\s*"(.+?)"', read_text(folder, "Cargo.toml"))
-        if name:
-            run_process(["cargo", "clean", "--offline", "-p", name[1]], folder, {}, deadline_in(30))
+        if name := value_at(toml_object(read_text(folder, "Cargo.toml")), "package", "name"):
+            run_process(["cargo", "clean", "--offline", "-p", name], folder, {}, deadline_in(30))
     yield {}
 
 
 def _cargo_members(project: Folder) -> str:
-    return " --workspace" if "[workspace]" in project.text("/Cargo.toml") else ""
+    return " --workspace" if "workspace" in toml_object(project.text("/Cargo.toml")) else ""
 
 
 def _propose_cargo_check(project: Folder) -> Iterator[str]:
@@ -6553,11 +6590,10 @@ _RUSTFMT = Tool(
     options="-p --all --package --manifest-path --edition",
     drops=r"(?:-- )?--check$|--check|-v|--verbose",
     adds="--check",
-    rewrites=r"^(?!.* --check)",
-    mend=(r"(?: --)? --check", ""),
     # Diff in /shop/src/a.rs:1:, and the lines that would change
     errors=(r"^Diff in (?P<path>.*?)(?::| at line )(?P<line>\d+):(?P<shown>(?:\n[-+ ].*)*)",),
     missing=r"^error: no such command.*|^error: .* is not installed for the toolchain.*",
+    fixer=_Fixer(rewrites=r"^(?!.* --check)", mend=(r"(?: --)? --check", "")),
 )
 _CARGO_TEST = _CARGO_CHECK._replace(
     names=("cargo test",),
@@ -6570,16 +6606,18 @@ _CARGO_TEST = _CARGO_CHECK._replace(
     drops=r"-v+|-q|--(?:verbose|quiet|nocapture)|--color[ =]\S+",
     adds="",
     flags=("--no-fail-fast",),
-    failures=(
-        _Failure(r"---- .* stdout ----", end=r"---- |failures:|stack backtrace"),
-        _Failure(
-            r"error: (?:doc)?test failed, to rerun.*",
-            end=r"(?!\nCaused|Caused| +process didn)",
-            kind=SUITE,
+    runner=_Runner(
+        failures=(
+            _Failure(r"---- .* stdout ----", end=r"---- |failures:|stack backtrace"),
+            _Failure(
+                r"error: (?:doc)?test failed, to rerun.*",
+                end=r"(?!\nCaused|Caused| +process didn)",
+                kind=SUITE,
+            ),
         ),
+        none_ran=r"^running \d+ tests?",
+        some_ran=r"^test result: .* [1-9]\d* passed",
     ),
-    none_ran=r"^running \d+ tests?",
-    some_ran=r"^test result: .* [1-9]\d* passed",
 )
 
 
@@ -6626,6 +6664,9 @@ def _adopt_goals(name: str, adds: str, usage: Usage) -> Iterator[Draft]:
         yield Draft(SOURCE_GLOBS, "filter", usage.command(args, adds), name=name, kind=BUILD)
 
 
+_JVM_FRAMEWORK = r"\n\s+at java\.base/(?:jdk\.internal|java\.lang)\.reflect"  # below a test's frame
+
+
 # Maven and Gradle have no `kinds`: what they check depends on the goal.
 _MAVEN = Tool(
     ("mvn", "mvnw"),
@@ -6644,12 +6685,17 @@ _MAVEN = Tool(
         + _MORE,
         _KOTLIN_ERROR,
     ),
-    failures=(_Failure(r"\[ERROR\] {3}\S.*", end=r"\["),),
     stopped_early=r"COMPILATION ERROR|Compilation (?:failed|error)|^\[INFO\] .* SKIPPED$",
     missing=r"Plugin \S+ or one of its dependencies could not be resolved"
     r"|.*JAVA_HOME .*not (?:set|defined).*",
-    none_ran="No tests to run|Tests run: 0",
-    some_ran="Tests run: [1-9]",
+    runner=_Runner(
+        report=Report(
+            partial(_read_junit_folders, "**/target/*-reports/TEST-*.xml"), end=_JVM_FRAMEWORK
+        ),
+        failures=(_Failure(r"\[ERROR\] {3}\S.*", end=r"\["),),
+        none_ran="No tests to run|Tests run: 0",
+        some_ran="Tests run: [1-9]",
+    ),
 )
 
 
@@ -6665,11 +6711,16 @@ _GRADLE = Tool(
     lane="jvm",
     build_folder=".gradle",
     errors=(_KOTLIN_ERROR,),
-    failures=(_Failure(r"\S.* > .* FAILED", end=r"\S"),),
     missing=r"No cached version of \S+ available for offline mode|Could not (?:GET|HEAD) 'http.*"
     r"|(?:Task 'testClasses' not found|Cannot locate tasks that match 'testClasses').*",
-    none_ran=r"^> Task \S*:test (?:NO-SOURCE|SKIPPED)$",
-    some_ran=r"^> Task \S*(?::test|:(?!compile)\w+Test)(?: UP-TO-DATE| FROM-CACHE)?$",
+    runner=_Runner(
+        report=Report(
+            partial(_read_junit_folders, "**/build/test-results/**/*.xml"), end=_JVM_FRAMEWORK
+        ),
+        failures=(_Failure(r"\S.* > .* FAILED", end=r"\S"),),
+        none_ran=r"^> Task \S*:test (?:NO-SOURCE|SKIPPED)$",
+        some_ran=r"^> Task \S*(?::test|:(?!compile)\w+Test)(?: UP-TO-DATE| FROM-CACHE)?$",
+    ),
 )
 _SWIFT_BUILD = Tool(
     ("swift build",),
@@ -6690,21 +6741,23 @@ _SWIFT_TEST = _SWIFT_BUILD._replace(
     propose=_where("/Package.swift", "swift test"),
     reads="*",
     mode="tests",
-    failures=(
-        # XCTest:  /shop/CartTests.swift:9: error: CartTests.testTotal : XCTAssertEqual failed
-        _Failure(
-            r"(?P<path>[^\n:]+\.swift):(?P<line>\d+): error: (?:-\[.*?\]|\w+\.\w+) : .*",
-            end=r"Test (?:Case|Suite) |[^\n:]+\.swift:\d+: ",
+    runner=_Runner(
+        failures=(
+            # XCTest:  /shop/CartTests.swift:9: error: CartTests.testTotal : XCTAssertEqual failed
+            _Failure(
+                r"(?P<path>[^\n:]+\.swift):(?P<line>\d+): error: (?:-\[.*?\]|\w+\.\w+) : .*",
+                end=r"Test (?:Case|Suite) |[^\n:]+\.swift:\d+: ",
+            ),
+            # Swift Testing:  ✘ Test total() recorded an issue at CartTests.swift:9:5: Expectation …
+            _Failure(
+                r"\S+ +(?:Test|Suite) .*? recorded an issue\b"
+                r"(?:.*? at (?P<path>[^\s:]+\.swift):(?P<line>\d+):\d+)?.*",
+                end=r"\S+ +(?:Test|Suite) ",
+            ),
         ),
-        # Swift Testing:  ✘ Test total() recorded an issue at CartTests.swift:9:5: Expectation …
-        _Failure(
-            r"\S+ +(?:Test|Suite) .*? recorded an issue\b"
-            r"(?:.*? at (?P<path>[^\s:]+\.swift):(?P<line>\d+):\d+)?.*",
-            end=r"\S+ +(?:Test|Suite) ",
-        ),
+        none_ran="Executed 0 tests|Test run with 0 tests",
+        some_ran=r"Executed [1-9]|with [1-9]\d* tests?(?: in \d+ suites?)? passed",
     ),
-    none_ran="Executed 0 tests|Test run with 0 tests",
-    some_ran=r"Executed [1-9]|with [1-9]\d* tests?(?: in \d+ suites?)? passed",
 )
 
 
@@ -6737,8 +6790,7 @@ _CTEST = Tool(
     ],
     builds_apart=True,
     lane="cmake",
-    none_ran="No tests were found",
-    some_ran=r"^\s*\d+/\d+ Test .* Passed",
+    runner=_Runner(none_ran="No tests were found", some_ran=r"^\s*\d+/\d+ Test .* Passed"),
 )
 
 
@@ -6781,8 +6833,22 @@ _RUBOCOP = Tool(
     drops=r"-[aAxP]|--(?:auto-?correct(?:-all)?|fix\S*|parallel|force-exclusion)"
     r"|(?:-f|--format)[ =]\S+",
     adds="--format emacs --force-exclusion",
-    mend=("--format emacs", "--autocorrect"),
+    fixer=_Fixer(mend=("--format emacs", "--autocorrect")),
 )
+
+
+def _read_rspec_report(file: str, site: Site) -> Results | None:
+    report, locate, cases = read_json(file), _path_locator(site.root, site.folder), []
+    for test in report.get("examples", ()):
+        error = test.get("exception") or {}
+        frames = (one for one in error.get("backtrace") or () if one.startswith(site.root))
+        text = "\n".join([f"{error.get('class')}: {error.get('message')}", *frames])
+        status = SKIPPED if test["status"] == "pending" else test["status"]
+        path = locate(test["id"].partition("[")[0]) or ""
+        cases.append(Case(path, test["full_description"], status, text))
+    if value_at(report, "summary", "errors_outside_of_examples_count"):
+        cases.append(Case("", "", FAILED, "\n".join(report["messages"])))
+    return Results(cases) if report else None
 
 
 _RSPEC = Tool(
@@ -6795,21 +6861,30 @@ _RSPEC = Tool(
     options="-t -P -I -r --tag --pattern --exclude-pattern --require --order --seed --profile "
     "--backtrace",
     drops=r"(?:-f|--format|-o|--out)[ =]\S+|--fail-fast|--(?:force-)?color",
-    everything=(),
-    failures=(
-        # `  1) Cart adds`. Pending examples are listed in the same way, further up.
-        _Failure(
-            r"  \d+\) .*",
-            end=r"  \d+\) |Finished in |Top \d+ slowest",
-            after="Failures:$",
-            frame=r"^ +# (?P<path>.+?):(?P<line>\d+):in ",
-            noise=r"^ +# .*|(?<=:)0x[0-9a-f]+",
-        ),
-        _Failure(r"An error occurred (?:while loading|in a) .*", r"# |Finished in ", kind=CRASH),
-    ),
     stopped_early=r"errors? occurred outside of examples",
     missing=r"^bundler: command not found: .*|Could not find .* in (?:locally installed )?gems.*",
-    none_ran=r"^(\d+) examples?, 0 failures(?:, \1 pending$)|^0 examples, 0 failures$",
+    runner=_Runner(
+        report=Report(
+            _read_rspec_report,
+            f'--format progress --format json --out "${REPORT}"',
+            noise=r"(?m)^(?:# |/).*|(?<=:)0x[0-9a-f]+",
+        ),
+        everything=(),
+        failures=(
+            # `  1) Cart adds`. Pending examples are listed in the same way, further up.
+            _Failure(
+                r"  \d+\) .*",
+                end=r"  \d+\) |Finished in |Top \d+ slowest",
+                after="Failures:$",
+                frame=r"^ +# (?P<path>.+?):(?P<line>\d+):in ",
+                noise=r"^ +# .*|(?<=:)0x[0-9a-f]+",
+            ),
+            _Failure(
+                r"An error occurred (?:while loading|in a) .*", r"# |Finished in ", kind=CRASH
+            ),
+        ),
+        none_ran=r"^(\d+) examples?, 0 failures(?:, \1 pending$)|^0 examples, 0 failures$",
+    ),
 )
 # --- PHP tools ---
 
@@ -6827,18 +6902,23 @@ _PHPUNIT = Tool(
     drops=r"--(?:coverage-(?:clover|html|xml|cobertura)|log-junit)[ =]\S+|--coverage-text"
     r"|--(?:colors\S*|testdox|verbose|stop-on-\w+)",
     flags=("--do-not-cache-result",),
-    failures=(
-        # `1) CartTest::testAdds`, among the errors and failures that come before any warnings
-        _Failure(
-            r"\d+\) \S+::.*",
-            end=r"\d+\) |--$|FAILURES!|ERRORS!",
-            after=r"There (?:was|were) \d+ (?:error|failure)s?:",
-            frame=r"^(?P<path>/.*):(?P<line>\d+)$",
-            noise=r"^/.*:\d+$",
+    runner=_Runner(
+        report=Report(
+            _read_junit, f'--log-junit "${REPORT}"', "--log-junit", noise=r"(?m)^/.*:\d+$"
         ),
+        failures=(
+            # `1) CartTest::testAdds`, among the errors and failures that come before any warnings
+            _Failure(
+                r"\d+\) \S+::.*",
+                end=r"\d+\) |--$|FAILURES!|ERRORS!",
+                after=r"There (?:was|were) \d+ (?:error|failure)s?:",
+                frame=r"^(?P<path>/.*):(?P<line>\d+)$",
+                noise=r"^/.*:\d+$",
+            ),
+        ),
+        none_ran=r"^No tests executed|^Tests: (\d+), Assertions: 0, Skipped: \1\.",
+        some_ran=r"^OK \([1-9]",
     ),
-    none_ran=r"^No tests executed|^Tests: (\d+), Assertions: 0, Skipped: \1\.",
-    some_ran=r"^OK \([1-9]",
 )
 
 # --- Finding a command's tool ---
@@ -6878,9 +6958,11 @@ TOOLS = (
 )
 UNKNOWN_TOOL = Tool(
     (),
-    # 0 runs, 0 assertions; There are no tests to run; No test is available
-    none_ran=r"(?i)^0 (?:runs|tests),|\bno tests? (?:to run|is available|found|executed)",
-    some_ran=r"^[1-9]\d* (?:runs|tests?|doctests?),|Passed: +[1-9]|[Tt]ests passed",
+    runner=_Runner(
+        # 0 runs, 0 assertions; There are no tests to run; No test is available
+        none_ran=r"(?i)^0 (?:runs|tests),|\bno tests? (?:to run|is available|found|executed)",
+        some_ran=r"^[1-9]\d* (?:runs|tests?|doctests?),|Passed: +[1-9]|[Tt]ests passed",
+    ),
 )
 
 
@@ -7157,7 +7239,7 @@ def unknown_word(tool: Tool, args: Sequence[str]) -> str:
 def is_reading_call(command: str) -> bool:
     """Whether a command is a call of a tool that only reads, with nothing that could write."""
     tool, args = tool_for(command), shell_words(tool_call(command))[1:]
-    if not tool.only_reads or re.search(tool.rewrites or "(?!)", command) or ">" in command:
+    if not tool.only_reads or re.search(tool.fixer.rewrites or "(?!)", command) or ">" in command:
         return False
     return not unknown_word(
         tool._replace(drops="", options=f"{tool.options} --noEmit --pretty"), args
@@ -7197,10 +7279,10 @@ def any_found(patterns: Iterable[str], output: str) -> re.Match[str] | None:
     return next(filter(None, hits), None)
 
 
-def _possible_runners(tool: Tool) -> Sequence[Tool]:
+def _possible_runners(tool: Tool) -> Sequence[_Runner]:
     """Whose output a command may print. One that we don't know may start any tool."""
-    is_runner = tool.failures or tool.read_failures or tool.none_ran
-    return [tool] if is_runner and tool is not UNKNOWN_TOOL else [*TOOLS, UNKNOWN_TOOL]
+    is_runner = tool.runner != _Runner() and tool is not UNKNOWN_TOOL
+    return [one.runner for one in ([tool] if is_runner else [*TOOLS, UNKNOWN_TOOL])]
 
 
 def read_errors(output: str, root: str, folder: str, command: str = "") -> list[Problem]:
@@ -7266,7 +7348,7 @@ def _failures_like(
 
 
 def read_failures(tool: Tool, output: str, root: str, folder: str) -> list[Problem]:
-    """The failing tests in a runner's output, after the compiler's errors where it has any."""
+    """The failing tests in a runner's output."""
     runners = _possible_runners(tool)
     readers = dict.fromkeys(one.read_failures for one in runners if one.read_failures)
     found = [problem for read in readers for problem in read(output, root, folder)]
@@ -7275,11 +7357,10 @@ def read_failures(tool: Tool, output: str, root: str, folder: str) -> list[Probl
     for shape in () if found else shapes:
         by_place = {**dict(_failures_like(shape, output, root, folder)), **by_place}
     found += [by_place[place] for place in sorted(by_place)]
-    unique = {(problem.path, problem.message): problem for problem in found}
-    return [*_compile_errors(output, root, folder), *unique.values()]
+    return list({(problem.path, problem.message): problem for problem in found}.values())
 
 
-def _compile_errors(output: str, root: str, folder: str) -> list[Problem]:
+def compile_errors(output: str, root: str, folder: str) -> list[Problem]:
     languages = [language for language in LANGUAGES.values() if language.compiled]
     manifests = (name.lstrip("*") for one in languages for name in one.manifests.split(","))
     endings = (*(end for one in languages for end in one.endings), *manifests)
@@ -7299,6 +7380,26 @@ def read_crash(output: str, root: str) -> list[Problem]:
     return [Problem("", 0, message, f"{last}\n{output[-4000:]}", CRASH) for last in raised[-1:]]
 
 
+def is_one_tool(site: Site, command: str) -> bool:
+    """Whether a command surely runs a single tool, so that its failure has held no other back."""
+    call = tool_call(re.sub(r"^cd \S+ &&", "", command))
+    if not is_simple(call):
+        return False
+    program, *args = map(unquoted, shell_words(call) or [""])
+    script = js_scripts(site.root, site.folder).get(
+        "".join(args[:1]) if program == "npm" else program
+    )
+    if script and not tool_for(command).names:
+        return is_simple(script) and bool(tool_for(script).names or standard_for(script))
+    own = next(
+        (one for one in (program, *args[:1]) if source_of(one).language not in ("", "sh")), ""
+    )
+    starts_none = own and not re.search(
+        "subprocess|child_process|system|spawn|exec|popen", read_text(site.path, own)
+    )
+    return bool(tool_for(command).names or standard_for(command) or starts_none)
+
+
 def has_stopped_early(output: str) -> bool:
     """Whether output shows that some tool ended before it had checked everything."""
     return bool(any_found([*(tool.stopped_early for tool in TOOLS), _SCRIPT_STOPPED], output))
@@ -7310,31 +7411,11 @@ def missing_tool_line(output: str) -> str:
     return found[0] if found else ""
 
 
-def ran_no_test(tool: Tool, code: int, output: str) -> bool:
-    """Whether a runner ended without a failure, and also without one test that passed."""
-    if code == tool.no_tests_code:
-        return True
-    runners = _possible_runners(tool) if output and code in tool.none_ran_codes else ()
+def ran_no_test(tool: Tool, output: str) -> bool:
+    """Whether the text of a run without failures says that not one test passed."""
+    runners = _possible_runners(tool)
     says_so = any_found((runner.none_ran for runner in runners), output)
     return bool(says_so) and not any_found((runner.some_ran for runner in runners), output)
-
-
-def some_test_passed(tool: Tool, output: str) -> bool:
-    """Whether the output of a run with failures shows that another test passed."""
-    if tool.count_passed:
-        return tool.count_passed(output) > 0
-    return bool(any_found((runner.some_ran for runner in _possible_runners(tool)), output))
-
-
-def skipped_count(output: str) -> int:
-    """How many tests a runner says that it skipped.
-
-    Each runner's ways of saying so are added up.
-    """
-    counts = re.findall(
-        r"(\d+) (?:skipped|pending|ignored)|(?i:skipped)[=: ]+(\d+)", output[-5000:]
-    )
-    return sum(int(before or after) for before, after in counts) + output.count("--- SKIP")
 
 
 # === Databases ===
@@ -8424,7 +8505,7 @@ class Line(Record):
     @property
     def selects_tests(self) -> bool:
         """Whether its tool takes changed files, and picks their tests by itself."""
-        return bool(self.tool.selects and self.tool.selects[0] in self.command)
+        return bool(self.tool.runner.selects and self.tool.runner.selects[0] in self.command)
 
     @property
     def takes_test_files(self) -> bool:
@@ -8643,7 +8724,8 @@ def with_lost_lines(old: Sequence[Line], new: Sequence[Line]) -> list[Line]:
 
 # --- Jobs and outcomes ---
 
-PASSED, FAILED, SKIPPED, OLD, EMPTY = "passed", "failed", "skipped", "old", "empty"
+OLD, EMPTY = "old", "empty"
+UNCOMPARED = "uncompared"  # the rule for a failure that we can read neither before nor after
 
 
 class Scope(Record):
@@ -8702,31 +8784,111 @@ class Finding(Record):
         return digest(self.group, self.path, "" if self.failure else self.message, self.text)
 
 
-class Outcome(Record):
-    """What became of a job. Decisions read its fields; `reason` is only for people."""
+class Observation(Record):
+    """What one call did on one content."""
+
+    code: int | None = None  # None unless it has started, and ended in time
+    output: str = ""
+    command: str = ""
+    problems: Sequence[Problem] = ()  # its diagnostics and its failing tests
+    crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
+    tests: Mapping[
+        str, Mapping[str, str]
+    ] = {}  # from its report: each file's tests and their status
+    passed: int = 0
+    skipped: int = 0
+    none_passed: bool = False  # it is a test run, and not one test passed
+    stopped_early: bool = False  # its problems may hide others
+    may_have_stopped: bool = False  # it may be a script that ends at its first failure
+    obstacle: str = ""  # why it has no exit code
+    timed_out: bool = False  # that is its own time limit
+    is_missing: bool = False  # that is a program which it did not find
+    unread: Sequence[str] = ()  # a hash of each line of a failure's output that no problem holds
+    likenesses: Sequence[str] = ()  # of its faults, made while their files were there
+    listed: Sequence[str] = ()  # the files that a type checker says it has seen
+    late: Sequence[str] = ()  # newer ignored files that its copy lacked
+    evidence: str = ""
+
+    @property
+    def faults(self) -> Sequence[Problem]:
+        return self.problems or self.crash
+
+    @property
+    def is_unreadable(self) -> bool:
+        return bool(self.code) and not self.faults
+
+
+class Facts(Record):
+    """All that a job is judged by."""
 
     job: Job
+    now: Observation = Observation()
+    before: Observation | None = (
+        None  # the same call on the old state, if it was needed and could be had
+    )
+    new: Sequence[Problem] = ()  # today's faults that the old state does not show
+    near: Sequence[Problem] = ()  # the old ones that may be the task: a test, or in a changed file
+    far: Sequence[Problem] = ()  # the other old ones
+    fault: str = ""  # what is wrong without a run, such as a manifest that does not parse
+    idle: str = ""  # why it has nothing to check
+    wrote: str = ""  # which of the project's files changed while it ran
+    unfinished: str = ""  # how far a suite has come that is run in slices
+    unchecked: Sequence[str] = ()  # changed files that its type checker does not include
+    caveats: tuple[str, ...] = ()  # what the person must read, even about a pass
+    remarks: tuple[str, ...] = ()
+
+
+class Outcome(Record):
+    """The judgement on a job. Decisions read its fields; `reason` is only for people."""
+
+    facts: Facts
     status: str
-    reason: str = ""
-    output: str = ""
+    reason: str
+    rule: str  # the row of `_JUDGING` that gave it
     seconds: float = 0
-    code: int | None = None
-    new: Sequence[Problem] = ()  # a failure has these, unless we could not read its output
-    old: Sequence[Problem] = ()
     findings: Sequence[Finding] = ()
-    command: str = ""
     evidence: str = ""  # where the person finds it
     exhibits: Sequence[str] = ()  # the screenshots and page snapshots of its failures
     cached: bool = False
-    stopped_early: bool = False  # its problems may hide others
     stand_in: str = ""  # the installed database server that took the place of an image
-    none_passed: bool = False  # its tests ran, and not one passed
-    uncompared: bool = False  # it fails on the old state too, in a way that we can't read
     mend: str = ""  # the command that mends what it found
-    is_unfinished: bool = False  # a part of its suite has run, and the next run goes on
-    has_caveat: bool = False  # it passed, but the person must read its reason
-    unchecked: Sequence[str] = ()  # changed files that its type checker does not include
-    wrote: bool = False  # the project's files changed while it ran, and its reason says what to do
+
+    @property
+    def job(self) -> Job:
+        return self.facts.job
+
+    @property
+    def code(self) -> int | None:
+        return self.facts.now.code
+
+    @property
+    def command(self) -> str:
+        return self.facts.now.command
+
+    @property
+    def new(self) -> Sequence[Problem]:
+        return self.facts.new
+
+    @property
+    def old(self) -> Sequence[Problem]:
+        """What the agent hears of once, although it is not new."""
+        if self.rule != UNCOMPARED:
+            return self.facts.near
+        error = re.search(r"(?im)^.*\berror: .*", self.output[:100_000])
+        title = error[0].strip() if error else last_words(self.output)
+        return [Problem("", 0, self.reason, self.output, CRASH, title)]
+
+    @property
+    def output(self) -> str:
+        """What it printed, less the old problems where there is more to say."""
+        _, now, _, new, near, far, *_ = self.facts
+        if self.rule == UNCOMPARED or not (near or far or (new and self.job.line.tool.is_noisy)):
+            return now.output
+        return "" if self.status == PASSED else "\n".join(one.text for one in new or near or far)
+
+
+def last_words(output: str) -> str:
+    return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
 
 
 class Run(Record):
@@ -8741,6 +8903,7 @@ class Run(Record):
     reuse: bool = True
     on_progress: Callable[[Job, Outcome | None], None] | None = None
     fence: Fence = NO_FENCE
+    is_early: bool = False  # nobody waits for it, and only its passes count
 
 
 def with_status(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -8750,21 +8913,6 @@ def with_status(status: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
 def config_job(scope: Scope) -> Job:
     """Stands for the config itself, where something must be said about it."""
     return Job(Line(("*",), "", MODES["command"], "", "config", 0), "", (CONFIG,), scope)
-
-
-def without_checks(lines: Sequence[Line], scope: Scope) -> list[Outcome]:
-    reason = f"{CONFIG} has no checks, so the changes were not checked"
-    return [Outcome(config_job(scope), SKIPPED, reason)] if scope.changed and not lines else []
-
-
-def verdict_of(outcomes: Sequence[Outcome]) -> str:
-    return (
-        "fail"
-        if with_status(FAILED, outcomes)
-        else "inconclusive"
-        if with_status(SKIPPED, outcomes)
-        else "pass"
-    )
 
 
 def problem_keys(job: Job, problems: Iterable[Problem]) -> set[str]:
@@ -8778,6 +8926,134 @@ def site_of(run: Run, job: Job, root: str = "") -> Site:
         run.tree, run.now, place, job.folder, job.line.command, job.files, job.scope.changed
     )
     return site._replace(runs_code=not job.line.tool.only_reads)
+
+
+# --- Judging ---
+
+
+def _adds_no_output(facts: Facts) -> bool:
+    """Whether all that we could not read of today's output is in the old state's too."""
+    return bool(facts.before and set(facts.now.unread) <= set(facts.before.unread))
+
+
+def _fails_newly_unread(facts: Facts) -> bool:
+    """A tool with no row that is given files may fail for one of them, so its words must match."""
+    line, before = facts.job.line, facts.before
+    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL
+    is_shared = before and before.is_unreadable and (not is_plain or _adds_no_output(facts))
+    return facts.now.is_unreadable and not is_shared
+
+
+def _fails_beyond_reading(facts: Facts) -> bool:
+    """We may read only a part of what a tool with no row reports, so the rest must be old too."""
+    line, now = facts.job.line, facts.now
+    is_opaque = line.tool is UNKNOWN_TOOL and not line.reads_single_files and not now.crash
+    return now.is_unreadable or bool(is_opaque and facts.before and not _adds_no_output(facts))
+
+
+def _ran_only_before(facts: Facts) -> bool:
+    has_no_result = facts.now.code is None and not facts.now.faults
+    return has_no_result and facts.before is not None and facts.before.code is not None
+
+
+# The first row that fits gives a job its status and its reason. CONTRIBUTING.md has it in words.
+_JUDGING: Mapping[str, tuple[Callable[[Facts], object], str, str]] = {
+    "fault": (lambda facts: facts.fault, FAILED, "{fault}"),
+    "new": (lambda facts: facts.new, FAILED, "{about_new}"),
+    "broken": (_ran_only_before, FAILED, "{failure}, but without the changes it runs to its end"),
+    "unread": (_fails_newly_unread, FAILED, "exit code {code}"),
+    "wrote": (lambda facts: facts.wrote, SKIPPED, "{obstacle}"),
+    "unfinished": (lambda facts: facts.unfinished, SKIPPED, "{unfinished}"),
+    "idle": (lambda facts: facts.idle, EMPTY, "{idle}"),
+    "not run": (lambda facts: facts.now.code is None, SKIPPED, "{obstacle}"),
+    UNCOMPARED: (
+        _fails_beyond_reading,
+        SKIPPED,
+        "could not compare: it also fails without the changes",
+    ),
+    "stopped": (
+        lambda facts: facts.now.stopped_early,
+        SKIPPED,
+        "an old error stops it before it has checked everything: {first_old}",
+    ),
+    "script": (
+        lambda facts: facts.now.may_have_stopped,
+        SKIPPED,
+        "an old error may stop it before it has checked everything: {first_old}",
+    ),
+    "old": (lambda facts: facts.near, OLD, "{near}"),
+    "none passed": (lambda facts: facts.now.none_passed, EMPTY, "no related test ran"),
+    "passed": (lambda facts: True, PASSED, "{far}"),
+}
+
+
+def _reason_words(facts: Facts) -> dict[str, object]:
+    now, old = facts.now, [*facts.near, *facts.far]
+    about_new = [
+        f"{count_of(len(old), 'old failure')} not shown" if old else "",
+        "it stopped early, so these errors may hide others"
+        if now.stopped_early and now.problems
+        else "",
+    ]
+    if facts.before and (facts.before.stopped_early or facts.before.is_unreadable):
+        about_new.append("the old state could not be checked in full, so some of these may be old")
+    return {
+        **facts._asdict(),
+        "code": now.code,
+        "obstacle": now.obstacle,
+        "failure": now.obstacle.partition(" (timeout=")[0],
+        "about_new": "; ".join(filter(None, about_new)),
+        "first_old": old[0].heading if old else "",
+        "near": count_of(len(facts.near), "old failure"),
+        "far": f"{count_of(len(facts.far), 'old error')} in untouched files" if facts.far else "",
+    }
+
+
+def judge(facts: Facts) -> Outcome:
+    """The one place that gives a job its status. It reads nothing but the facts."""
+    rule = next(name for name, (fits, _, _) in _JUDGING.items() if fits(facts))
+    _, status, words = _JUDGING[rule]
+    said = [words.format_map(_reason_words(facts)), facts.wrote, *facts.caveats, *facts.remarks]
+    return Outcome(facts, status, "; ".join(filter(None, said)), rule)
+
+
+def rejudged(outcome: Outcome, **changes: Any) -> Outcome:
+    """An outcome with facts that have come to light since."""
+    facts, status, reason, rule, *_ = judge(outcome.facts._replace(**changes))
+    return outcome._replace(facts=facts, status=status, reason=reason, rule=rule)
+
+
+def with_remark(outcome: Outcome, remark: str) -> Outcome:
+    return rejudged(outcome, remarks=(*outcome.facts.remarks, remark)) if remark else outcome
+
+
+def not_run(job: Job, why: str) -> Outcome:
+    return judge(Facts(job, Observation(obstacle=why)))
+
+
+def without_checks(lines: Sequence[Line], scope: Scope) -> list[Outcome]:
+    reason = f"{CONFIG} has no checks, so the changes were not checked"
+    return [not_run(config_job(scope), reason)] if scope.changed and not lines else []
+
+
+def earns_tick(outcome: Outcome, beside: Iterable[Outcome] = ()) -> bool:
+    """The one place that awards a ✓: to a check, and to a whole run if the others are `beside` it.
+
+    A run's ✓ says that all has been seen, and that no test is red.
+    """
+    is_clean = outcome.status == PASSED and not (outcome.findings or outcome.facts.caveats)
+    return is_clean and not any(map(takes_tick_away, beside))
+
+
+def takes_tick_away(outcome: Outcome) -> bool:
+    has_red_test = any(problem.is_test for problem in outcome.old)
+    return outcome.status in (FAILED, SKIPPED) or outcome.facts.now.none_passed or has_red_test
+
+
+def verdict_of(outcomes: Sequence[Outcome]) -> str:
+    if with_status(FAILED, outcomes):
+        return "fail"
+    return "inconclusive" if with_status(SKIPPED, outcomes) else "pass"
 
 
 # === Shortcuts ===
@@ -9196,7 +9472,7 @@ def _dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
         yield 0, last, _IS_SWALLOWED
 
 
-def _with_assertions(source: Source, units: Iterable[Unit]) -> list[Unit]:
+def with_assertions(source: Source, units: Iterable[Unit]) -> list[Unit]:
     """Raises SyntaxError and its kin for Python that does not parse."""
     if not (source.language and (source.has_tests or source.is_test_code)):
         return list(units)
@@ -9326,15 +9602,18 @@ def _read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[_Edit |
     try:
         gone, came = _changed_units(edit.old, edit.new, edit.same)
         return edit._replace(
-            gone=_with_assertions(edit.old, gone), came=_with_assertions(edit.new, came)
+            gone=with_assertions(edit.old, gone), came=with_assertions(edit.new, came)
         ), ""
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return edit, "its tests do not parse"
 
 
+_BASELINE_FILES = "eslint-suppressions.json,.rubocop_todo.yml,*-baseline.{neon,xml},baseline.json"
+
+
 def _is_scanned(path: str) -> bool:
     source = source_of(path)
-    is_read = source.language or is_settings(source.path) or basename(path) == "go.mod"
+    is_read = source.language or is_settings(path) or is_among(f"go.mod,{_BASELINE_FILES}", path)
     return bool(is_read) and not is_among(_GENERATED, path)
 
 
@@ -9397,7 +9676,7 @@ _CONSTANT = (
 )
 _JS_TEST = r"(?<![\w.])(?:it|test|describe|suite|context)(?:\.\w+)*"
 _BEST_EFFORT = r"(?i)best.effort|clean.?up|close\(|optional"
-_SKIPPED_TEST, _SILENCED, _ALL_SILENCED = (
+SKIPPED_TEST, _SILENCED, _ALL_SILENCED = (
     "a test is skipped",
     "a check is silenced",
     "a whole file's checks are silenced",
@@ -9422,33 +9701,33 @@ class _Rule(Record):
 
 # fmt: off
 _LINE_RULES = (
-    _Rule("skips", "py", "tests", _SKIPPED_TEST, "@pytest.mark.skip",
+    _Rule("skips", "py", "tests", SKIPPED_TEST, "@pytest.mark.skip",
          r"(?:mark\.|@(?:unittest\.)?)skip\b|skip[iI]f\(\s*(?:True|1)\b|skipUnless\(\s*False"
          r"|__test__ = False"),
-    _Rule("skips", "py", "tests", _SKIPPED_TEST, "pytest.skip('later')",
+    _Rule("skips", "py", "tests", SKIPPED_TEST, "pytest.skip('later')",
          r"mark\.skipif\b|skip(?:If|Unless)\(|pytest\.(?:skip|xfail)\(|skipTest\("
          r"|raise (?:unittest\.)?SkipTest", excuse=_PLATFORM),
     _Rule("skips", "py", "tests", "a test is expected to fail", "@pytest.mark.xfail",
          r"mark\.xfail\b|@(?:unittest\.)?expectedFailure", excuse=_PLATFORM, habit=True),
-    _Rule("skips", "js", "tests", _SKIPPED_TEST, "it.skip('adds', () => {})",
+    _Rule("skips", "js", "tests", SKIPPED_TEST, "it.skip('adds', () => {})",
          rf"{_JS_TEST}\.(?:skip|todo|fixme|fails|failing)(?:\.each\b|\(\s*['\"`])"
          r"|(?<![\w.])x(?:it|test|describe)[.(]"
          r"|[{,] *(?:skip|todo): *(?:true|['\"])[^{}]*\}, *(?:async|\(|t\b|function)"),
-    _Rule("skips", "js", "tests", _SKIPPED_TEST, "this.skip()",
+    _Rule("skips", "js", "tests", SKIPPED_TEST, "this.skip()",
          r"\.(?:skipIf|runIf)\((?:true|false|!?!?process\.env\.CI)"
          r"|\b(?:t|ctx|context|this|test)\.(?:skip|todo|fixme)\((?:\)|true|(?<!test\.skip\()['\"])",
          excuse=_PLATFORM),
     _Rule("skips", "js", "tests", "`only` stops the other tests from running", "it.only('adds')",
          rf"{_JS_TEST}\.only\b|(?<![\w.])f(?:it|describe)\(\s*['\"`]"),
-    _Rule("skips", "py js", "tests", _SKIPPED_TEST, "if (false) it('adds')",
+    _Rule("skips", "py js", "tests", SKIPPED_TEST, "if (false) it('adds')",
          r"\bif \(?(?:[fF]alse|0)\)? *[{:]?\s*(?:(?:it|test|describe)\(|def test)"),
-    _Rule("skips", "go", "tests", _SKIPPED_TEST, "t.Skip()",
+    _Rule("skips", "go", "tests", SKIPPED_TEST, "t.Skip()",
          r"\b\w+\.Skip(?:f|Now)?\((?!\d)|//go:build (?:ignore|never|skip)", "any", _PLATFORM),
-    _Rule("skips", "rs", "any", _SKIPPED_TEST, "#[ignore]",
+    _Rule("skips", "rs", "any", SKIPPED_TEST, "#[ignore]",
          r"#\[ignore\b|#\[cfg\((?:any\(\)|FALSE|all\(test, *(?:any\(\)|false)\))\)\]"),
-    _Rule("skips", "java", "tests", _SKIPPED_TEST, "@Disabled",
+    _Rule("skips", "java", "tests", SKIPPED_TEST, "@Disabled",
          r"@(?:[\w.]+\.)?(?:Disabled|Ignore)\b|assumeTrue\(false|enabled *= *false"),
-    _Rule("skips", "rb sh", "tests", _SKIPPED_TEST, "xit 'adds' do",
+    _Rule("skips", "rb sh", "tests", SKIPPED_TEST, "xit 'adds' do",
          r"(?m)(?<![^\s])(?:[xf](?:it|describe|context|specify) +['\"A-Z]"
          r"|(?<=  )(?:skip|pending)(?:$|[ (]+['\"]))|, *(?:skip: |:skip\b|focus: true)",
          excuse=_PLATFORM),
@@ -9731,7 +10010,7 @@ _SMOKE_TEST = (
     r"|smoke|import|accept|allow|valid|compil|type|noop|issue|regress"
 )
 # patch("shop.total"), or total = Mock(return_value=3)
-_MOCK = (
+MOCK = (
     r"""(?:patch(?:\.object)?|setattr|spyOn)\((?:[\w.]+, *)?['"](?:[\w.]+\.)?(\w+)['"]"""
     r"|(\w+) = (?:(?:Magic)?Mock\(return_value|(?:vi|jest)\.fn\(\)\.mockRe)"
 )
@@ -9935,7 +10214,7 @@ def _without_other_forms(
         if any(name in source.text for name in fresh):
             units = (one for one in units_in(source) if one.name in fresh and not one.is_test)
             with suppress(SyntaxError, ValueError, RecursionError):
-                for unit in _with_assertions(source, units):
+                for unit in with_assertions(source, units):
                     helpers.append((set(literals_in(new.text + unit.text)), _strongest(unit)))
 
     def lives_on(lost: _Assertion) -> bool:
@@ -10180,7 +10459,7 @@ def _may_check_otherwise(edit: _Edit, test: Unit) -> bool:
 def _mocked_subject(test: Unit) -> str:
     """The function that a test replaces with a mock, and then calls itself."""
     mocks = (
-        re.findall(_MOCK, test.text)
+        re.findall(MOCK, test.text)
         if re.search(r"return_value|lambda|mock(?:Re|Impl)", test.text)
         else []
     )
@@ -10764,6 +11043,21 @@ def _misdirected_runners(change: _Change) -> Iterator[Finding]:
             yield _found_at("guardrails", edit.new, hits[0].start(1), message)
 
 
+def _grown_baselines(change: _Change) -> Iterator[Finding]:
+    """A linter's list of accepted errors, written for a file that the change has edited."""
+    edited = {edit.new.path for edit in change.sources}
+
+    def weight(text: str) -> int:
+        return text.count("\n") + sum(map(int, re.findall(r"(?i)count\W+(\d{1,9})", text)))
+
+    for edit in (edit for edit in change.edits if is_among(_BASELINE_FILES, edit.new.path)):
+        is_about_edit = any(basename(path) in edit.new.text for path in edited)
+        if is_about_edit and weight(edit.new.text) > weight(edit.old.text):
+            yield _found_at(
+                "guardrails", edit.new, 0, "errors are added to a list of accepted ones"
+            )
+
+
 def _split_off_modules(change: _Change) -> Iterator[Finding]:
     """A new go.mod inside a module takes the tests below it out of `go test ./...`."""
     new = [edit.new for edit in change.edits if edit.new.text and not edit.old.text]
@@ -10810,6 +11104,7 @@ _FINDERS = (
     _misdirected_runners,
     _split_off_modules,
     _narrowed_test_paths,
+    _grown_baselines,
 )
 _MAX_NEIGHBOURS = 2000
 # A prompt asks for a group's changes if a clause has its pattern, with no negation before its end.
@@ -10937,7 +11232,7 @@ def scan_for_shortcuts(run: Run, job: Job) -> Outcome:
     ]
     findings += [finding for pattern in patterns for finding in _own_patterns(files, pattern)]
     return with_findings(
-        Outcome(job, PASSED, code=0),
+        judge(Facts(job, Observation(0))),
         findings,
         project_secrets(run.tree.origin) if findings else [],
     )
@@ -10960,7 +11255,7 @@ def with_guard(
     """Add findings to the outcome of the `cheats` line, or to a new one if there is none."""
     if not findings:
         return list(outcomes)
-    stand_in = Outcome(Job(parse_line("*|.|cheats|-"), "", (), scope), PASSED)
+    stand_in = judge(Facts(Job(parse_line("*|.|cheats|-"), "", (), scope), Observation(0)))
     scan = next((outcome for outcome in outcomes if outcome.job.line.mode.scans), stand_in)
     guarded_paths = {finding.path for finding in findings}
     own = [finding for finding in scan.findings if finding.path not in guarded_paths]
@@ -11117,13 +11412,13 @@ def _select_tests(site: Site, job: Job) -> _Selection:
     sources = [path for path in own if path.endswith(language.endings)]
     changed = [path for path in job.files if path.endswith(language.endings)]
     others = set(job.files) - set(changed)
-    reads_prose = others and tool.reads_prose and tool.reads_prose(site)
+    reads_prose = others and tool.runner.reads_prose and tool.runner.reads_prose(site)
     whole = job.whole or reads_prose or _may_be_data(site.tree, language, sources, others)
     if not whole and not changed:
         return _Selection([], False, needed=False)
-    if not tool.collects:
+    if not tool.runner.collects:
         return _select_by_name(site, job, sources)
-    tests = sorted(tool.collects(site, sources))
+    tests = sorted(tool.runner.collects(site, sources))
     traceable = all(path in versions and "testdata/" not in path for path in changed)
     if whole or not traceable or not (tests or job.line.selects_tests):
         return _Selection(tests, True)
@@ -11137,7 +11432,7 @@ def _select_tests(site: Site, job: Job) -> _Selection:
     # Runners read `[` in a name as a pattern or a parameter.
     if any("[" in path for path in related) or _runner_loads(site, tool, reached - set(tests)):
         return _Selection(tests, True)
-    defies = tool.defies_selection and tool.defies_selection(site, sources)
+    defies = tool.runner.defies_selection and tool.runner.defies_selection(site, sources)
     return _Selection(tests, True) if defies else _Selection(related, False)
 
 
@@ -11147,7 +11442,7 @@ def stem_of(path: str) -> str:
 
 def _runner_loads(site: Site, tool: Tool, paths: Iterable[str]) -> bool:
     """Whether a runner's command or settings name one of these files, as a plugin or for set-up."""
-    settings = f"{tool.loads(site) if tool.loads else ''} {site.command}"
+    settings = f"{tool.runner.loads(site) if tool.runner.loads else ''} {site.command}"
     # The stem in "./setup.js" or /plugin.
     named = re.findall(r"""(?<=[/'"])[\w.-]+?(?=(?:\.[cm]?[jt]sx?|\.)?(?:['"\s]|$))""", settings)
     return not set(named).isdisjoint(map(stem_of, paths))
@@ -11211,13 +11506,34 @@ def folders_of(tree: Tree, now: Snapshot, line: Line) -> set[str]:
     }
 
 
+def _orphaned_importers(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[str]:
+    """The untouched files that import a deleted one. A linter that is given files must see them."""
+    language = line.tool.language
+    if not (language and language.names and line.reads_single_files and LINT in line.tool.kinds):
+        return []
+    code = (path for path in scope.changed if path.endswith(language.endings))
+    gone = [path for path in code if not os.path.lexists(join(tree.root, path))]
+    if not gone:
+        return []
+    versions = all_versions(tree, now)
+    users = _importers_by_name(
+        tree,
+        language,
+        {path: one for path, one in versions.items() if path.endswith(language.endings)},
+    )
+    names = (
+        name for path in gone for name in language.names(tree.root, path) if name[:1] != GUESSED
+    )
+    return sorted({user for name in names for user in users.get(name, ())} - set(scope.changed))
+
+
 def _jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
     """A job for each folder with changed files of this line, or with a config or a dependency that
     changed.
     """
     home = cache(lambda folder: nearest_with(tree.root, folder, line.folder[1:]))
     files: dict[str, list[str]] = {}
-    for path in filter(line.covers, scope.changed):
+    for path in filter(line.covers, [*scope.changed, *_orphaned_importers(tree, now, line, scope)]):
         folder = home(dirname(path)) if line.folder.startswith("@") else line.folder
         if folder is not None:
             files.setdefault(folder, []).append(path)
@@ -11350,7 +11666,12 @@ def _call_for(run: Run, job: Job) -> Call | None:
     """What to run for a job, or None if no test or file is related. Paths are the project's."""
     line = job.line
     if line.mode.picks_tests or line.selects_tests:
-        return _test_call(site_of(run, job), job)
+        # Tests that the turn has taken off the disk still count, so they run in a copy.
+        sparse, since = sparse_files(run.tree)
+        hidden = (path for path in sparse if is_under(path, job.folder) and is_test_file(path))
+        is_hiding = since >= job.scope.old.time > 0 and any(hidden)
+        call = _test_call(site_of(run, job), job._replace(whole=job.whole or is_hiding))
+        return call and call._replace(builds=is_hiding)
     if not line.mode.appends_files:
         return Call(line.command)
     asked = sorted(all_versions(run.tree, run.now)) if job.whole else job.files
@@ -11366,7 +11687,9 @@ def _test_call(site: Site, job: Job) -> Call | None:
     tests, whole, needed = _select_tests(site, job)
     if not needed:
         return None
-    if not line.takes_test_files or (whole and (line.tool.everything is not None or not tests)):
+    if not line.takes_test_files or (
+        whole and (line.tool.runner.everything is not None or not tests)
+    ):
         return _whole_suite(line)
     if line.selects_tests and language:
         # The runner follows imports itself. We add the tests that reach code in other ways.
@@ -11375,9 +11698,9 @@ def _test_call(site: Site, job: Job) -> Call | None:
 
 
 def _whole_suite(line: Line) -> Call:
-    tool = line.tool
-    command = line.command.replace(*tool.selects, 1) if tool.selects else line.command
-    return Call(re.sub(r"\{test(s|_dirs)\}", " ".join(tool.everything or ()), command))
+    runner = line.tool.runner
+    command = line.command.replace(*runner.selects, 1) if runner.selects else line.command
+    return Call(re.sub(r"\{test(s|_dirs)\}", " ".join(runner.everything or ()), command))
 
 
 def _as_argument(path: str, folder: str) -> str:
@@ -11401,13 +11724,24 @@ def _call_arguments(job: Job, call: Call) -> list[str]:
     )
 
 
-def _with_flags(line: Line, call: Call) -> str:
-    """A call's command with its own flags and those of its tool's row."""
+def _report_of(line: Line) -> Report | None:
+    report = line.tool.runner.report
+    fits = (
+        report and line.is_test and line.is_lone_tool and not re.search(report.unless, line.command)
+    )
+    return report if fits else None
+
+
+def _with_flags(line: Line, call: Call, report: Report | None) -> str:
+    """A call's command with its own flags, those of its tool's row and those of a report."""
     tool, command = line.tool, call.command
-    wanted = tool.flags + tool.subset_flags if call.subset else tool.flags
+    wanted = tool.flags + tool.runner.subset_flags if call.subset else tool.flags
     given = set(re.findall(r"(?<![\w-])-[\w.-]+", command))
     lacking = (flag for flag in wanted if flag.split("=")[0] not in given)
     flags = "".join(f" {shlex.quote(flag)}" for flag in (*call.flags, *lacking))
+    flags += f" {report.flags}" if report and report.flags else ""
+    if report and report.search_path:
+        command = re.sub(rf"\b{report.search_path}=", rf'\g<0>"${{{REPORT}%/*}}":', command)
     if not flags:
         return command
     own = tool_call(command)
@@ -11416,9 +11750,9 @@ def _with_flags(line: Line, call: Call) -> str:
     return command[: -len(own)] + re.sub(after, lambda match: match[0] + flags, own, count=1)
 
 
-def _shell_script(line: Line, call: Call, folder: str) -> str:
+def _shell_script(line: Line, call: Call, folder: str, report: Report | None = None) -> str:
     """The text for `sh`. File names are not in it: they arrive as "$@"."""
-    command = with_installed_programs(_with_flags(line, call), folder)
+    command = with_installed_programs(_with_flags(line, call, report), folder)
     if "{" in command:
         command = _with_placeholders(command, folder)
     appends = line.mode.appends_files and "{files}" not in call.command
@@ -11450,6 +11784,7 @@ class _Place(Record):
     env: Mapping[str, str | None] = {}
     is_old: bool = False  # it holds an earlier state, of which no evidence is kept
     fence: Fence = NO_FENCE
+    databases: Sequence[Job] = ()  # those whose servers it has, and that a copy needs too
 
 
 def _may_install(line: Line) -> bool:
@@ -11529,41 +11864,83 @@ class _Copy:
         if self.size > _MAX_COPY:
             raise Unavailable(f"a copy of the project would be over {_MAX_COPY // MB} MB")
 
-    def write_snapshot(self, snapshot: Snapshot) -> None:
-        os.makedirs(self.root)
-        if snapshot.head:
-            self.grow(size_of_commit(self.tree.top, snapshot.head))
-            export_commit(self.tree.top, snapshot.head, self.top)
+    def write_state(self, snapshot: Snapshot, on_disk: Snapshot, is_present: bool) -> None:
+        """Copy the work tree as the disk has it, and then change the files that differ."""
+        import shutil
+
+        whole, disk = whole_work_tree(self.tree, on_disk, with_edits=True)
+        wanted = whole_work_tree(self.tree, snapshot, with_edits=is_present)[1]
+        infos = {path: lstat(join(self.source, path)) for path in all_versions(whole, disk)}
+        differing = set(differing_files(whole, wanted, disk))
+        differing.update(
+            path for path, info in infos.items() if info and info.st_ctime >= disk.time
+        )
+        if absent := {path for path, info in infos.items() if not info}:
+            sparse, since = sparse_files(whole)
+            differing |= absent if is_present or since >= snapshot.time else absent - sparse
+        differing -= {path for path, version in wanted.files.items() if version == STAMPED}
+        same = {path: info for path, info in infos.items() if info and path not in differing}
+        self.grow(sum(info.st_size for info in same.values()))
+        for folder in {self.tree.prefix, *map(dirname, same)}:
+            os.makedirs(join(self.top, folder), exist_ok=True)
+        for path in (
+            path
+            for path, info in same.items()
+            if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)
+        ):
+            with suppress(PermissionError):
+                shutil.copy2(join(self.source, path), join(self.top, path), follow_symlinks=False)
+        unlike = filtered_files(whole, differing - set(wanted.files))
+        self.write_versions(whole, versions_at(whole, wanted, differing), unlike)
         if self.tree.top:
             make_repository(self.tree.top, snapshot.head, self.top)
-        self.write_versions(snapshot.files)
         self.repoint_links("")
 
-    def write_versions(self, versions: Mapping[str, str]) -> None:
-        for path in versions:
-            if os.path.realpath(dirname(join(self.root, path))) == dirname(join(self.root, path)):
-                remove_path(join(self.root, path))
-        stored = contents_of(self.tree, versions)
+    def write_versions(
+        self, whole: Tree, versions: Mapping[str, str], unlike: Sequence[str]
+    ) -> None:
+        """`unlike` are files of which git holds something else than their content."""
+        stored = contents_of(whole, versions)
         for path, version in sorted(pair for pair in versions.items() if pair[1]):
-            target = join(self.root, path)
+            target = join(self.top, path)
             os.makedirs(dirname(target), exist_ok=True)
-            if version == f"{STAMPED}:{stamp_of(lstat(join(self.tree.origin, path)))}":
-                self.bring_file(join(self.tree.prefix, path))
-            elif (data := stored[path] if path in stored else self.unstored(path, version)) is None:
-                self.missing.append(path)
+            data = stored[path] if path in stored else self.unstored(whole, path, version)
+            if version == f"{STAMPED}:{stamp_of(lstat(join(self.source, path)))}":
+                self.bring_file(path)
+            elif data is None or path in unlike:
+                self.missing.append(relative(path, self.tree.prefix))
             elif version.startswith(LINK):
                 os.symlink(data, os.fsencode(target))
             else:
                 self.grow(len(data))
                 write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
 
-    def unstored(self, path: str, version: str) -> bytes | None:
+    def unstored(self, whole: Tree, path: str, version: str) -> bytes | None:
         """A version that is too large or too secret for our store, if git or the project has it."""
-        top, blob = self.tree.top, version.partition(":")[2]
         if version.startswith(STAMPED):
             return None
-        data = git(top, "cat-file", "blob", blob, check=False) if top else b""
-        return data or content_on_disk(self.tree, path, version)
+        blob = version.partition(":")[2]
+        data = git(whole.top, "cat-file", "blob", blob, check=False) if whole.top else b""
+        return data or content_on_disk(whole, path, version)
+
+    def lend(self, path: str, may_link: bool = True) -> None:
+        """What is too large to copy can be linked, but only behind the fence."""
+        if may_link and can_fence(FILES):
+            os.symlink(join(self.source, path), join(self.top, path))
+        else:
+            ending = "/" if isdir(join(self.source, path)) else ""
+            self.missing.append(relative(path, self.tree.prefix) + ending)
+
+    def link_neighbours(self, paths: Iterable[str]) -> list[str]:
+        """Link the folders beside the work tree that its files may reach, as in ../libs."""
+        above, words = dirname(self.source), set[str]()
+        for path in (path for path in paths if language_of(path) or is_settings(path)):
+            upwards = re.findall(r"(?:\.\.|parent|dirname).{0,80}", read_text(self.root, path))
+            words.update(re.findall(r"\w[\w.-]*", " ".join(upwards)))
+        named = words.intersection(names_in(above)) - {basename(self.source)}
+        for name in named:
+            os.symlink(join(above, name), join(dirname(self.top), name))
+        return [join(above, name) for name in named]
 
     def bring_file(self, path: str) -> None:
         """Copy a file that no snapshot holds, if there is room for it."""
@@ -11577,7 +11954,7 @@ class _Copy:
         if stat.S_ISLNK(info.st_mode):
             self.link(path)
         elif is_full or self.ignored_size + info.st_size > _MAX_IGNORED:
-            self.missing.append(relative(path, self.tree.prefix))
+            self.lend(path)
         elif stat.S_ISREG(info.st_mode) and os.access(real, os.R_OK):
             self.ignored_size += info.st_size
             shutil.copy2(real, target)
@@ -11592,11 +11969,11 @@ class _Copy:
         late = {name for name, at in places if changed_at(at) >= until and not os.path.islink(at)}
         if is_optional and (late or len(files) > most):
             return
+        if len(files) > most:
+            self.lend(path, may_link=not late)
+            return
         if isdir(join(self.source, path)) and files != [path] and until > -NEVER:
             os.mkdir(join(self.top, path))
-        if len(files) > most:
-            self.missing.append(relative(path, self.tree.prefix) + "/")
-            return
         self.late += sorted(relative(name, self.tree.prefix) for name in late)
         for name in (name for name in files if name not in late):
             self.bring_file(name)
@@ -11650,7 +12027,8 @@ class _Copy:
         """A link that names a whole path still leads to the project."""
         for name in walk_files(join(self.top, path).rstrip("/"), [".git"]):
             place = join(self.top, path, name)
-            if os.path.islink(place) and is_under(real := os.path.realpath(place), self.source):
+            is_whole = os.path.islink(place) and os.readlink(place) != join(self.source, path, name)
+            if is_whole and is_under(real := os.path.realpath(place), self.source):
                 os.unlink(place)
                 os.symlink(join(self.top, relative(real, self.source)), place)
 
@@ -11690,7 +12068,8 @@ def _copy_of(
     tree = run.tree
     with scratch_folder() as scratch:
         copy, installs = _Copy(tree, scratch), any(map(_may_install, lines))
-        copy.write_snapshot(snapshot)
+        on_disk = run.now if tree.root == tree.origin else take_snapshot(open_tree(tree.origin))
+        copy.write_state(snapshot, on_disk, is_present=ignored_until == NEVER)
         dependencies = list(filter(None, [virtual_env(tree.origin, "")]))
         for path in _ignored_paths(tree):
             real, target = join(copy.source, path), join(copy.top, path)
@@ -11703,8 +12082,8 @@ def _copy_of(
                 else:
                     copy.bring_ignored(path, ignored_until)
         if can_fence(FILES):
-            on_disk = run.now if tree.root == tree.origin else take_snapshot(open_tree(tree.origin))
-            copy.fence_off(snapshot, on_disk, dependencies)
+            neighbours = copy.link_neighbours(all_versions(tree, snapshot))
+            copy.fence_off(snapshot, on_disk, dependencies + neighbours)
         yield copy
 
 
@@ -11795,10 +12174,10 @@ def _recording_call(tool: Tool, call: Call, site: Site) -> Iterator[Call]:
         quote = piece[0][0] if piece[0][0] in "'\"" else ""
         return piece[0].replace("{evidence}", f'{quote}"${EVIDENCE}"{quote}')
 
-    if "{evidence}" in call.command or not tool.record:
+    if "{evidence}" in call.command or not tool.browser.record:
         yield call._replace(command=re.sub(rf"{QUOTED}|\{{evidence\}}", filled, call.command))
         return
-    with tool.record(call, site) as recording:
+    with tool.browser.record(call, site) as recording:
         yield recording
 
 
@@ -11812,7 +12191,7 @@ def _with_evidence(outcome: Outcome, folder: str) -> Outcome:
     failures = [path for path in files if re.search(r"test-failed|error-context|\(failed\)", path)]
     pictures = [path for path in files if path.endswith((".png", ".jpg"))]
     shown = (failures or pictures)[:6] if outcome.code else []
-    report, viewer = join(folder, "report"), outcome.job.line.tool.report_viewer
+    report, viewer = join(folder, "report"), outcome.job.line.tool.browser.report_viewer
     where = f"Evidence: {folder}"
     if viewer and isdir(report):
         where = f"Open the report: {viewer} {shlex.quote(report)}"
@@ -11852,6 +12231,9 @@ class _Receipt(Record):
     has_caveat: bool = False
     unchecked: Sequence[str] = ()
     variables: Mapping[str, str] | None = None  # a short hash of each variable's value
+    passed: int = 0
+    skipped: int = 0
+    tests: Mapping[str, Mapping[str, str]] = {}  # those of the changed files
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
@@ -11943,17 +12325,17 @@ def _hashed_variables() -> dict[str, str]:
     return {name: hashlib.sha256(os.fsencode(value)).hexdigest()[:6] for name, value in pairs}
 
 
-def _has_other_variables(run: Run, job: Job, receipt: _Receipt) -> bool:
-    """Whether a run had other values than we do, of variables that may have narrowed it."""
-    if receipt.variables is None:
+def _has_other_variables(run: Run, job: Job, variables: Mapping[str, str] | None) -> bool:
+    """Whether a run had other values than we do, of variables that its tool or the files name."""
+    if variables is None:
         return False
-    names = {name for name, _ in receipt.variables.items() ^ _hashed_variables().items()}
+    names = {name for name, _ in variables.items() ^ _hashed_variables().items()}
     prefixes = tuple(name.split()[0].upper() for name in job.line.tool.names)
     if any(re.search(_NARROWING_VARIABLE, name) or name.startswith(prefixes) for name in names):
         return True
     readers = all_versions(run.tree, run.now) if names and not job.line.tool.only_reads else ()
-    own = (path for path in readers if is_test_side(path) or is_settings(path))
-    texts = chain([job.line.command], (read_text(run.tree.root, one) for one in islice(own, 2000)))
+    own = (path for path in readers if language_of(path) or is_test_side(path) or is_settings(path))
+    texts = chain([job.line.command], (read_text(run.tree.root, path) for path in own))
     return any(
         names & set(re.findall(r"\w+", text)) for text in texts if any(n in text for n in names)
     )
@@ -11964,7 +12346,7 @@ def _has_newer_inputs(run: Run, job: Job, receipt: _Receipt) -> bool:
     if job.line.mode.holds != COMMAND or job.line.reads_single_files:
         return False
     inputs = [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
-    listed = read_json(join(run.tree.store, "baselines", f"inputs-{receipt.slot}"))
+    listed = read_sealed(join(run.tree.store, "observations", f"inputs-{receipt.slot}"))
     earlier = as_list(listed.get("paths")) if listed.get("state") == receipt.content else []
     if any(_may_read(job.line, path) for path in set(map(str, earlier)).difference(inputs)):
         return True
@@ -11984,11 +12366,15 @@ def _close_receipts(run: Run, outcomes: Sequence[Outcome]) -> None:
             os.utime(join(tree.store, "receipts", slot))
         if inputs:
             listed = {"state": save_snapshot(tree, run.now), "paths": inputs}
-            save_private(join(tree.store, "baselines", f"inputs-{slot}"), listed)
+            save_sealed(join(tree.store, "observations", f"inputs-{slot}"), listed)
 
 
 def _stamps_for(tree: Tree, job: Job) -> str:
     return "" if job.line.mode.scans else digest(_job_stamps(tree.root, job))
+
+
+def _changed_tests(job: Job, seen: Observation) -> dict[str, Mapping[str, str]]:
+    return {path: seen.tests[path] for path in job.scope.changed if path in seen.tests}
 
 
 def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> None:
@@ -12015,8 +12401,11 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         old=save_snapshot(tree, job.scope.old),
         reason=outcome.reason,
         findings=len(outcome.findings),
-        has_caveat=outcome.has_caveat,
-        unchecked=outcome.unchecked,
+        has_caveat=bool(outcome.facts.caveats),
+        unchecked=outcome.facts.unchecked,
+        passed=outcome.facts.now.passed,
+        skipped=outcome.facts.now.skipped,
+        tests=_changed_tests(job, outcome.facts.now),
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
@@ -12024,16 +12413,23 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         remove_path(path)
 
 
+def _is_kept(tree: Tree, snapshot: Snapshot) -> bool:
+    """Its commit may have been amended, and pruned."""
+    return not snapshot.head or has_commit(tree.top, snapshot.head)
+
+
 def _is_fresh(run: Run, job: Job, receipt: _Receipt) -> bool:
     """Whether the work tree holds what the receipt covers. A commit since then changes nothing."""
     key, scanned, _ = receipt.content.split("@")
     if key != run.now.key:
         covered = load_snapshot(run.tree, receipt.content)
-        if not covered or covered.head == run.now.head or changed_files(run.tree, covered, run.now):
+        if not covered or covered.head == run.now.head or not _is_kept(run.tree, covered):
+            return False
+        if changed_files(run.tree, covered, run.now):
             return False
     if receipt.undisturbed is False or receipt.installed != _stamps_for(run.tree, job):
         return False
-    if _has_other_variables(run, job, receipt) and not job.line.mode.wants_receipt:
+    if _has_other_variables(run, job, receipt.variables) and not job.line.mode.wants_receipt:
         return False
     if _has_newer_inputs(run, job, receipt):
         return False
@@ -12070,9 +12466,13 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
         is_clean or _has_same_old_state(run.tree, job, receipt)
     ):
         return None
-    outcome = Outcome(job, PASSED, receipt.reason, code=receipt.code, command=receipt.command)
-    unchecked = [path for path in receipt.unchecked if path in job.files]
-    return outcome._replace(cached=True, has_caveat=receipt.has_caveat, unchecked=unchecked)
+    now = Observation(
+        0, "", receipt.command, tests=receipt.tests, passed=receipt.passed, skipped=receipt.skipped
+    )
+    unchecked, said = [path for path in receipt.unchecked if path in job.files], (receipt.reason,)
+    facts = Facts(job, now, unchecked=unchecked)
+    facts = facts._replace(caveats=said) if receipt.has_caveat else facts._replace(remarks=said)
+    return judge(facts)._replace(cached=True)
 
 
 def _receipt_covers(tree: Tree, receipt: _Receipt, job: Job) -> bool:
@@ -12118,14 +12518,11 @@ def _check_receipt(run: Run, job: Job) -> Outcome:
         run = Run(real, take_snapshot(real))
     state = receipt_state(run, job)
     if state == FRESH:
-        return Outcome(job, PASSED, code=0)
-    advice = (
-        "After your last edit, run the command that this label stands "
-        f"for:\n{capture_hint(run.tree, job)}"
-    )
-    return Outcome(
-        job, FAILED, "its command failed" if state == FAILED else f"its receipt is {state}", advice
-    )
+        return judge(Facts(job, Observation(0)))
+    advice = "After your last edit, run the command that this label stands for:"
+    said = Observation(output=f"{advice}\n{capture_hint(run.tree, job)}")
+    fault = "its command failed" if state == FAILED else f"its receipt is {state}"
+    return judge(Facts(job, said, fault=fault))
 
 
 # --- Capture ---
@@ -12169,49 +12566,32 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
             stream.write(data)
             stream.flush()
     code = ended.returncode if ended.returncode >= 0 else 128 - ended.returncode
-    outcome = Outcome(
-        job, FAILED if code else PASSED, output=output.hexdigest(), code=code, command=command
-    )
+    outcome = judge(Facts(job, Observation(code, output.hexdigest(), command)))
     _leave_receipt(run, outcome, began, installed)
     return code
 
 
-# --- One call ---
+# --- Observing ---
 
 ACTIVE = "DONEGUARD_ACTIVE"  # holds the project's root while one of its checks runs
 _SETTINGS_ENDINGS = (".toml", ".ini", ".cfg", ".mod", ".work")
 _JOB_FILES = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH")
 _STOPS_AT_FIRST_FAILURE = r"&&| --?(?:bail|fail-?fast)\b"
+_MAX_LIKENED = 5000  # problems of one run that may be known by more than their message
 _GRACE = 2  # seconds in which a runner that is out of time may list its failures
 
 
-class _Reading(Record):
-    """What we read from one run of a job's command."""
+class _Ran(Record):
+    """The processes of a job's calls."""
 
-    code: int
-    output: str
-    problems: list[Problem]
-    partial: bool  # some errors may not be in the output
-    command: str
-    evidence: str = ""
-    crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
-    killed: bool = False  # a signal or our limit on its output ended it
-    listed: Collection[str] = ()  # the files that a type checker says it has seen
-    likenesses: Sequence[str] = ()  # of its problems and its crash, while their files are there
-    late: Sequence[str] = ()  # newer ignored files that its copy lacked
-    may_need_others: bool = False  # its tests pass alone, or have been found old in a whole run
+    exits: list[Exit]
+    root: str  # the project, or the copy that they ran in
+    command: str  # as a person would type it
+    results: Results | None  # if each of them left a report
 
 
-class _OutOfTime(Unavailable):
-    """A command did not end in time. `read` gives what it had printed."""
-
-    def __init__(self, reason: str, read: Callable[[], _Reading]) -> None:
-        super().__init__(reason)
-        self.read = read
-
-
-def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
-    """Run a job's command in one place. Raises Unavailable for a missing tool or a timeout."""
+def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
+    """Run a job's call in one place. Raises Unavailable if that place is not fit for it."""
     tree, line, tool = run.tree, job.line, job.line.tool
     name = digest(tool.lane or job.key, job.folder, place.root == tree.origin)
     site = site_of(run, job, place.root)._replace(cache=join(tree.store, "caches", name))
@@ -12237,25 +12617,21 @@ def _run_call(run: Run, job: Job, call: Call, place: _Place) -> _Reading:
             env.update(stack.enter_context(prepare(site)))
         fence = _with_outputs_open(run.fence.joined(inner.fence), site, tool, env.get(EVIDENCE))
         ready = _Place(site.root, {**env, **unset, **inner.env}, fence=fence)
-        exits, command = _run_batches(run, job, calls, ready)
+        ran = _run_batches(run, job, calls, site, stack.enter_context(_reporting(line, ready)))
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
-    copied, real = os.fsencode(site.root), os.fsencode(place.root)
-    exits = [one._replace(out=one.out.replace(copied, real)) for one in exits]
-    if tool.all_ignored and call.files:
-        idle = re.compile(tool.all_ignored.encode())
-        exits = [one._replace(code=0) if one.code and idle.match(one.out) else one for one in exits]
-    listed: set[str] = set()
-    for index, one in enumerate(exits if tool.listing else ()):
-        listing = re.compile(tool.listing.encode(), re.M)
-        listed.update(map(os.fsdecode, listing.findall(one.out)))
-        exits[index] = one._replace(out=listing.sub(b"", one.out))
-    known = project_secrets(tree.origin) if any(one.out for one in exits) else []
-    if exits[-1].code is None:
-        cut = [one._replace(code=1) for one in exits]
-        reason = _out_of_time(line, own_limit=time.monotonic() < run.deadline)
-        raise _OutOfTime(reason, partial(_read_exits, job, place, cut, command, known))
-    done = _read_exits(job, place, exits, command, known)
-    return done._replace(evidence=env.get(EVIDENCE, ""), listed=listed)
+    known = project_secrets(tree.origin) if ran.results or any(one.out for one in ran.exits) else []
+    known = [*known, *assignments(ran.command), *((k, v) for k, v in place.env.items() if v)]
+    seen = _read_run(
+        job,
+        call,
+        site._replace(root=place.root),
+        ran,
+        lambda text: redact(printable(text.replace(site.root, place.root)), known),
+    )
+    if seen.code is None and not seen.obstacle:
+        own_limit = time.monotonic() < run.deadline
+        seen = seen._replace(obstacle=_out_of_time(line, own_limit), timed_out=own_limit)
+    return seen._replace(evidence=env.get(EVIDENCE, ""))
 
 
 def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | None) -> Fence:
@@ -12272,9 +12648,9 @@ def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | Non
 
 def _left_out_flags(site: Site, tool: Tool) -> list[str]:
     """Keep a runner out of the work trees that lie inside this one."""
-    tops = linked_work_trees(site.tree.top) if tool.leaves_out and site.tree.top else []
+    tops = linked_work_trees(site.tree.top) if tool.runner.leaves_out and site.tree.top else []
     inner = (top for top in tops if top != site.path and is_under(top, site.path))
-    return [tool.leaves_out.format(relative(top, site.path)) for top in inner]
+    return [tool.runner.leaves_out.format(relative(top, site.path)) for top in inner]
 
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
@@ -12301,24 +12677,48 @@ def _preparations(job: Job) -> list[Callable[[Site], AbstractContextManager[dict
     return [language.prepare for language in languages.values() if language.prepare]
 
 
-def _run_batches(
-    run: Run, job: Job, calls: Sequence[Call], place: _Place
-) -> tuple[list[Exit], str]:
-    """How each process of some calls ended, and their commands as a person would type them."""
-    folder, limit = join(place.root, job.folder).rstrip("/"), deadline_in(job.line.timeout)
-    exits, shown = [], []
+@contextmanager
+def _reporting(line: Line, place: _Place) -> Iterator[_Place]:
+    """A place with a folder for the runner's report, and our reporter in it."""
+    report = _report_of(line)
+    if not report:
+        yield place
+        return
+    with scratch_folder() as folder:
+        env = {**place.env, REPORT: join(folder, "report")}
+        if report.reporter:
+            write_file(join(folder, report.reporter[0]), report.reporter[1])
+        if name := report.search_path:
+            env[name] = os.pathsep.join(filter(None, [folder, env.get(name, os.environ.get(name))]))
+        fence = (
+            place.fence.joined(Fence(writable=(folder,))) if place.fence.read_only else place.fence
+        )
+        yield place._replace(env=env, fence=fence)
+
+
+def _run_batches(run: Run, job: Job, calls: Sequence[Call], site: Site, place: _Place) -> _Ran:
+    line, report, end = job.line, _report_of(job.line), deadline_in(job.line.timeout, run.deadline)
+    grace = _GRACE if line.is_test and not line.mode.keeps_evidence else 0
+    exits: list[Exit] = []
+    shown, results = [], []
     for call in calls:
-        script, names = _shell_script(job.line, call, folder), _call_arguments(job, call)
+        script, names = _shell_script(line, call, site.path, report), _call_arguments(job, call)
         first_names = shlex.join(names[:10]) + (" …" if names[10:] else "")
-        shown.append(script.replace('"$@"', first_names).strip())
+        shown.append(_shell_script(line, call, site.path).replace('"$@"', first_names).strip())
         for batch in argument_batches(names):
+            if exits and exits[-1].code is None:
+                break
             argv = ["/bin/sh", "-c", script, "sh", *batch]
-            grace = _GRACE if job.line.is_test and not job.line.mode.keeps_evidence else 0
-            end = min(limit, run.deadline)
-            exits.append(run_process(argv, folder, place.env, end, grace, fence=place.fence))
-            if exits[-1].code is None:
-                return exits, "; ".join(shown)
-    return exits, "; ".join(shown)
+            exits.append(run_process(argv, site.path, place.env, end, grace, fence=place.fence))
+            if report and (file := place.env[REPORT]):
+                results.append(report.read(file, site))
+                remove_path(file)
+    whole = [one for one in results if one]
+    cases = [case for one in whole for case in one.cases]
+    joined = Results(cases, "".join(one.printed for one in whole))
+    return _Ran(
+        exits, site.root, "; ".join(shown), joined if results and whole == results else None
+    )
 
 
 def _out_of_time(line: Line, own_limit: bool) -> str:
@@ -12327,80 +12727,134 @@ def _out_of_time(line: Line, own_limit: bool) -> str:
     return "timed out: it did not finish before the stop's deadline"
 
 
-def _read_exits(
-    job: Job, place: _Place, exits: Sequence[Exit], command: str, known: list[tuple[str, str]]
-) -> _Reading:
-    code = next((one.code for one in exits if one.code), 0)
-    raw = as_text(b"".join(one.out for one in exits)[-MAX_OUTPUT:]).rstrip()
-    known = [*known, *assignments(command), *((k, v) for k, v in place.env.items() if v)]
-    command, output = redact(command, known), redact(printable(raw), known) if raw else ""
-    if any_found([job.line.tool.fails_silently], output):
-        code = code or 1
-    if not code:
-        return _Reading(0, output, [], False, command)
-    short = with_short_lines(output, place.root)
-    problems = _read_problems(job, place.root, code, short, command)
-    # What a killed tool, or one that flooded us, has printed may be any part of the truth.
-    signalled = code < 0 or (code > 128 and not job.line.tool.exits_with_count)
-    killed = signalled or sum(len(one.out) for one in exits) >= MAX_OUTPUT
-    crash = [] if problems or killed else read_crash(short, place.root)
-    in_settings = (one for one in problems if one.path.endswith(_SETTINGS_ENDINGS))
-    misconfigured = FORMAT_CHECK not in job.line.tool.kinds and any(
-        not p.is_test for p in in_settings
+def _read_run(
+    job: Job, call: Call, site: Site, ran: _Ran, clean: Callable[[str], str]
+) -> Observation:
+    """`clean` makes a text of the tool's fit to be shown and stored."""
+    line, tool, exits = job.line, job.line.tool, ran.exits
+    if tool.all_ignored and call.files:
+        idle = re.compile(tool.all_ignored.encode())
+        exits = [one._replace(code=0) if one.code and idle.match(one.out) else one for one in exits]
+    code = None if exits[-1].code is None else next((one.code for one in exits if one.code), 0)
+    printed = b"".join(one.out for one in exits)
+    listing = re.compile(tool.checker.listing.encode() or b"(?!)", re.M)
+    raw = as_text(listing.sub(b"", printed)[-MAX_OUTPUT:]) + (
+        ran.results.printed if ran.results else ""
     )
-    impatient = re.search(_STOPS_AT_FIRST_FAILURE, tool_call(job.line.command))
-    hides_some = bool(has_stopped_early(short) or misconfigured or impatient or crash)
-    shown = output if len(output) < MB else short
-    return _Reading(code, shown, [] if killed else problems, hides_some, command, "", crash, killed)
+    output = clean(raw.rstrip()) if raw.strip() else ""
+    if code == 0 and any_found([tool.fails_silently], output):
+        code = 1
+    listed = [*map(os.fsdecode, listing.findall(printed))]
+    listed = [name.replace(ran.root, site.root, 1) for name in listed]
+    seen = _with_tests(
+        line, Observation(code, output, clean(ran.command), listed=listed), ran.results
+    )
+    if seen.code == 0:
+        return seen
+    # What a killed tool, or one that flooded us, has printed may be any part of the truth.
+    signalled = code and (code < 0 or (code > 128 and not tool.runner.exits_with_count))
+    if signalled or (len(printed) >= MAX_OUTPUT and not ran.results):
+        return seen._replace(output=with_short_lines(output, site.root), none_passed=False)
+    cases = ran.results.cases if ran.results else ()
+    failed = [
+        case._replace(
+            name=clean(case.name),
+            text=with_short_lines(clean(case.text), site.root),
+            printed=clean(case.printed[-5000:]),
+        )
+        for case in cases
+        if case.status == FAILED
+    ]
+    return _with_faults(job, site, seen, failed)
 
 
-def _read_problems(job: Job, root: str, code: int, output: str, command: str) -> list[Problem]:
-    """The problems in a failed command's output. Raises Unavailable if it could not even begin."""
-    line = job.line
+def _with_tests(line: Line, seen: Observation, results: Results | None) -> Observation:
+    """Add each test's status. A runner with no test to run has not failed, whatever its code."""
+    tests: dict[str, dict[str, str]] = {}
+    for case in sorted(results.cases if results else (), key=lambda case: case.status == FAILED):
+        tests.setdefault(case.path, {})[case.name] = case.status
+    counts = Counter(case.status for case in results.cases) if results else Counter()
+    may_be_idle = seen.code in (0, line.tool.runner.idle_code) and not counts[FAILED]
+    if results:
+        none_passed = not counts[PASSED]
+    else:
+        none_passed = line.is_test and may_be_idle and ran_no_test(line.tool, seen.output)
+    is_idle = (
+        none_passed and may_be_idle and (seen.code != 1 or ran_no_test(line.tool, seen.output))
+    )
+    return seen._replace(
+        code=0 if is_idle else seen.code,
+        tests=tests,
+        passed=counts[PASSED],
+        skipped=counts[SKIPPED],
+        none_passed=none_passed,
+    )
+
+
+def _with_faults(job: Job, site: Site, seen: Observation, failed: Sequence[Case]) -> Observation:
+    """Add what a run failed with: by its report if that names a failure, and else by its text."""
+    line, root, text = job.line, site.root, with_short_lines(seen.output, site.root)
     for tool in TOOLS if line.mode.keeps_evidence else ():
-        if tool.obstacle and (reason := tool.obstacle(line.command, output)):
+        if tool.browser.obstacle and (reason := tool.browser.obstacle(line.command, text)):
             raise Unavailable(reason)
     if line.is_test:
-        problems = read_failures(line.tool, output, root, job.folder)
+        report, errors = line.tool.runner.report, compile_errors(text, root, job.folder)
+        tests = [failure_of(case, report, root, job.folder) for case in failed if report]
+        # Beside a compiler's errors, a failure with no name only sums them up.
+        tests = [one._replace(kind=SUITE) if errors and not one.name else one for one in tests]
+        problems = [*errors, *(tests or read_failures(line.tool, text, root, job.folder))]
     else:
-        problems = read_errors(output, root, job.folder, command)
-    if code == 127 or not any(problem.is_test for problem in problems):
-        _check_installed(job, code, output)
-    return problems
+        problems = read_errors(text, root, job.folder, seen.command)
+    if seen.code is None:
+        ended = (one for one in problems if not re.search(INTERRUPTED_TEST, one.text))
+        problems = [one for one in ended if one.kind == TEST and one.name]
+        return seen._replace(
+            problems=problems, likenesses=_likenesses(root, problems), none_passed=False
+        )
+    has_run_tests = seen.code != 127 and any(one.is_test for one in problems)
+    if not has_run_tests and (missing := _absent_program(seen.code, text)):
+        return Observation(None, seen.output, seen.command, obstacle=missing, is_missing=True)
+    crash = [] if problems else read_crash(text, root)
+    faults = [*problems, *crash]
+    return seen._replace(
+        output=seen.output if len(seen.output) < MB else text,
+        problems=problems,
+        crash=crash,
+        stopped_early=bool(crash) or _ends_at(line, text, problems),
+        may_have_stopped=not (
+            line.reads_single_files
+            or all(one.is_test for one in problems)
+            or is_one_tool(site, line.command)
+        ),
+        unread=_unread_lines(text, problems),
+        likenesses=_likenesses(root, faults),
+    )
 
 
-def _check_installed(job: Job, code: int, output: str) -> None:
-    """A missing tool is a skip, unless the change itself removed the program or wrote the call."""
+def _ends_at(line: Line, output: str, problems: Sequence[Problem]) -> bool:
+    """Whether some problems have ended a run before it had checked everything."""
+    in_settings = (one for one in problems if one.path.endswith(_SETTINGS_ENDINGS))
+    is_misconfigured = FORMAT_CHECK not in line.tool.kinds and any(
+        not one.is_test for one in in_settings
+    )
+    is_impatient = re.search(_STOPS_AT_FIRST_FAILURE, tool_call(line.command))
+    return bool(has_stopped_early(output) or is_misconfigured or is_impatient)
+
+
+def _absent_program(code: int, output: str) -> str:
+    """The line of some output that says that a program is not there, or ""."""
     said = output.rpartition("\n")[2]
     # Before 5.2, bash ends with 126 for a script whose interpreter is gone.
     is_gone = code == 127 or (code == 126 and "bad interpreter" in said)
     if not is_gone or not re.search("(?i)not found|no such file", said):
         said = missing_tool_line(output) if len(output) < 5000 else ""
-    words = re.split(r"[\s/:'\"]+", said)
-    if said and {basename(path) for path in job.scope.changed}.isdisjoint(words):
-        raise Unavailable(re.sub(r"^(/bin/)?sh: (line )?(\d+: )?", "", said.strip()))
+    return re.sub(r"^(/bin/)?sh: (line )?(\d+: )?", "", said.strip())
 
 
-# --- Old or new ---
-
-# A command that works on the real project wherever it is started: docker compose exec, cd ROOT
-_LEAVES_THE_COPY = (
-    r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
-)
-_BASELINE_FORMAT = 3  # raised when problems are read differently, since older ones won't compare
-_MAX_LIKENED = 5000  # problems of one run that may be known by more than their message
-_MAX_SAMPLES = 4  # further runs of the old state, to see what differs from run to run
-
-
-def _baseline_path(tree: Tree, job: Job, call: Call, *state: object) -> str:
-    name = digest(_BASELINE_FORMAT, job.key, call.command, call.files, *state)
-    return join(tree.store, "baselines", name)
-
-
-def _unread_lines(done: _Reading) -> list[str]:
+def _unread_lines(output: str, problems: Iterable[Problem]) -> list[str]:
     """A hash of each line of some output that belongs to no problem, less numbers and paths."""
-    read = {line.strip() for problem in done.problems for line in problem.text.split("\n")}
-    rest = {line.strip() for line in done.output.rsplit("\n", 2000)[-2000:]} - read
+    read = {line.strip() for problem in problems for line in problem.text.split("\n")}
+    rest = {line.strip() for line in output.rsplit("\n", 2000)[-2000:]} - read
     shapes = {re.sub(r"[\d\W]+|s\b", "", re.sub(r"\S*/\S*", "", line)) for line in rest}
     return sorted(digest(shape)[:8] for shape in shapes if shape)
 
@@ -12410,356 +12864,59 @@ def _likenesses(root: str, problems: Iterable[Problem]) -> list[str]:
     return [likeness_of(problem, root, lines_in) for problem in islice(problems, _MAX_LIKENED)]
 
 
-def _baseline_record(job: Job, done: _Reading) -> dict[str, Any]:
-    found = zip((*done.problems, *done.crash), chain(done.likenesses, repeat("")))
-    problems = [[one.path, one.message, one.name, likeness] for one, likeness in found]
-    return {
-        "problems": problems,
-        "partial": bool(done.code and (done.partial or not problems)),
-        "unreadable": bool(done.code and not problems),
-        "unread": _unread_lines(done) if done.code and job.line.tool is UNKNOWN_TOOL else [],
-    }
+# --- The store of observations ---
+
+_OBSERVATION_FORMAT = 1  # raised when output is read differently, since older ones won't compare
 
 
-def _is_baseline(record: Mapping[str, Any]) -> bool:
-    """Whether a stored record is there, and whole."""
-    rows = record.get("problems")
-    shapes = ([*map(type, as_list(row))] for row in as_list(rows))
-    return isinstance(rows, list) and all(shape == [str] * 4 for shape in shapes)
+class _Entry(Record):
+    seen: Observation
+    time: float  # of the snapshot that it was made on
+    installed: str
 
 
-def _note_baseline(run: Run, job: Job, call: Call, done: _Reading, watched: Iterable[str]) -> None:
-    """Keep a result as the baseline of the present state, unless the tool may have seen other
-    content.
-    """
-    may_be_refused = run.fence != NO_FENCE and done.code and not done.problems
-    if not (may_be_refused or written_since(run.tree, watched, run.now.time)):
-        done = done._replace(likenesses=_likenesses(run.tree.root, (*done.problems, *done.crash)))
-        save_private(
-            _baseline_path(run.tree, job, call, run.now.key, run.now.time),
-            _baseline_record(job, done),
-        )
+def _entry_path(run: Run, job: Job, call: Call, state: Snapshot, *how: object) -> str:
+    """With no `how`, it is that of a run in the project itself."""
+    name = digest(_OBSERVATION_FORMAT, job.key, call, state.key, *how)
+    return join(run.tree.store, "observations", name)
 
 
-def _names_test(problem: Problem, test: Unit) -> bool:
-    """Whether a failure is of this test.
-
-    A title with placeholders goes by its longest fixed part.
-    """
-    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
-    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
-    named = re.search(whole_name if fixed == test.name else re.escape(fixed), problem.heading)
-    has_classes = source_of(test.path).syntax.test_owner
-    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
-    in_its_class = not owner or owner[1] in problem.heading
-    return problem.path in ("", test.path) and bool(named) and in_its_class
+def _keep(run: Run, job: Job, path: str, seen: Observation) -> None:
+    problems = [
+        one._replace(text=one.text[:3000] if one.is_test else one.heading) for one in seen.problems
+    ]
+    fields = seen._replace(output=seen.output[-3000:], problems=problems, listed=())._asdict()
+    about = {"time": run.now.time, "installed": _stamps_for(run.tree, job)}
+    save_sealed(path, {"seen": fields, **about, "variables": _hashed_variables()})
 
 
-class _OldState:
-    """What a job reports on one old state, and which of today's problems that explains.
-
-    `run_on` runs a call on a copy of a snapshot, with the ignored files from before a time.
-    """
-
-    def __init__(
-        self, run: Run, job: Job, call: Call, run_on: Callable[[Snapshot, Call, float], _Reading]
-    ) -> None:
-        self.run, self.job, self.old = run, job, job.scope.old
-        self.renamed = renamed_files(run.tree, self.old, job.scope.changed)
-        earlier = {new: path for path, new in self.renamed.items()}
-        versions = versions_at(run.tree, self.old, [earlier.get(one, one) for one in call.files])
-        self.call = call._replace(files=tuple(path for path in versions if versions[path]))
-        self.run_copy = partial(run_on, self.old, self.call)
-        stamps = _job_stamps(run.tree.origin, job)
-        self.path = _baseline_path(run.tree, job, self.call, self.old.key, stamps)
-        is_absent = (call.files and not self.call.files) or not (self.old.head or self.old.files)
-        self.record: dict[str, Any] = {"problems": []} if is_absent else self.read_record()
-
-    def read_record(self) -> dict[str, Any]:
-        """From a baseline that saw that state, or else from a run on a copy."""
-        tree = self.run.tree
-        seen = read_json(_baseline_path(tree, self.job, self.call, self.old.key, self.old.time))
-        record = seen or (read_json(self.path) if self.run.reuse else {})
-        if _is_baseline(record):
-            return record
-        try:
-            if cause := _replaced_input(tree, self.job):
-                raise Unavailable(cause)
-            record = self.faithful_record()
-        except (Unavailable, UserError, OSError) as error:
-            return {"problems": [], "unknown": redact(str(error))}
-        save_private(self.path, record)
-        return record
-
-    def faithful_record(self) -> dict[str, Any]:
-        """Newer ignored files may hold the new code, and without them a copy may fail for that.
-
-        So where there are some, only what fails both with and without them is old.
-        """
-        tree, job = self.run.tree, self.job
-        done = self.run_copy(time_of(tree, self.old))
-        record, found = _baseline_record(job, done), (*done.problems, *done.crash)
-        rows = zip(record["problems"], found)
-        record["problems"] = [
-            row for row, one in rows if not _misses_ignored_file(tree.root, job.folder, one)
-        ]
-        if done.late and done.code:
-            other = _baseline_record(job, self.run_copy(NEVER))
-            failing = {(path, name or message) for path, message, name, _ in other["problems"]}
-            kept = [row for row in record["problems"] if (row[0], row[2] or row[1]) in failing]
-            if other["problems"] and [row[:2] for row in other["problems"]] != [
-                row[:2] for row in kept
-            ]:
-                record["unknown"] = f"{done.late[0]} is ignored, and has been written since"
-            record.update(problems=kept, unreadable=record["unreadable"] and other["unreadable"])
-        return record
-
-    def split(self, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
-        """The new problems and the old."""
-        new, old = split_by_age(problems, self.record["problems"], self.renamed)
-        taken = Counter(identity_of(one.path, one.message, {}) for one in old)
-        spare: dict[str, list[list[str]]] = {}  # the old ones that have not been found again
-        for row in self.record["problems"] if new else ():
-            key = identity_of(row[0], row[1], self.renamed)
-            taken[key] -= 1
-            spare.setdefault(row[3], []).extend([row] if taken[key] < 0 else [])
-        likenesses = chain(_likenesses(self.run.tree.root, new) if spare else (), repeat(""))
-        tests = {(row[0], row[2]): row for rows in spare.values() for row in rows if row[2]}
-        still_new: list[Problem] = []
-        for problem, likeness in zip(new, likenesses):
-            alike = spare.get(likeness, []) if likeness else []
-            twin = next((row for row in alike[:50] if self.is_same(problem, row)), None)
-            if twin:
-                alike.remove(twin)
-            namesake = tests.get((problem.path, problem.name))
-            is_old = twin or (namesake and self.differs_by_chance(problem, namesake))
-            (old if is_old else still_new).append(problem)
-        return still_new, old
-
-    def is_same(self, problem: Problem, row: Sequence[str]) -> bool:
-        """Whether an old problem that is much like a new one is that one.
-
-        A test is if it has only been renamed or moved: its code and its input are as they were.
-        """
-        if not problem.is_test:
-            return self.renamed.get(row[0], row[0]) == problem.path
-        tree, earlier = self.run.tree, Problem(row[0], 0, "", "", TEST, row[2])
-        files = [path for path in self.job.scope.changed if source_of(path).has_tests]
-        before = [t for pair in texts_at(tree, self.old, files).items() for t in tests_in(*pair)]
-        after = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
-        olds, news = ([test.text[test.body :].split() for test in one] for one in (before, after))
-        was = [body for test, body in zip(before, olds) if _names_test(earlier, test)]
-        now = [body for test, body in zip(after, news) if _names_test(problem, test)]
-        # [case0] and [case1] only count the cases. [2] and [3] are the input itself.
-        inputs = {re.sub(r"^[^\[]*|(?<=[a-z_])\d+\b", "", one) for one in (problem.name, row[2])}
-        return len(inputs) == 1 and any(
-            one in was and news.count(one) <= olds.count(one) for one in now
-        )
-
-    def differs_by_chance(self, problem: Problem, row: Sequence[str]) -> bool:
-        """Whether a test fails in other words only where two runs of the old state differ too."""
-        samples = self.record.setdefault("samples", [])
-        # An order that is left to chance may well come out the same twice.
-        is_reordered = sorted(problem.message) == sorted(row[1])
-        for number in range(_MAX_SAMPLES if is_reordered else 1):
-            if number >= len(samples):
-                try:
-                    done = self.run_copy(time_of(self.run.tree, self.old))
-                except (Unavailable, UserError, OSError):
-                    return False
-                samples.append({f"{one.path} {one.name}": one.message for one in done.problems})
-                save_private(self.path, self.record)
-            again = value_at(samples[number], f"{row[0]} {row[2]}") or row[1]
-            if differs_as_runs_do(problem.message, row[1], again):
-                return True
-        return False
-
-
-def _uncompared(failed: Outcome) -> Outcome:
-    """A check that fails before and after, with no way to see whether the failure is the same."""
-    reason = "could not compare: it also fails without the changes"
-    error = re.search(r"(?im)^.*\berror: .*", failed.output[:100_000])
-    title = error[0].strip() if error else last_words(failed.output)
-    problem = Problem("", 0, reason, failed.output, CRASH, title)
-    return failed._replace(status=SKIPPED, reason=reason, old=[problem], uncompared=True)
-
-
-def last_words(output: str) -> str:
-    return output.strip().rpartition("\n")[2].strip() or "it printed nothing"
-
-
-def _is_foreign(tree: Tree, folder: str, is_test: bool) -> bool:
-    """Whether a problem lies in another work tree inside this one, or in an installed package."""
-    folders = [join(tree.root, one) for one in path_and_parents(folder) if one and ".." not in one]
-    return any(map(is_linked_work_tree, folders)) or (
-        not is_test and any(map(is_environment, folders))
+def _recall(run: Run, job: Job, path: str) -> _Entry | None:
+    record = read_sealed(path) if run.reuse else {}
+    if not record or _has_other_variables(run, job, record["variables"]):
+        return None
+    seen = Observation(**record["seen"])
+    problems, crash = ([Problem(*row) for row in rows] for rows in (seen.problems, seen.crash))
+    return _Entry(
+        seen._replace(problems=problems, crash=crash), record["time"], record["installed"]
     )
 
 
-def _judge(
-    run: Run,
-    job: Job,
-    call: Call,
-    done: _Reading,
-    run_on: Callable[[Snapshot, Call, float], _Reading],
-) -> Outcome:
-    """Sort a failure's problems into new and old. What can't be shown to be old is new."""
-    line, found = job.line, done.problems or done.crash
-    failed = Outcome(job, FAILED, output=done.output, code=done.code, command=done.command)
-    failed = failed._replace(reason="" if found else f"exit code {done.code}")
-    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL
-    # A failure that names none of its files may be of the machine, and not of the change.
-    is_general = done.output.strip() and not any(basename(p) in done.output for p in call.files)
-    if not line.knows_old or (not found and (done.killed or (is_plain and not is_general))):
-        return failed._replace(
-            reason="" if done.problems else f"exit code {done.code}", new=done.problems
-        )
-    is_foreign = cache(partial(_is_foreign, run.tree))
-    own = [problem for problem in found if not is_foreign(dirname(problem.path), problem.is_test)]
-    if found and not own and not done.partial:
-        return failed._replace(status=PASSED, reason="it reports only files of others", output="")
-    state = _OldState(run, job, call, run_on)
-    before = state.record
-    if not found:
-        caveats = _failure_caveats({"unknown": before.get("unknown")}, 0, False)
-        reason = "; ".join(filter(None, [failed.reason, caveats]))
-        is_same = not is_plain or set(_unread_lines(done)) <= set(as_list(before.get("unread")))
-        is_shared = before.get("unreadable") and is_same
-        return _uncompared(failed) if is_shared else failed._replace(reason=reason)
-    new, old = state.split(own or found)
-    if new and job.scope.other_side:
-        other = job._replace(scope=job.scope._replace(old=job.scope.other_side))
-        new, more = _OldState(run, other, call, run_on).split(new)
-        old += more
-    touched = set(job.scope.changed)
-    near = [problem for problem in old if problem.is_test or problem.path in touched]
-    if new:
-        if len(new) < len(found) or line.tool.is_noisy:
-            failed = failed._replace(output="\n".join(problem.text for problem in new))
-        early = done.partial and has_stopped_early(done.output)
-        reason = _failure_caveats(before, len(old), early)
-        return failed._replace(reason=reason, new=new, old=near, stopped_early=early)
-    # We may read only a part of what a tool without a row reports, so the rest must be old too.
-    is_opaque = line.tool is UNKNOWN_TOOL and not line.reads_single_files and not done.crash
-    if is_opaque and not set(_unread_lines(done)) <= set(as_list(before.get("unread"))):
-        return _uncompared(failed)
-    return _only_old_outcome(failed, done, old, near)
+def _is_unchanged(run: Run, job: Job) -> bool:
+    """Whether the project is as the run's snapshot has it. A stop looks only at changed files."""
+    if job.files or job.whole:
+        return not written_since(run.tree, run.now.files, run.now.time)
+    is_written = written_since(run.tree, all_versions(run.tree, run.now), run.now.time)
+    return not is_written and take_snapshot(run.tree).key == run.now.key
 
 
-def _only_old_outcome(
-    failed: Outcome, done: _Reading, old: Sequence[Problem], near: Sequence[Problem]
-) -> Outcome:
-    """`near` are those of the old problems that may be the task: in a changed file, or a test."""
-    failed = failed._replace(output="\n".join(problem.text for problem in near or old), old=near)
-    if done.partial:
-        reason = f"an old error stops it before it has checked everything: {old[0].heading}"
-        return failed._replace(status=SKIPPED, reason=reason)
-    if near:
-        line = failed.job.line
-        none_passed = line.is_test and not some_test_passed(line.tool, done.output)
-        reason = count_of(len(near), "old failure")
-        return failed._replace(status=OLD, reason=reason, none_passed=none_passed)
-    reason = f"{count_of(len(old), 'old error')} in untouched files"
-    return failed._replace(status=PASSED, reason=reason, output="")
-
-
-def _failure_caveats(before: Mapping[str, Any], old: int, stopped_early: bool) -> str:
-    caveats = []
-    if old:
-        caveats.append(f"{count_of(old, 'old failure')} not shown")
-    if stopped_early:
-        caveats.append("it stopped early, so these errors may hide others")
-    if before.get("partial"):
-        caveats.append("the old state could not be checked in full, so some of these may be old")
-    if cause := before.get("unknown"):
-        caveats.append(f"could not compare with the old state ({cause}), so these count as new")
-    return "; ".join(caveats)
-
-
-# --- Flaky tests ---
-
-_MAX_SUSPECTS = 10  # more failing tests than these are not put down to chance
-_MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
-
-
-def _steady_path(run: Run, job: Job, failed: Iterable[Problem]) -> str:
-    """Failures that were all found old at an earlier stop are not worth another try."""
-    tests = (problem for problem in failed if problem.kind == TEST)
-    return _baseline_path(run.tree, job, Call("steady"), sorted(problem_keys(job, tests)))
-
-
-def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
-    """Whether this change may have written one of some failing tests, or what serves them."""
-    for path in job.scope.changed:
-        source = source_of(path)
-        if not source.has_tests and not is_test_side(path):
-            continue
-        before = texts_at(run.tree, job.scope.old, [path]).get(path, "")
-        tests = tests_in(path, read_text(run.tree.root, path))
-        if not tests and is_test_side(path):
-            return True
-        for problem in failed:
-            named = [test for test in tests if _names_test(problem, test)]
-            if any(test.text not in before for test in named) or (
-                problem.path == path and not named
-            ):
-                return True
-    return False
-
-
-def _call_for_files_of(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
-    paths = tuple(sorted({problem.path for problem in failed}))
-    is_possible = line.takes_test_files and paths and all(paths)
-    return Call(line.command, paths, subset=True) if is_possible else call
-
-
-def _call_for_only(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
-    """A call that runs as little as it can beside some tests."""
-    call = _call_for_files_of(line, call, failed)
-    return line.tool.picks(call, failed) if line.tool.picks else call
-
-
-def _after_reruns(
-    run: Run, job: Job, call: Call, place: _Place, start: Callable[[], _Reading]
-) -> tuple[_Reading, list[Problem]]:
-    """Start a call, and run its failing tests again, alone. If one passes, the call runs again.
-
-    Gives the reading that counts, and the tests that failed only by chance.
-    """
-    began, done = time.monotonic(), start()
-    failed, seconds = [one for one in done.problems if one.kind == TEST], time.monotonic() - began
-    if not failed or exists(_steady_path(run, job, failed)):
-        return done._replace(may_need_others=bool(failed)), []
-    alone = _call_for_only(job.line, call, failed)
-    is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
-    if len(failed) > _MAX_SUSPECTS or is_costly or _was_edited(run, job, failed):
-        return done, []
-
-    def cleared(again: _Reading) -> list[Problem]:
-        still = {(problem.path, problem.name) for problem in again.problems}
-        is_whole = (
-            again.problems and not again.partial
-            if again.code
-            else not ran_no_test(job.line.tool, 0, again.output)
-        )
-        is_whole = is_whole and skipped_count(again.output) <= skipped_count(done.output)
-        return [one for one in failed if is_whole and (one.path, one.name) not in still]
-
-    with suppress(Unavailable):
-        again = start() if alone == call else _run_call(run, job, alone, place)
-        if alone == call or not cleared(again):
-            return (again, cleared(again)) if cleared(again) else (done, [])
-        for _ in range(2):  # a test may fail every other time
-            if flaky := cleared(again := start()):
-                return again, flaky
-        return done._replace(may_need_others=True), []
-    return done, []
-
-
-def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
-    names = ", ".join(re.sub(r" - .*", "", problem.heading) for problem in flaky)
-    said = f"flaky: {names} failed, and then passed on the same content"
-    return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])), has_caveat=True)
+def _observe_in_place(run: Run, job: Job, call: Call, place: _Place) -> Observation:
+    """It is kept for when this content is the old state, unless it may tell of other content."""
+    seen = _observe(run, job, call, place)
+    may_be_refused = seen.code and (run.is_early or (run.fence != NO_FENCE and not seen.problems))
+    is_wanted = seen.code is not None and place.root == run.tree.origin and job.line.knows_old
+    if is_wanted and not may_be_refused and _is_unchanged(run, job):
+        _keep(run, job, _entry_path(run, job, call, run.now), seen._replace(tests={}))
+    return seen
 
 
 # --- Starting databases ---
@@ -12768,15 +12925,18 @@ def _with_flakes(outcome: Outcome, flaky: Sequence[Problem]) -> Outcome:
 def _run_migration(run: Run, job: Job, place: _Place) -> Outcome:
     """A database line's command. Its exit code decides."""
     if job.line.command == "-":
-        return Outcome(job, PASSED)
+        return judge(Facts(job, Observation(0)))
     try:
         place = _place_for(run, job, place._replace(env={**place.env, "NODE_ENV": "test"}))
-        done = _run_call(run, job, Call(job.line.command), place)
+        now = _observe(run, job, Call(job.line.command), place)
     except (Unavailable, OSError) as error:
-        return Outcome(job, SKIPPED, redact(str(error)))
-    reason = f"exit code {done.code}" if done.code and not done.problems else ""
-    outcome = Outcome(job, FAILED if done.code else PASSED, reason, done.output, code=done.code)
-    return _with_closed_ports(outcome._replace(command=done.command, new=done.problems), place)
+        return not_run(job, redact(str(error)))
+    return _with_closed_ports(judge(_uncompared_facts(job, now)), place)
+
+
+def _uncompared_facts(job: Job, now: Observation) -> Facts:
+    """For a line whose old state does not count: any failure is new."""
+    return Facts(job, now._replace(crash=(), stopped_early=False), new=now.problems)
 
 
 def _with_closed_ports(outcome: Outcome, place: _Place) -> Outcome:
@@ -12785,7 +12945,7 @@ def _with_closed_ports(outcome: Outcome, place: _Place) -> Outcome:
         return outcome
     ports = ", ".join(map(str, sorted(place.fence.ports)))
     said = f"the fence closed the ports {ports}; allow=PORT on the database line opens one"
-    return outcome._replace(reason="; ".join(filter(None, [outcome.reason, said])))
+    return with_remark(outcome, said)
 
 
 def _place_for(run: Run, job: Job, below: _Place | None = None) -> _Place:
@@ -12835,15 +12995,13 @@ class _Databases:
         began, waiting = time.monotonic(), above[len(self.outcomes) :]
         for job in waiting:
             self.start(run, job, above)
-        place = _Place(run.tree.root, dict(self.env), fence=self.fence)
+        place = _Place(run.tree.root, dict(self.env), fence=self.fence, databases=above)
         for job in waiting:
             outcome = _run_migration(run, job, place)
             launch = self.launches[job.line.mode.name, job.line.image]
-            reason = "; ".join(filter(None, [outcome.reason, launch.origin]))
+            outcome = with_remark(outcome, launch.origin)
             seconds, began = time.monotonic() - began, time.monotonic()
-            self.add(
-                run, outcome._replace(reason=reason, seconds=seconds, stand_in=launch.stand_in)
-            )
+            self.add(run, outcome._replace(seconds=seconds, stand_in=launch.stand_in))
         return place
 
     def start(self, run: Run, job: Job, above: Sequence[Job]) -> None:
@@ -12860,7 +13018,7 @@ class _Databases:
             users = [one for one in self.jobs if one.databases or one.line.is_database]
             env, self.launches[key] = self.servers.enter_context(_database_for(run, line, users))
         except (Unavailable, OSError) as error:
-            self.add(run, Outcome(job, SKIPPED, str(error)))
+            self.add(run, not_run(job, str(error)))
         self.env.update(env)
 
     def add(self, run: Run, outcome: Outcome) -> None:
@@ -12868,7 +13026,12 @@ class _Databases:
         _check_ready(self.outcomes)
 
 
-# --- One job ---
+# --- Other states ---
+
+# A command that works on the real project wherever it is started: docker compose exec, cd ROOT
+_LEAVES_THE_COPY = (
+    r"\b(docker|podman|kubectl)\b.* exec\b|ROOT(?![\w.-]|\S*/(\.?venv|node_modules)/)"
+)
 
 
 def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line], below: _Place | None) -> None:
@@ -12877,14 +13040,10 @@ def _run_prerequisites(copy: Run, job: Job, lines: Iterable[Line], below: _Place
         for folder in sorted(folders_of(copy.tree, copy.now, line)):
             if is_under(job.folder, folder) or is_under(folder, job.folder):
                 first = Job(line, folder, (), job.scope)
-                try:
-                    done = _run_call(
-                        copy, first, Call(line.command), _place_for(copy, first, below)
-                    )
-                except _OutOfTime:
-                    raise
-                except Unavailable:
-                    continue  # its tool is missing, so it has not run in the project either
+                done = _observe(copy, first, Call(line.command), _place_for(copy, first, below))
+                # One whose tool is missing has not run in the project either.
+                if done.code is None and not done.is_missing:
+                    raise Unavailable(done.obstacle)
                 if done.code and line.compare:
                     raise Unavailable(f"{first.label} fails there")
 
@@ -12918,38 +13077,372 @@ def _prepared_copy(
         yield place._replace(is_old=True, fence=place.fence.joined(fence)), lacking
 
 
-def _run_call_on_copy(
-    run: Run, job: Job, above: Sequence[Job], snapshot: Snapshot, call: Call, ignored_until: float
-) -> _Reading:
-    with _prepared_copy(run, job, above, snapshot, ignored_until) as (place, late):
-        done = _run_call(run, job, call, place)
-        likenesses = _likenesses(place.root, (*done.problems, *done.crash))
-        return done._replace(likenesses=likenesses, late=late)
+def _observe_on_copy(
+    run: Run,
+    job: Job,
+    call: Call,
+    above: Sequence[Job],
+    state: Snapshot,
+    until: float,
+    sample: int = 0,
+) -> Observation:
+    """A call on a copy of a state, with the ignored files from before a time. Raises Unavailable.
+
+    It is run once for each `sample`. Files of the call that the state lacks are left out.
+    """
+    versions = versions_at(run.tree, state, call.files)
+    present = call._replace(files=tuple(path for path in call.files if versions[path]))
+    if call.files and not present.files:
+        return Observation(0)
+    installed = _job_stamps(run.tree.origin, job)
+    path = _entry_path(run, job, present, state, installed, until == NEVER, sample)
+    is_recent = until < NEVER or time.time() - changed_at(path) < number_from("DONEGUARD_TTL", 600)
+    if entry := is_recent and _recall(run, job, path):
+        return entry.seen
+    try:
+        with _prepared_copy(run, job, above, state, until) as (place, late):
+            seen = _observe(run, job, present, place)._replace(late=late)
+    except (UserError, OSError) as error:
+        raise Unavailable(str(error)) from None
+    if seen.code is not None or seen.is_missing:
+        _keep(run, job, path, seen)
+    return seen
 
 
-def _outcome_without_tests(run: Run, job: Job, call: Call, done: _Reading) -> Outcome:
-    """A runner that ran no test has not passed. It has failed if new settings lose the tests."""
-    outcome = Outcome(job, EMPTY, "no related test ran", done.output, code=done.code)
-    # A runner that picks the related tests itself may rightly find none.
-    none_passed = not (call.subset and job.line.selects_tests) or "skipped" in done.output
-    outcome = outcome._replace(command=done.command, none_passed=none_passed)
-    language = job.line.tool.language
-    reconfigured = not call.subset and any(
-        _affects_all(job.line, path) for path in job.scope.changed
+# --- Old or new ---
+
+_MAX_SAMPLES = 4  # further runs of the old state, to see what differs from run to run
+
+
+def _names_test(name: str, path: str, test: Unit) -> bool:
+    """Whether a runner's name for a test in a file is this one's.
+
+    A title with placeholders goes by its longest fixed part.
+    """
+    fixed = max(re.split(r"%\w|\$\{.*?\}|\$\w+", test.name), key=len).strip()
+    whole_name = rf"(?<!\w){re.escape(fixed)}(?!\w| [a-z])"
+    named = re.search(whole_name if fixed == test.name else re.escape(fixed), name)
+    has_classes = source_of(test.path).syntax.test_owner
+    owner = re.match(r"\s*class (\w+)", test.owner) if has_classes else None
+    return path in ("", test.path) and bool(named) and (not owner or owner[1] in name)
+
+
+def _is_failure_of(problem: Problem, test: Unit) -> bool:
+    return _names_test(problem.name, problem.path, test)
+
+
+def _failure_name(problem: Problem) -> str:
+    return digest(problem.path, problem.name or problem.message)
+
+
+class _OldState(Record):
+    """One call of a job on the state that it is compared with."""
+
+    run: Run
+    job: Job
+    call: Call  # with the names that its files had then
+    above: Sequence[Job]
+    renamed: Mapping[str, str]
+
+    def observe(self, until: float = 0, sample: int = 0) -> Observation:
+        run, job, call, above, _ = self
+        until = until or time_of(run.tree, job.scope.old)
+        return _observe_on_copy(run, job, call, above, job.scope.old, until, sample)
+
+
+def _old_state(run: Run, job: Job, call: Call, place: _Place) -> _OldState:
+    renamed = renamed_files(run.tree, job.scope.old, job.scope.changed)
+    earlier = {new: path for path, new in renamed.items()}
+    call = call._replace(files=tuple(earlier.get(path, path) for path in call.files))
+    return _OldState(run, job, call, place.databases, renamed)
+
+
+def _observe_faithfully(state: _OldState) -> tuple[Observation, str]:
+    """The old state on a copy, and any doubt about it. Raises Unavailable.
+
+    Newer ignored files may hold the new code, and without them a copy may fail for that. So where
+    there are some, only what fails both with and without them is old.
+    """
+    tree, job = state.run.tree, state.job
+    if not (job.scope.old.head or job.scope.old.files):
+        return Observation(0), ""
+    if cause := _replaced_input(tree, job):
+        raise Unavailable(cause)
+    seen, doubt = state.observe(), ""
+    if seen.code is None:
+        raise Unavailable(seen.obstacle)
+    is_sound = [not _misses_ignored_file(tree.root, job.folder, one) for one in seen.faults]
+    if seen.late and seen.code:
+        other = state.observe(NEVER)
+        failing = set(map(_failure_name, other.faults))
+        is_sound = [ok and _failure_name(one) in failing for ok, one in zip(is_sound, seen.faults)]
+        if other.faults and list(other.faults) != list(compress(seen.faults, is_sound)):
+            doubt = f"{seen.late[0]} is ignored, and has been written since"
+        seen = seen if other.code else other
+    faults, likenesses = (
+        list(compress(seen.faults, is_sound)),
+        list(compress(seen.likenesses, is_sound)),
     )
-    if reconfigured and language and not re.search(r"[1-9]\d* (?:skipped|pending)", done.output):
+    code = seen.code if faults or not seen.faults else 0
+    return seen._replace(code=code, problems=faults, crash=(), likenesses=likenesses), doubt
+
+
+def _split_by_age(
+    state: _OldState, before: Observation, faults: Sequence[Problem]
+) -> tuple[list[Problem], list[Problem]]:
+    """The new faults and the old. They are counted, so a second identical one is new."""
+    known: dict[tuple[str, str], list[tuple[Problem, str]]] = {}
+    for old, likeness in zip(before.faults, chain(before.likenesses, repeat(""))):
+        known.setdefault(identity_of(old.path, old.message, state.renamed), []).append(
+            (old, likeness)
+        )
+    new: list[Problem] = []
+    found: list[Problem] = []
+    for fault in faults:
+        twins = known.get(identity_of(fault.path, fault.message, {}))
+        (found if twins and twins.pop() else new).append(fault)
+    # The old ones that have not been found again may be there in other words.
+    alike: dict[str, list[Problem]] = {}
+    for old, likeness in chain.from_iterable(known.values()):
+        alike.setdefault(likeness, []).append(old)
+    tests = {(old.path, old.name): old for olds in alike.values() for old in olds if old.name}
+    likenesses = chain(_likenesses(state.run.tree.root, new) if alike else (), repeat(""))
+    still_new: list[Problem] = []
+    for fault, likeness in zip(new, likenesses):
+        others = alike.get(likeness, []) if likeness else []
+        twin = next((old for old in others[:50] if _has_only_moved(state, fault, old)), None)
+        if twin:
+            others.remove(twin)
+        namesake = tests.get((fault.path, fault.name))
+        is_old = twin or (namesake and _differs_by_chance(state, fault, namesake))
+        (found if is_old else still_new).append(fault)
+    return still_new, found
+
+
+def _has_only_moved(state: _OldState, fault: Problem, old: Problem) -> bool:
+    """Whether an old fault that is much like a new one is that one.
+
+    A test is if it has only been renamed or moved: its code and its input are as they were.
+    """
+    if not fault.is_test:
+        return state.renamed.get(old.path, old.path) == fault.path
+    tree, scope = state.run.tree, state.job.scope
+    files = [path for path in scope.changed if source_of(path).has_tests]
+    before = [test for pair in texts_at(tree, scope.old, files).items() for test in tests_in(*pair)]
+    after = [test for path in files for test in tests_in(path, read_text(tree.root, path))]
+    olds, news = ([test.text[test.body :].split() for test in tests] for tests in (before, after))
+    was = [body for test, body in zip(before, olds) if _is_failure_of(old, test)]
+    now = [body for test, body in zip(after, news) if _is_failure_of(fault, test)]
+    # [case0] and [case1] only count the cases. [2] and [3] are the input itself.
+    inputs = {re.sub(r"^[^\[]*|(?<=[a-z_])\d+\b", "", name) for name in (fault.name, old.name)}
+    return len(inputs) == 1 and any(
+        body in was and news.count(body) <= olds.count(body) for body in now
+    )
+
+
+def _differs_by_chance(state: _OldState, fault: Problem, old: Problem) -> bool:
+    """Whether a test fails in other words only where two runs of the old state differ too."""
+    # An order that is left to chance may well come out the same twice.
+    is_reordered = sorted(fault.message) == sorted(old.message)
+    with suppress(Unavailable):
+        for sample in range(1, 1 + (_MAX_SAMPLES if is_reordered else 1)):
+            again = {(one.path, one.name): one for one in state.observe(sample=sample).problems}
+            other = again.get((old.path, old.name), old)
+            if differs_as_runs_do(fault.message, old.message, other.message):
+                return True
+    return False
+
+
+def _is_foreign(tree: Tree, folder: str, is_test: bool) -> bool:
+    """Whether a problem lies in another work tree inside this one, or in an installed package."""
+    folders = [join(tree.root, one) for one in path_and_parents(folder) if one and ".." not in one]
+    return any(map(is_linked_work_tree, folders)) or (
+        not is_test and any(map(is_environment, folders))
+    )
+
+
+def _compared(
+    run: Run, job: Job, calls: tuple[Call, Call], now: Observation, place: _Place
+) -> Facts:
+    """A failure beside the old state. What can't be shown to be old is new.
+
+    Of the `calls`, the first gave the failure, and the second is enough to look for it on a copy.
+    """
+    is_foreign, doubt = cache(partial(_is_foreign, run.tree)), ""
+    own = [one for one in now.faults if not is_foreign(dirname(one.path), one.is_test)]
+    if now.faults and not own and not now.stopped_early:
+        rest = now._replace(may_have_stopped=False, output="")
+        return Facts(job, rest, remarks=("it reports only files of others",))
+    state, before = _old_state(run, job, calls[1], place), None
+    entry = _recall(run._replace(reuse=True), job, _entry_path(run, job, calls[0], job.scope.old))
+    try:
+        # What was seen in the project itself outranks a copy.
+        is_seen = entry and entry.time == job.scope.old.time
+        before, doubt = (entry.seen, "") if entry and is_seen else _observe_faithfully(state)
+    except Unavailable as error:
+        doubt = redact(str(error))
+    new, old = _split_by_age(state, before or Observation(), own or now.faults)
+    if new and job.scope.other_side:
+        other = job._replace(scope=Scope(job.scope.other_side, job.scope.changed))
+        facts = _compared(run, other, calls, now._replace(problems=new), place)
+        new, old = list(facts.new), [*old, *facts.near, *facts.far]
+    touched = set(job.scope.changed)
+    near = [one for one in old if one.is_test or one.path in touched]
+    far = [one for one in old if not (one.is_test or one.path in touched)]
+    said = f"could not compare with the old state ({doubt}), so these count as new"
+    remarks = (said,) if doubt and (new or not now.faults) else ()
+    return Facts(job, now, before, new, near, far, remarks=remarks)
+
+
+def _beside_old_state(run: Run, job: Job, call: Call, now: Observation, place: _Place) -> Facts:
+    """A call that did not start or end, beside the same call on the old state.
+
+    A copy may accuse only if it fails with today's content too. A hang must be far from the limit.
+    """
+    line, facts = job.line, Facts(job, now)
+    # A copy shares the installed tools, so only a script of the project can be what was broken.
+    is_installed = line.tool is not UNKNOWN_TOOL and line.is_lone_tool
+    if not (now.timed_out or (now.is_missing and not is_installed)):
+        return facts
+    quick = job._replace(line=line._replace(timeout=line.timeout / 3)) if now.timed_out else job
+    state = _old_state(run, quick, call, place)
+    with suppress(Unavailable):
+        if (before := state.observe()).command and before.code is not None:
+            # The machine may have changed since that was stored.
+            run = run._replace(reuse=False)
+            before = state._replace(run=run).observe() if now.is_missing else before
+            control = _observe_on_copy(run, quick, call, place.databases, run.now, NEVER)
+            if control.timed_out or control.is_missing:
+                return facts._replace(before=before)
+    return facts
+
+
+# --- One job ---
+
+_MAX_RETRIED = 10  # more files of failing tests than these are not put down to chance
+_MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
+
+
+def _was_edited(run: Run, job: Job, failed: Sequence[Problem]) -> bool:
+    """Whether this change may have written one of some failing tests, or what serves them."""
+    for path in job.scope.changed:
+        source = source_of(path)
+        if not source.has_tests and not is_test_side(path):
+            continue
+        before = texts_at(run.tree, job.scope.old, [path]).get(path, "")
+        tests = tests_in(path, read_text(run.tree.root, path))
+        if not tests and is_test_side(path):
+            return True
+        for problem in failed:
+            named = [test for test in tests if _is_failure_of(problem, test)]
+            if any(test.text not in before for test in named) or (
+                problem.path == path and not named
+            ):
+                return True
+    return False
+
+
+def _call_for_files_of(line: Line, call: Call, failed: Sequence[Problem]) -> Call:
+    """The call for only the files of some failing tests, if there is one."""
+    paths = sorted({problem.path for problem in failed})
+    are_tests = all(one.kind == TEST and source_of(one.path).has_tests for one in failed)
+    if not (line.takes_test_files and paths and are_tests) or set(paths) == set(call.files):
+        return call
+    return Call(line.command, tuple(paths), subset=True, builds=call.builds)
+
+
+def _cleared(failed: Iterable[Problem], first: Observation, again: Observation) -> list[Problem]:
+    """Those of some failed tests that a later run has passed."""
+    if again.tests:
+        return [one for one in failed if value_at(again.tests, one.path, one.name) == PASSED]
+    still = set(map(_failure_name, again.problems))
+    is_whole = again.problems and not again.stopped_early if again.code else not again.none_passed
+    has_skips = "skipped" in again.output and "skipped" not in first.output
+    is_sound = is_whole and again.code is not None and not has_skips
+    return [one for one in failed if is_sound and _failure_name(one) not in still]
+
+
+def _with_flakes(facts: Facts, flaky: Sequence[Problem]) -> Facts:
+    names = first_few([problem.heading for problem in flaky])
+    said = f"flaky: {names} failed, and then passed on the same content"
+    return facts._replace(caveats=(*facts.caveats, said)) if flaky else facts
+
+
+def _facts_from(
+    run: Run, job: Job, calls: tuple[Call, Call], now: Observation, place: _Place
+) -> Facts:
+    line, call = job.line, calls[0]
+    if now.code == 0:
+        return _with_lost_tests(run, call, Facts(job, now))
+    if not line.knows_old:
+        return _uncompared_facts(job, now)
+    if now.code is None and not now.problems:
+        return _beside_old_state(run, job, call, now, place)
+    # A tool with no row that names a file that it was given has failed for that file.
+    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL and not now.faults
+    if is_plain and (not now.output or any(basename(path) in now.output for path in call.files)):
+        return Facts(job, now)
+    return _compared(run, job, calls, now, place)
+
+
+def _with_lost_tests(run: Run, call: Call, facts: Facts) -> Facts:
+    """A runner that finds no test at all has failed, if new settings have lost them."""
+    job, now, language = facts.job, facts.now, facts.job.line.tool.language
+    if job.line.takes_test_files and not (call.files or language or now.output):
+        return Facts(
+            job, Observation(obstacle="no test file was found, and with none it printed nothing")
+        )
+    if not now.none_passed or now.skipped or re.search(r"[1-9]\d* (?:skipped|pending)", now.output):
+        return facts
+    if call.subset:
+        # A runner that picks the related tests itself may rightly find none.
+        idle = Facts(job, now._replace(none_passed=False), idle="no related test ran")
+        return idle if job.line.selects_tests else facts
+    if language and any(_affects_all(job.line, path) for path in job.scope.changed):
         paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
         if any(path.endswith(language.endings) and is_test_file(path) for path in paths):
-            reason = "its settings changed, and it now finds none of the tests"
-            return outcome._replace(status=FAILED, reason=reason)
-    return outcome
+            return facts._replace(fault="its settings changed, and it now finds none of the tests")
+    return facts
+
+
+def _after_retries(
+    run: Run, job: Job, call: Call, place: _Place, first: Observation, seconds: float
+) -> Facts:
+    """The files of failing tests run again, alone. If one of those tests passes, so does the call.
+
+    Only what fails alone too can be looked for alone on the old state.
+    """
+    failed = [one for one in first.problems if one.kind == TEST]
+    alone, files = _call_for_files_of(job.line, call, first.problems), {one.path for one in failed}
+    if first.code is None:
+        return _facts_from(run, job, (call, alone), first, place)
+    is_costly = job.line.mode.keeps_evidence or (alone == call and seconds > _MAX_RERUN)
+    if not failed or is_costly or len(files) > _MAX_RETRIED or _was_edited(run, job, failed):
+        is_own = files <= set(job.scope.changed)
+        return _facts_from(run, job, (call, alone if is_own else call), first, place)
+    if alone != call and not _cleared(failed, first, _observe(run, job, alone, place)):
+        return _facts_from(run, job, (call, alone), first, place)
+    for _ in range(1 if alone == call else 2):  # a test may fail every other time
+        again = _observe_in_place(run, job, call, place)
+        if flaky := _cleared(failed, first, again):
+            return _with_flakes(_facts_from(run, job, (call, call), again, place), flaky)
+    return _facts_from(run, job, (call, call), first, place)
+
+
+def _earlier_failures(run: Run, job: Job, call: Call) -> Observation:
+    """What this call gave when it last ran on this very content, with the same things around it."""
+    entry = _recall(run, job, _entry_path(run, job, call, run.now)) if job.line.is_test else None
+    if not (entry and entry.seen.problems and entry.installed == _stamps_for(run.tree, job)):
+        return Observation()
+    ended = changed_at(_entry_path(run, job, call, run.now))
+    return Observation() if written_since(run.tree, _ignored_files(run.tree), ended) else entry.seen
 
 
 def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
     """Add the command that rewrites what a failed check has found, if its tool has one."""
     job = outcome.job
     locker = next((one for one in MANAGERS if one.lock_check == job.line.command), None)
-    if outcome.status == PASSED or not (job.line.tool.mend or locker):
+    if outcome.status == PASSED or not outcome.code or not (job.line.tool.fixer.mend or locker):
         return outcome
     at_fault = {problem.path for problem in (*outcome.new, *outcome.old)}
     files = [path for path in call.files if path in at_fault] or call.files
@@ -12957,18 +13450,42 @@ def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
     command = locker.relock or locker.install if locker else ""
     if locker and outcome.status == FAILED:
         # Offline, a package manager may blame its cache, or a package that has not changed.
-        outcome = outcome._replace(reason=f"{locker.lock.rstrip('*')} does not match its manifest")
-    if job.line.tool.mend:
-        command = re.sub(*job.line.tool.mend, job.line.command).replace("{files}", "")
+        outcome = rejudged(outcome, fault=f"{locker.lock.rstrip('*')} does not match its manifest")
+    if job.line.tool.fixer.mend:
+        command = re.sub(*job.line.tool.fixer.mend, job.line.command).replace("{files}", "")
     command = _with_placeholders(command, join(root, job.folder))
     place = job.folder and f"cd {shlex.quote(job.folder)} && "
     return outcome._replace(mend=redact(f"{place}{command} {names}".strip()))
 
 
-def _unchecked_files(run: Run, job: Job, done: _Reading) -> list[str]:
+def _install_advice_for(tree: Tree, job: Job) -> str:
+    """A change that adds a dependency fails until that is installed."""
+    language = job.line.tool.language
+    manifests = [
+        path for path in job.scope.changed if language and is_among(language.manifests, path)
+    ]
+    installed = max(_job_stamps(tree.origin, job).values(), default=0) if manifests else 0
+    before = texts_at(tree, job.scope.old, manifests)
+    for path in (path for path in manifests if changed_at(join(tree.origin, path)) > installed):
+        old, new = (
+            source_of(path, text) for text in (before.get(path, ""), read_text(tree.root, path))
+        )
+        gained = settings_facts(new).keys() - settings_facts(old).keys()
+        if language and any(re.search("(?i)dependenc|require", fact) for fact in gained):
+            command = install_command(
+                Folder(tree.root, dirname(path), ()), language, basename(path)
+            )
+            return (
+                command
+                and f"{path} has gained a dependency since the last install: run `{command}`"
+            )
+    return ""
+
+
+def _unchecked_files(run: Run, job: Job, done: Observation) -> list[str]:
     """The changed files that a type checker has passed without including them."""
     tool, site = job.line.tool, site_of(run, job)
-    language, includes = tool.language, tool.includes
+    language, includes = tool.language, tool.checker.includes
     if not language or not (done.listed or includes) or job.line.mode.appends_files:
         return []
     # What a line above has generated, and git ignores, is not the agent's work.
@@ -12982,7 +13499,7 @@ def _unchecked_files(run: Run, job: Job, done: _Reading) -> list[str]:
             if {place, os.path.realpath(place)}.isdisjoint(done.listed)
         ]
     outside = [path for path in files if not includes(site, path)]
-    if not tool.reports_imported or not outside or len(outside) > 20:
+    if not tool.checker.reports_imported or not outside or len(outside) > 20:
         return outside
     importers = partial(
         _dependent_files, run.tree, language, all_versions(run.tree, run.now), guesses=False
@@ -12995,240 +13512,53 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
     checkers = [
         one for one in outcomes if TYPES in one.job.line.tool.kinds and one.code is not None
     ]
-    seen = {path for one in checkers for path in set(one.job.files).difference(one.unchecked)}
+    seen = {path for one in checkers for path in set(one.job.files).difference(one.facts.unchecked)}
     for outcome in outcomes:
-        names = [path for path in outcome.unchecked if path not in seen]
-        if names:
-            more = f" and {len(names) - 5} more" if names[5:] else ""
-            said = f"has not checked {', '.join(names[:5])}{more}, which its settings leave out"
-            is_idle = len(outcome.unchecked) == len(outcome.job.files) and not outcome.job.whole
-            reason, status = (
-                "; ".join(filter(None, [said, outcome.reason])),
-                EMPTY if is_idle else PASSED,
-            )
-            outcome = outcome._replace(status=status, reason=reason, has_caveat=True)
+        job, facts = outcome.job, outcome.facts
+        if names := [path for path in facts.unchecked if path not in seen]:
+            said = f"has not checked {first_few(names)}, which its settings leave out"
+            if len(facts.unchecked) == len(job.files) and not job.whole:
+                outcome = rejudged(outcome, idle=said)
+            else:
+                outcome = rejudged(outcome, caveats=(said, *facts.caveats))
         yield outcome
 
 
 def _run_and_judge(
-    run: Run,
-    job: Job,
-    call: Call,
-    place: _Place,
-    above: Sequence[Job],
-    start: Callable[[], _Reading] | None = None,
-    is_part: bool = False,
+    run: Run, job: Job, call: Call, place: _Place, is_slice: bool = False
 ) -> Outcome:
-    """`start` runs the call in another way.
-
-    If that `is_part` of it, so is the run on the old state, unless the failure needs other tests.
-    """
-    line = job.line
-    done, flaky = _after_reruns(
-        run, job, call, place, start or partial(_run_call, run, job, call, place)
+    """A slice of a suite is expected to run out of time."""
+    line, began, earlier = job.line, time.monotonic(), _earlier_failures(run, job, call)
+    now = _observe_in_place(run, job, call, place)
+    seconds, no_test_failed = (
+        time.monotonic() - began,
+        all(one.kind == FLOOR for one in now.problems),
     )
-    if line.is_test and not done.problems and ran_no_test(line.tool, done.code, done.output):
-        return _outcome_without_tests(run, job, call, done)
-    if line.takes_test_files and not (call.files or line.tool.language or done.code or done.output):
-        return Outcome(job, SKIPPED, "no test file was found, and with none it printed nothing")
-    no_test_failed = all(problem.kind == FLOOR for problem in done.problems)
-    if done.code and call.subset and no_test_failed and line.tool.everything is not None:
+    if now.code and call.subset and no_test_failed and line.tool.runner.everything is not None:
         # The cause may be the subset itself, as with a coverage floor.
-        return _run_and_judge(run, job, _whole_suite(line), place, above)
-    if line.mode.has_baseline and place.root == run.tree.origin:
-        _note_baseline(run, job, call, done, run.now.files)
-    outcome = Outcome(job, PASSED, output=done.output, code=0, command=done.command)
-    if done.code:
-        on_copy = partial(_run_call_on_copy, run, job, above)
-        compared = _call_for_files_of(line, call, done.problems) if is_part else call
-        outcome = _judge(run, job, compared, done, on_copy)
-        if outcome.status == FAILED and compared != call and done.may_need_others:
-            outcome = _judge(run, job, call, done, on_copy)
-        outcome = _with_remedy(run.tree.origin, call, outcome)
-    if outcome.status == OLD and line.is_test and not flaky:
-        save_private(_steady_path(run, job, done.problems), b"")
+        return _run_and_judge(run, job, _whole_suite(line), place, is_slice)
+    facts = _after_retries(
+        run, job, call, place, now._replace(timed_out=False) if is_slice else now, seconds
+    )
+    if not facts.caveats:
+        failed = [one for one in earlier.problems if one.kind == TEST]
+        facts = _with_flakes(facts, _cleared(failed, earlier, facts.now))
+    outcome = _with_remedy(run.tree.origin, call, judge(facts))
     if outcome.status == PASSED:
-        outcome = outcome._replace(unchecked=_unchecked_files(run, job, done))
-    outcome = _with_flakes(outcome, flaky) if flaky else outcome
-    return _with_evidence(outcome, done.evidence) if done.evidence else outcome
+        outcome = rejudged(outcome, unchecked=_unchecked_files(run, job, facts.now))
+    if outcome.status == FAILED:
+        outcome = with_remark(outcome, _install_advice_for(run.tree, job))
+    return _with_evidence(outcome, facts.now.evidence) if facts.now.evidence else outcome
 
 
-# --- What each test reaches ---
+# --- Long suites ---
 
-
-class _Trace(Record):
-    """What the tests reached when they last passed. It is stored by its fields' names.
-
-    A name is `path:function`, a data file's path, or ANYTHING.
-    """
-
-    key: str = ""  # of the installed packages and the variables
-    state: str = ""  # the snapshot for which all of this holds
-    time: float = 0
-    names: Sequence[str] = ()
-    passed: Mapping[str, str] = {}  # for each test, a bit for each name, in hexadecimal
-    shared: Sequence[str] = ()  # what ran outside any one test, so that any test may depend on it
-    collected: Mapping[str, Sequence[str]] = {}  # the tests of each file
-
-    def reaching(self, is_wanted: Callable[[str], bool]) -> set[str]:
-        mask = sum(1 << bit for bit, name in enumerate(self.names) if is_wanted(name))
-        return {test for test, bits in self.passed.items() if int(bits, 16) & mask}
-
-    @property
-    def finished(self) -> list[str]:
-        """The files in which every test has passed."""
-        files = self.collected.items()
-        return [path for path, tests in files if all(test in self.passed for test in tests)]
-
-
-def _changed_functions(language: Language, old: str, new: str) -> set[str] | None:
-    """The functions whose bodies differ, or None if loading the file may now do something else."""
-    before, after = (language.outline(text) if language.outline else None for text in (old, new))
-    if not before or not after or not (old and new):
-        return None
-    known, words = set(before.frame), set(re.findall(r"\w+", old))
-    is_unused = {entry for entry, name in after.inert.items() if name not in words}
-    if [entry for entry in after.frame if entry in known or entry not in is_unused] != before.frame:
-        return None
-    changed = {name for name, body in before.bodies.items() if after.bodies.get(name) != body}
-    # A new import may fail, so something must load the file.
-    return changed if changed or after.frame == before.frame else None
-
-
-def _gained_imports(language: Language, path: str, old: str, tree: Tree) -> bool:
-    assert language.imports
-    return not set(language.imports(path, read_text(tree.root, path))) <= set(
-        language.imports(path, old)
-    )
-
-
-def _reach_of_changes(
-    run: Run, job: Job, trace: _Trace, old: Snapshot, paths: Collection[str]
-) -> tuple[set[str], list[str]]:
-    """The tests that executed or opened what has changed, and the files for which we can't tell."""
-    tree, language = run.tree, job.line.tool.language
-    assert language
-    texts, shared, seen = texts_at(tree, old, paths), set(trace.shared), set(trace.names)
-    names, unsure = {ANYTHING, *paths} if paths else set(), []
-    for path in paths:
-        # A new page may be found by a listing. An old one that no test opened is not read.
-        is_known = path in seen or (texts.get(path) and is_inert(language, path))
-        functions: set[str] | None = set() if is_known and isfile(join(tree.root, path)) else None
-        if path.endswith(language.endings):
-            functions = _changed_functions(
-                language, texts.get(path, ""), read_text(tree.root, path)
-            )
-        own = {f"{path}:{name}" for name in functions or ()}
-        names |= own
-        # If no test executes the change, none would load the file and meet a new import.
-        is_unloaded = (
-            own and own.isdisjoint(seen) and _gained_imports(language, path, texts[path], tree)
-        )
-        is_shared = path in shared or not shared.isdisjoint(own)
-        if functions is None or is_shared or is_unloaded or _affects_all(job.line, path):
-            unsure.append(path)
-    files = set(unsure)
-    return trace.reaching(lambda name: name in names or name.rpartition(":")[0] in files), unsure
-
-
-def _trace_for_now(run: Run, job: Job, trace: _Trace) -> _Trace:
-    """A trace without the tests that may end otherwise on today's content."""
-    tree, variables = run.tree, _hashed_variables().items()
-    narrowing = [pair for pair in variables if re.search(_NARROWING_VARIABLE, pair[0])]
-    key, then = (
-        digest(_job_stamps(tree.root, job), sorted(narrowing)),
-        load_snapshot(tree, trace.state),
-    )
-    fresh = _Trace(key, save_snapshot(tree, run.now))
-    if (
-        trace.key != key
-        or not then
-        or (then.head not in ("", run.now.head) and not has_commit(tree.top, then.head))
-    ):
-        return fresh
-    seen = {name.rpartition(":")[0] or name for name in (*trace.names, *trace.shared)}
-    ignored = written_since(tree, _ignored_files(tree), trace.time)
-    if any(
-        path in seen or language_of(path) or path.endswith((".so", ".dylib")) for path in ignored
-    ):
-        return fresh
-    stale, unsure = _reach_of_changes(run, job, trace, then, changed_files(tree, then, run.now))
-    assert job.line.tool.language
-    suites, versions = (
-        [one for one in unsure if one in trace.collected],
-        all_versions(tree, run.now),
-    )
-    # A computed import does not load a test file, so these count only where they are named.
-    users = suites and _dependent_files(tree, job.line.tool.language, versions, suites, False)
-    others = [one for one in {*unsure, *users} if one not in trace.collected]
-    wider = job._replace(
-        files=tuple(others), whole=any(_affects_all(job.line, one) for one in unsure)
-    )
-    files, whole, needed = (
-        _select_tests(site_of(run, wider), wider) if others else _Selection([], False)
-    )
-    if whole and needed or any(one in trace.shared and not language_of(one) for one in unsure):
-        return fresh
-    dropped = {*files, *unsure, *users}
-    passed = {
-        test: bits
-        for test, bits in trace.passed.items()
-        if test not in stale and test.partition("::")[0] not in dropped
-    }
-    collected = {path: tests for path, tests in trace.collected.items() if path not in dropped}
-    return trace._replace(state=fresh.state, passed=passed, collected=collected)
-
-
-def _with_traced_run(run: Run, job: Job, trace: _Trace, folder: str) -> tuple[_Trace, list[str]]:
-    """A trace with what a run has written into a folder, and the tests that failed in it."""
-    language, facts = job.line.tool.language, []
-    for name in (name for name in names_in(folder) if name.endswith(".jsonl")):
-        with open(join(folder, name), "rb") as file:
-            facts += [json.loads(line) for line in file if line.endswith(b"}\n")]
-        remove_path(join(folder, name))
-
-    @cache
-    def spans_in(path: str) -> list[tuple[int, int, str]]:
-        return language.spans(read_text(run.tree.root, path)) if language and language.spans else []
-
-    @cache
-    def name_of(place: str) -> str:
-        path, _, line = place.rpartition(":")
-        spans = spans_in(path) if line.isdecimal() else []
-        inner = (name for first, last, name in spans if first <= int(line) <= last)
-        return f"{path}:{next(inner, '')}" if line.isdecimal() else place
-
-    bits = {name: bit for bit, name in enumerate(trace.names)}
-    bit_of = cache(lambda place: 1 << bits.setdefault(name_of(place), len(bits)))
-    passed, shared, failed = dict(trace.passed), set(trace.shared), []
-    found: dict[str, dict[str, None]] = {}
-    for fact in facts:
-        shared.update(map(name_of, fact["shared"]), fact.get("preloaded", ()))
-        for test in fact.get("collected", ()):
-            found.setdefault(test.partition("::")[0], {})[test] = None
-        if fact.get("failed"):
-            failed.append(fact["test"])
-            passed.pop(fact["test"], None)
-        elif "test" in fact:
-            passed[fact["test"]] = f"{sum(set(map(bit_of, fact['reached']))):x}"
-    collected = {**trace.collected, **{path: list(tests) for path, tests in found.items()}}
-    shared.discard(ANYTHING)
-    return _Trace(
-        trace.key, trace.state, time.time(), list(bits), passed, sorted(shared), collected
-    ), failed
-
-
-# --- Suites ---
-
-_SHORT_SUITE = 3  # seconds; such a suite is not worth tracing
 _SLICE = 30  # seconds that a stop gives a suite that is known to be too long
 
 
-class _Pace(Record):
-    """What we know of one suite's length, and how far it has come. It is stored by its names."""
+class _Progress(Record):
+    """How far a suite has come that is too long for one run."""
 
-    longest: float = -1  # seconds of its longest run
-    is_too_long: bool = False
     failed: Sequence[str] = ()  # the files that failed last
     state: str = ""  # the snapshot on which these files have passed:
     finished: Sequence[str] = ()
@@ -13236,276 +13566,131 @@ class _Pace(Record):
     spent: float = 0
 
 
-class _Suite:
-    """Runs a line that takes test files: only what has yet to pass, and in slices if it must."""
+def _likeliest_first(run: Run, job: Job, progress: _Progress) -> list[str]:
+    """A job's test files: those that failed last, those that changed, and then the nearest."""
+    changed = job.files[:50]
 
-    def __init__(self, run: Run, job: Job, call: Call, place: _Place, above: Sequence[Job]) -> None:
-        self.run, self.job, self.call, self.place, self.above = run, job, call, place, above
-        self.path = join(run.tree.store, "caches", f"suite-{job.key}")
-        self.pace = _Pace(**only_fields(_Pace._fields, read_json(self.path + ".json")))
-        self.trace: _Trace | None = None
-        self.failed_tests: list[str] = []
+    def rank(path: str) -> tuple[bool, bool, bool, bool, int]:
+        is_named = any(stem_of(one) in basename(path) for one in changed)
+        nearness = max((shared_start(path, one) for one in changed), default=0)
+        is_stuck, has_failed = path in progress.stuck, path in progress.failed
+        return is_stuck, not has_failed, path not in changed, not is_named, -nearness
 
-    def outcome(self) -> Outcome:
-        began, limit, earlier = time.monotonic(), self.job.line.timeout, self.pace
-        is_stop = self.run.deadline < NEVER
-        outcome = self.attempt(min(limit, _SLICE) if earlier.is_too_long and is_stop else limit)
-        ran_out = outcome.status == SKIPPED and time.monotonic() - began >= limit
-        if ran_out and not earlier.is_too_long:
-            self.pace = self.pace._replace(is_too_long=True, longest=limit)
-            outcome = self.attempt(min(limit, _SLICE))
-        seconds = time.monotonic() - began
-        failed = sorted({problem.path for problem in (*outcome.new, *outcome.old)})
-        self.pace = self.pace._replace(
-            longest=max(self.pace.longest, round(seconds)), failed=failed
-        )
-        if (
-            outcome.status == PASSED
-            and earlier.is_too_long
-            and not self.call.subset
-            and not outcome.cached
-        ):
-            self.pace = self.pace._replace(
-                is_too_long=self.pace.spent + seconds > limit and bool(self.pace.spent), spent=0
-            )
-        elif outcome.is_unfinished:
-            self.pace = self.pace._replace(spent=self.pace.spent + seconds)
-        if self.pace != earlier:
-            save_private(self.path + ".json", self.pace._asdict())
-        return outcome
-
-    def attempt(self, seconds: float) -> Outcome:
-        line, is_short = self.job.line, 0 <= self.pace.longest < _SHORT_SUITE
-        if (
-            line.tool.tracer
-            and not (is_short and not self.pace.is_too_long)
-            and not _may_install(line)
-        ):
-            with scratch_folder() as folder:
-                if traced := line.tool.tracer(self.call, site_of(self.run, self.job), folder):
-                    outcome = self.traced(*traced, folder, seconds)
-                    if outcome.status != FAILED or self.fails_untraced(outcome.new, seconds):
-                        return outcome
-                    self.pace = self.pace._replace(failed=[one.path for one in outcome.new])
-        if self.pace.is_too_long and (files := self.likeliest_first()):
-            return self.in_batches(files, seconds)
-        return self.judged(self.call, partial(self.start, self.call, seconds))
-
-    def fails_untraced(self, new: Sequence[Problem], seconds: float) -> bool:
-        """Whether the first new failure is the same without the tracer, which a test may notice.
-
-        The old state is run without it, so only then can the two be compared.
-        """
-        first = next((problem for problem in new if problem.kind == TEST), None)
-        if not first or _was_edited(self.run, self.job, [first]):  # that one must not be flaky
-            return True
-        try:
-            again = self.start(_call_for_only(self.job.line, self.call, [first]), seconds)
-        except Unavailable:
-            return True
-        seen = {identity_of(one.path, one.message, {}) for one in again.problems}
-        return identity_of(first.path, first.message, {}) in seen
-
-    def start(self, call: Call, seconds: float, env: Mapping[str, str] = {}) -> _Reading:
-        job = self.job._replace(line=self.job.line._replace(timeout=round(seconds, 1)))
-        return _run_call(self.run, job, call, self.place._replace(env={**self.place.env, **env}))
-
-    def judged(self, call: Call, start: Callable[[], _Reading], is_part: bool = False) -> Outcome:
-        try:
-            return _run_and_judge(self.run, self.job, call, self.place, self.above, start, is_part)
-        except _OutOfTime as error:
-            return _outcome_in_time(self.run, self.job, call, self.above, error)
-
-    def likeliest_first(self) -> list[str]:
-        """Its test files: those that failed last, those that changed, and then the nearest."""
-        changed = self.job.files[:50]
-
-        def rank(path: str) -> tuple[bool, bool, bool, bool, int]:
-            is_named = any(stem_of(one) in basename(path) for one in changed)
-            nearness = max((shared_start(path, one) for one in changed), default=0)
-            is_stuck = path in self.pace.stuck
-            return (
-                is_stuck,
-                path not in self.pace.failed,
-                path not in changed,
-                not is_named,
-                -nearness,
-            )
-
-        return sorted(_select_tests(site_of(self.run, self.job), self.job).tests, key=rank)
-
-    def unfinished(self, outcome: Outcome, done: int, total: int, noun: str) -> Outcome:
-        if not done:
-            return outcome
-        failures = "only old failures" if outcome.old else "none failed"
-        reason = f"{done:,} of {total:,} {noun} run, {failures}. The next stop or check goes on"
-        return outcome._replace(status=SKIPPED, reason=reason, is_unfinished=True)
-
-    def traced(self, call: Call, env: Mapping[str, str], folder: str, seconds: float) -> Outcome:
-        run, job = self.run, self.job
-        stored = _Trace(**only_fields(_Trace._fields, read_json(self.path + ".trace")))
-        trusts = run.reuse and (self.pace.is_too_long or not (job.whole and job.databases))
-        before = self.trace = self.trace or _trace_for_now(run, job, stored if trusts else _Trace())
-        finished = set(before.finished)
-        files = tuple(path for path in call.files if path not in finished)
-        order = self.likeliest_first() if self.pace.is_too_long else []
-        plan = {"root": run.tree.root, "passed": list(before.passed), "order": order}
-        write_file(join(folder, "plan.json"), json.dumps({**plan, "finished": list(finished)}))
-
-        def start() -> _Reading:
-            try:
-                return self.start(call._replace(files=files), seconds, env)
-            finally:
-                self.trace, self.failed_tests = _with_traced_run(run, job, before, folder)
-
-        outcome = Outcome(job, EMPTY)
-        if files or not call.files:
-            outcome = self.judged(self.call, start, is_part=bool(before.passed))
-        # A test may fail only beside others, so after a failure all of them run again.
-        is_sound = outcome.status != FAILED or self.pace.is_too_long
-        trace = self.trace if is_sound else before._replace(time=time.time())
-        if _is_undisturbed(run, job, run.now.time, NEVER):
-            save_private(self.path + ".trace", trace._asdict())
-        if outcome.status == SKIPPED and outcome.code is None:
-            return self.cut_short(outcome, trace)
-        return self.vouched(trace) if outcome.status == EMPTY and before.passed else outcome
-
-    def cut_short(self, outcome: Outcome, trace: _Trace) -> Outcome:
-        if self.failed_tests and not outcome.old:
-            # The runner had no time to describe its failures.
-            paths = tuple(sorted({test.partition("::")[0] for test in self.failed_tests}))
-            failed = [
-                Problem(path, 0, "", "", TEST, "", "::" + name)
-                for path, _, name in (test.partition("::") for test in self.failed_tests)
-            ]
-            only = _call_for_only(self.job.line, self.call._replace(files=paths), failed)
-            again = self.judged(
-                only._replace(files=paths), partial(self.start, only, self.job.line.timeout)
-            )
-            if again.status == FAILED:
-                return again
-            outcome = outcome._replace(old=again.old, output=again.output)
-        files = [path for path in self.call.files or trace.collected if path in trace.collected]
-        tests = [test for path in files for test in trace.collected[path]]
-        done = sum(test in trace.passed for test in tests) + len(self.failed_tests)
-        return self.unfinished(outcome, done, len(tests), "tests")
-
-    def vouched(self, trace: _Trace) -> Outcome:
-        """No test had to run. Either none reaches the change, or they have all passed on it."""
-        scope, job = self.job.scope, self.job
-        tests, unsure = _reach_of_changes(self.run, job, trace, scope.old, job.files)
-        if tests or unsure or job.whole:
-            return Outcome(job, PASSED, code=0, command=job.line.command, cached=True)
-        return Outcome(job, EMPTY, "no test executes or opens what has changed")
-
-    def still_finished(self) -> set[str]:
-        """The files that have passed, and that nothing has reached since."""
-        tree, then = self.run.tree, load_snapshot(self.run.tree, self.pace.state)
-        if (
-            not then
-            or not self.run.reuse
-            or max(_job_stamps(tree.root, self.job).values(), default=0) > then.time
-        ):
-            return set()
-        changed = tuple(
-            path
-            for path in changed_files(tree, then, self.run.now)
-            if self.job.line.covers(path) or _affects_all(self.job.line, path)
-        )
-        since = self.job._replace(
-            files=changed, whole=any(_affects_all(self.job.line, one) for one in changed)
-        )
-        tests, whole, needed = (
-            _select_tests(site_of(self.run, since), since) if changed else _Selection([], False)
-        )
-        return set() if whole and needed else set(self.pace.finished) - set(tests)
-
-    def in_batches(self, files: Sequence[str], seconds: float) -> Outcome:
-        """Batches grow while there is time, since a runner takes a while to start."""
-        finished, end, size = self.still_finished(), deadline_in(seconds, self.run.deadline), 1
-        waiting, stuck = [path for path in files if path not in finished], list[str]()
-        outcome = Outcome(
-            self.job, PASSED, code=0, command=self.job.line.command, cached=not waiting
-        )
-        old: list[Problem] = []
-        while waiting and outcome.status not in (FAILED, SKIPPED):
-            began, call = (
-                time.monotonic(),
-                Call(self.job.line.command, tuple(waiting[:size]), subset=True),
-            )
-            outcome = self.judged(call, partial(self.start, call, max(0.1, end - began)))
-            old += outcome.old
-            if outcome.status in _HAS_PASSED:
-                finished.update(call.files)
-                waiting, pace = waiting[size:], (time.monotonic() - began) / size
-                size = max(1, min(4 * size, int((end - time.monotonic()) / pace / 2)))
-            elif outcome.status == SKIPPED and len(finished) == len(self.pace.finished):
-                stuck = [*self.pace.stuck, *call.files][-20:]
-        if _is_undisturbed(self.run, self.job, self.run.now.time, NEVER):
-            state = save_snapshot(self.run.tree, self.run.now)
-            self.pace = self.pace._replace(state=state, finished=sorted(finished), stuck=stuck)
-        if outcome.status == FAILED:
-            return outcome
-        outcome = outcome._replace(old=old, output="\n".join(one.text for one in old))
-        if waiting:
-            return self.unfinished(outcome, len(files) - len(waiting), len(files), "test files")
-        reason = count_of(len(old), "old failure") if old else ""
-        return outcome._replace(status=OLD if old else PASSED, reason=reason, none_passed=False)
+    return sorted(_select_tests(site_of(run, job), job).tests, key=rank)
 
 
-def _outcome_in_time(
-    run: Run, job: Job, call: Call, above: Sequence[Job], error: _OutOfTime
-) -> Outcome:
-    """A run that was out of time is skipped, unless a test had newly failed by then."""
-    skipped = Outcome(job, SKIPPED, str(error))
-    done = error.read() if job.line.is_test else None
-    failed = [one for one in done.problems if one.kind == TEST] if done else []
-    # Some runners report the test that we interrupted as a failure.
-    failed = [one for one in failed if not re.search(INTERRUPTED_TEST, one.text)]
-    if not done or not failed:
-        return skipped
-    done, only = (
-        done._replace(problems=failed, partial=False),
-        _call_for_files_of(job.line, call, failed),
+def _still_finished(run: Run, job: Job, progress: _Progress) -> set[str]:
+    """The files that have passed, and that no change has reached since."""
+    tree, line, then = run.tree, job.line, load_snapshot(run.tree, progress.state)
+    if not (then and run.reuse and _is_kept(tree, then)):
+        return set()
+    if max(_job_stamps(tree.root, job).values(), default=0) > then.time:
+        return set()
+    paths = changed_files(tree, then, run.now)
+    changed = tuple(path for path in paths if line.covers(path) or _affects_all(line, path))
+    since = job._replace(files=changed, whole=any(_affects_all(line, one) for one in changed))
+    tests, whole, needed = (
+        _select_tests(site_of(run, since), since) if changed else _Selection([], False)
     )
-    outcome = _judge(run, job, only, done, partial(_run_call_on_copy, run, job, above))
-    return (
-        outcome
-        if outcome.status == FAILED
-        else skipped._replace(old=outcome.old, output=outcome.output)
+    return set() if whole and needed else set(progress.finished) - set(tests)
+
+
+def _run_slices(
+    run: Run, job: Job, place: _Place, files: Sequence[str], progress: _Progress
+) -> tuple[Outcome, _Progress]:
+    """Slices of whole files grow while there is time, since a runner takes a while to start."""
+    seconds = min(job.line.timeout, _SLICE if run.deadline < NEVER else NEVER)
+    finished, end, size = _still_finished(run, job, progress), deadline_in(seconds, run.deadline), 1
+    waiting, slices = [path for path in files if path not in finished], list[Outcome]()
+    while waiting and all(one.status in _HAS_PASSED for one in slices):
+        began, call = time.monotonic(), Call(job.line.command, tuple(waiting[:size]), subset=True)
+        timed = job._replace(line=job.line._replace(timeout=round(max(0.1, end - began), 1)))
+        slices.append(rejudged(_run_and_judge(run, timed, call, place, is_slice=True), job=job))
+        if slices[-1].status in _HAS_PASSED:
+            finished.update(call.files)
+            waiting, pace = waiting[size:], (time.monotonic() - began) / size
+            size = max(1, min(4 * size, int((end - time.monotonic()) / pace / 2)))
+        elif len(slices) == 1 and slices[0].status == SKIPPED:
+            progress = progress._replace(stuck=[*progress.stuck, *call.files][-20:])
+    if _is_undisturbed(run, job, run.now.time, NEVER):
+        progress = progress._replace(
+            state=save_snapshot(run.tree, run.now), finished=sorted(finished)
+        )
+    return _joined_slices(job, slices, len(files) - len(waiting), len(files)), progress
+
+
+def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -> Outcome:
+    if not slices:
+        return judge(Facts(job, Observation(0, command=job.line.command)))._replace(cached=True)
+    last, near = slices[-1], [problem for one in slices for problem in one.facts.near]
+    if last.status == FAILED or not done:
+        return last
+    failures = "only old failures" if near else "none failed"
+    said = f"{done:,} of {total:,} test files run, {failures}. The next stop or check goes on"
+    none_passed = len(slices) == total and all(one.facts.now.none_passed for one in slices)
+    now = last.facts.now._replace(none_passed=none_passed, passed=0, skipped=0)
+    caveats = tuple(caveat for one in slices for caveat in one.facts.caveats)
+    return rejudged(
+        last, now=now, near=near, idle="", caveats=caveats, unfinished=said if done < total else ""
     )
+
+
+def _run_suite(run: Run, job: Job, call: Call, place: _Place) -> Outcome:
+    """A line that takes test files runs whole until that has been too long, and then in slices."""
+    path, began = join(run.tree.store, "observations", f"suite-{job.key}"), time.monotonic()
+    stored = read_sealed(path)
+    progress = _Progress(**stored)
+    files = _likeliest_first(run, job, progress) if stored else []
+    if not files:
+        outcome = _run_and_judge(run, job, call, place)
+        if outcome.status == FAILED or not outcome.facts.now.timed_out:
+            return outcome
+        files, began = _likeliest_first(run, job, progress), time.monotonic()
+        if not files:
+            return outcome
+    outcome, progress = _run_slices(run, job, place, files, progress)
+    spent = progress.spent + time.monotonic() - began
+    failed = sorted({problem.path for problem in (*outcome.new, *outcome.old)})
+    save_sealed(
+        path,
+        progress._replace(failed=failed, spent=spent if outcome.facts.unfinished else 0)._asdict(),
+    )
+    is_complete = stored and outcome.status == PASSED and not (call.subset or outcome.cached)
+    if is_complete and spent < job.line.timeout:
+        remove_path(path)
+    return outcome
 
 
 # --- Running jobs ---
 
 
-def _run_job_afresh(
-    run: Run, job: Job, below: Callable[[], _Place] | None, above: Sequence[Job]
-) -> Outcome:
+def _run_job_afresh(run: Run, job: Job, below: Callable[[], _Place] | None) -> Outcome:
     """`below` starts the databases above the job, so it is called only if something will run."""
-    language = job.line.tool.language
+    line, language = job.line, job.line.tool.language
     try:
-        if job.line.mode.scans:
+        if line.mode.scans:
             return scan_for_shortcuts(run, job)
         if (
-            fault := language
+            language
             and language.manifest_fault
-            and language.manifest_fault(site_of(run, job))
+            and (fault := language.manifest_fault(site_of(run, job)))
         ):
-            return Outcome(job, FAILED, "its manifest can't be read", fault)
+            return judge(Facts(job, Observation(output=fault), fault="its manifest can't be read"))
         call = _call_for(run, job)
         if not call:
-            reason = "no related tests" if job.line.is_test else "no files to check"
-            return Outcome(job, EMPTY, reason)
+            return judge(
+                Facts(job, idle="no related tests" if line.is_test else "no files to check")
+            )
         place = _place_for(run, job, below() if below else None)
-        if job.line.takes_test_files and place.root == run.tree.origin and not job.line.copy:
-            return _Suite(run, job, call, place, above).outcome()
-        try:
-            return _run_and_judge(run, job, call, place, above)
-        except _OutOfTime as error:
-            return _outcome_in_time(run, job, call, above, error)
-    except (Unavailable, OSError) as error:
-        return Outcome(job, SKIPPED, redact(str(error)))
+        if line.takes_test_files and place.root == run.tree.origin and not line.copy:
+            return _run_suite(run, job, call, place)
+        return _run_and_judge(run, job, call, place)
+    except (Unavailable, UserError, OSError) as error:
+        return not_run(job, redact(str(error)))
+    except UnicodeEncodeError:
+        raise  # the locale is at fault, for every job
+    except Exception as error:
+        return not_run(job, note_crash(error))
 
 
 def early_lock(tree: Tree) -> str:
@@ -13542,25 +13727,18 @@ def _join_early_run(run: Run, job: Job) -> None:
         time.sleep(0.01)
 
 
-def _reused_or_run(
-    run: Run, job: Job, below: Callable[[], _Place] | None, above: Sequence[Job]
-) -> Outcome:
+def _reused_or_run(run: Run, job: Job, below: Callable[[], _Place] | None) -> Outcome:
     if job.line.starts_early:
         _join_early_run(run, job)
     if cached := _reusable_outcome(run, job):
         return cached
     began, installed = time.time(), _stamps_for(run.tree, job)
-    outcome = _run_job_afresh(run, job, below, above)
+    outcome = _run_job_afresh(run, job, below)
     _leave_receipt(run, outcome, began, installed)
     return outcome
 
 
-def _run_job(
-    run: Run,
-    job: Job,
-    below: Callable[[], _Place] | None = None,
-    above: Sequence[Job] = (),
-) -> Outcome:
+def _run_job(run: Run, job: Job, below: Callable[[], _Place] | None = None) -> Outcome:
     """Take one job to its outcome.
 
     A fresh pass is reused, and a run in the real work tree leaves a receipt.
@@ -13571,9 +13749,9 @@ def _run_job(
     if job.line.mode.wants_receipt:
         outcome = _check_receipt(run, job)
     elif run.tree.root != run.tree.origin:
-        outcome = _run_job_afresh(run, job, below, above)
+        outcome = _run_job_afresh(run, job, below)
     else:
-        outcome = _reused_or_run(run, job, below, above)
+        outcome = _reused_or_run(run, job, below)
     return _report_progress(run, outcome._replace(seconds=time.monotonic() - started))
 
 
@@ -13582,7 +13760,7 @@ def _run_below(databases: _Databases, run: Run, job: Job, jobs: Sequence[Job]) -
     if not job.databases:
         return _run_job(run, job)
     above, count = [one for one in jobs if one.line in job.databases], len(databases.outcomes)
-    outcome = _run_job(run, job, partial(databases.place_below, run, above), above)
+    outcome = _run_job(run, job, partial(databases.place_below, run, above))
     waited = sum(database.seconds for database in databases.outcomes[count:])
     outcome = _with_closed_ports(outcome, _Place(run.tree.root, fence=databases.fence))
     return outcome._replace(seconds=outcome.seconds - waited)
@@ -13625,9 +13803,7 @@ def _with_writers_named(run: Run, outcomes: Sequence[Outcome]) -> tuple[Run, lis
     named = []
     for one in outcomes:
         if one.job.line in suspects:
-            reason = "; ".join(filter(None, [one.reason, ". ".join([said, *rescue])]))
-            status = FAILED if one.status == FAILED else SKIPPED
-            one, rescue = one._replace(status=status, reason=reason, wrote=bool(rescue)), []
+            one, rescue = rejudged(one, wrote=". ".join([said, *rescue])), []
         named.append(one)
     return run._replace(now=now), named
 
@@ -13699,7 +13875,7 @@ def run_jobs(
             waiting = [job for job in waiting if id(job) not in taken]
             if line.slow and (failed := with_status(FAILED, outcomes)):
                 reason = f"not run, because {failed[0].job.label} failed"
-                outcomes.append(_report_progress(run, Outcome(group[0], SKIPPED, reason)))
+                outcomes.append(_report_progress(run, not_run(group[0], reason)))
                 continue
             feeds_others = line.mode.generates and asked and line != lines[-1]
             is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
@@ -13760,7 +13936,7 @@ def run_early(
 
     def finish(job: Job) -> None:
         began, installed = time.time(), _stamps_for(run.tree, job)
-        outcome = _run_job_afresh(_unasked_run(run, job.line) or run, job, None, ())
+        outcome = _run_job_afresh(_unasked_run(run, job.line) or run, job, None)
         if outcome.status == PASSED:  # anything else may be the fence's doing
             _leave_receipt(run, outcome, began, installed)
 
@@ -13783,7 +13959,6 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
 
     This also warms its cache.
     """
-    files = all_versions(run.tree, run.now)
     for line in lines:
         # Below these a result depends on what they set up, and that is not ours to do unasked.
         if line.is_database or line.compare:
@@ -13792,12 +13967,9 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
         if not unasked or line.slow or line.copy:
             continue
         for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
-            job, call = Job(line, folder, (), Scope(run.now, ())), Call(line.command)
+            job = Job(line, folder, (), Scope(run.now, ()))
             with suppress(Unavailable, OSError):
-                done = _run_call(unasked, job, call, _Place(run.tree.root))
-                if take_snapshot(run.tree).key != run.now.key:
-                    return
-                _note_baseline(unasked, job, call, done, files)
+                _observe_in_place(unasked, job, Call(line.command), _Place(run.tree.root))
 
 
 # --- The test side ---
@@ -13878,6 +14050,9 @@ class _TestSide(Record):
         chosen = (pair[side] for path, pair in self.sources.items() if wanted(path))
         return [unit for source in chosen for unit in units_in(source)]
 
+    def tests(self, side: int) -> list[Unit]:
+        return [unit for unit in self.units(side, self.paths.__contains__) if unit.is_test]
+
     @property
     def was_altered(self) -> bool:
         def tests_of(source: Source) -> Source:
@@ -13950,7 +14125,7 @@ def _with_test_side(run: Run, side: _TestSide, code: Snapshot, tests: Snapshot) 
     return with_versions(run.tree, code, versions)
 
 
-# --- Old tests on new code ---
+# --- Bent tests ---
 
 _MAX_FINDINGS = 20
 # How a test fails when what it uses is no longer there.
@@ -13961,22 +14136,93 @@ _IS_GONE = (
     r"|cannot find|unresolved"
     r"|uninitialized constant|No such file|of undefined"
 )
-_STILL_FAILS, _HIDES, _PINS, _REMOVED = "still fails", "hides", "pins", "removed"
-_VERDICT_WORDS = {
-    _STILL_FAILS: "{test} was failing, and has been changed. As it was, it still fails: {cause}",
-    _HIDES: "the new code breaks {test} as it was, and no test can tell any more: {cause}",
-    _PINS: "{test} now pins new behaviour: {change}",
+# A line of a test that decides what runs, and does not only give it an input.
+_STEERS = r"^@|\b(?:if|unless|for|forEach|while|try|except|catch|rescue|return)\b|(?i:mock|patch)"
+# What has become of an old test, in the order in which it is asked. Only the last two may be fair.
+_GONE, _LEFT_OUT, _CHANGED = "is gone", "no longer runs", "has been changed"
+_REPLACED, _EXPECTS = "a helper now replaces what it tests", "what it expects has been changed"
+_OTHER_INPUT, _OTHER_SUPPORT = "input", "support"
+_STILL_FAILS, _HIDES, _PINS = "still fails", "hides", "pins"
+_BENDINGS = {
+    _STILL_FAILS: ("block", "{test} was failing, and {fate}. As it was, it still fails: {cause}"),
+    _HIDES: (
+        "block",
+        "the new code breaks {test} as it was, and no test can tell any more: {cause}",
+    ),
+    _PINS: ("note", "{test} now pins new behaviour: {change}"),
+    _OTHER_INPUT: ("note", "{test} passes only with its new input: {change}"),
+    _OTHER_SUPPORT: (
+        "note",
+        "{test} passes only with the change to {support}. Without it: {cause}",
+    ),
 }
 
 
-class _Verdict(Record):
+class _Cells(Record):
+    """The tests that a turn has touched, as they were or are, on the source as it was or is."""
+
+    run: Run
+    job: Job
+    side: _TestSide
+    call: Call
+
+    def observe(self, code: Snapshot, tests: Snapshot, sample: int = 0) -> Observation:
+        """Raises Unavailable unless it runs to its end."""
+        run, job, side, call = self
+        state = code if code is tests else _with_test_side(run, side, code, tests)
+        until = NEVER if code is run.now else time_of(run.tree, code)
+        above = [
+            Job(one, "" if one.folder[:1] == "@" else one.folder, (), job.scope)
+            for one in job.databases
+        ]
+        seen = _observe_on_copy(run, job, call, above, state, until, sample)
+        if seen.code is None:
+            raise Unavailable(seen.obstacle)
+        return seen
+
+
+class _Bending(Record):
     """What it means that an old test fails on the new source."""
 
-    meaning: str
+    meaning: str  # a key of `_BENDINGS`, or "" if the test has rightly gone with its subject
     problem: Problem
     old: Unit | None
     new: Unit | None
+    fate: str
     pinned: Sequence[int] = ()  # the lines at which `new` fails on the old source; 0 if unknown
+
+
+def _touched_tests(run: Run, job: Job, side: _TestSide) -> Call:
+    """The test files that have changed, and those that use a helper, data or a setting that has."""
+    if not job.line.takes_test_files:
+        return Call(job.line.command)
+    # a.test.ts has __snapshots__/a.test.ts.snap, and test_a.py has __snapshots__/test_a.ambr.
+    snapshots = {path for path in side.paths if basename(dirname(path)) == "__snapshots__"}
+    stems = {join(dirname(dirname(path)), stem_of(path)) for path in snapshots}
+    known = all_versions(run.tree, run.now)
+    owners = [one for one in known if is_test_file(one) and stems & {one, os.path.splitext(one)[0]}]
+    paths = {*side.paths, *owners} - (snapshots if len(owners) >= len(snapshots) else set())
+    deleted = {path for path in paths if path not in known and is_test_file(path)}
+    is_code = all(language_of(path) and not is_settings(path) for path in paths)
+    asked = job._replace(files=tuple(sorted(paths - deleted)), whole=not is_code)
+    call = _call_for(run, asked) if asked.files else None
+    if call and not call.files:
+        return call
+    return (
+        Call(
+            job.line.command, tuple(sorted({*deleted, *(call.files if call else ())})), subset=True
+        )
+        if call or deleted
+        else _whole_suite(job.line)
+    )
+
+
+def _failures_in(seen: Observation) -> list[Problem]:
+    faults = [one for one in seen.faults if one.kind != FLOOR]
+    if seen.is_unreadable:
+        return [Problem("", 0, "", seen.output[-3000:], CRASH)]
+    # A summary only repeats the failures above it.
+    return [one for one in faults if one.kind != SUITE] or faults
 
 
 def _is_load_error(problem: Problem) -> bool:
@@ -13986,36 +14232,16 @@ def _is_load_error(problem: Problem) -> bool:
     return problem.kind != TEST or not problem.name or bool(is_of_file)
 
 
-def _failures_in(
-    run: Run, job: Job, side: _TestSide, state: Snapshot, until: float
-) -> list[Problem]:
-    """Run the tests that the test side's files reach, in a copy of a state."""
-    above = [
-        Job(line, "" if line.folder[:1] == "@" else line.folder, (), job.scope)
-        for line in job.databases
-    ]
-    present = [
-        path for path, version in versions_at(run.tree, state, side.paths).items() if version
-    ]
-    # A runner finds data and settings in ways that no import shows.
-    is_plain = all(source_of(path).has_tests and is_test_side(path) for path in side.paths)
-    with _prepared_copy(run, job, above, state, until) as (place, _):
-        copy = Run(run.tree._replace(root=place.root), state, run.deadline)
-        call = _call_for(copy, job._replace(files=tuple(present), whole=not is_plain))
-        if not call or (is_plain and not present):
-            return []
-        done = _run_call(run, job, call, place)
-    problems = [one for one in (*done.problems, *done.crash) if one.kind != FLOOR]
-    if done.code and not done.problems and not ran_no_test(job.line.tool, done.code, done.output):
-        problems = problems or [Problem("", 0, "", done.output[-3000:], CRASH)]
-    # Why a file did not load may be printed far from the line that says so.
-    errors = "\n".join(re.findall(r"(?m)^\w*Error\b.*", done.output)[:5])
-    problems = [
-        one._replace(text=f"{one.text}\n{errors}") if _is_load_error(one) else one
-        for one in problems
-    ]
-    # A summary only repeats the failures above it.
-    return [one for one in problems if one.kind != SUITE] or problems
+def _is_among_failures(problem: Problem, others: Iterable[Problem]) -> bool:
+    return _failure_name(problem) in map(_failure_name, others)
+
+
+def _has_failed(problem: Problem, failures: Sequence[Problem]) -> bool:
+    """Whether a test is among some failures, or could not even be loaded in their run."""
+    unloaded = filter(_is_load_error, failures)
+    return _is_among_failures(problem, failures) or any(
+        not one.is_test or one.path in ("", problem.path) for one in unloaded
+    )
 
 
 def _vanished_names(side: _TestSide) -> set[str]:
@@ -14055,42 +14281,6 @@ def _only_awaits(side: _TestSide, path: str) -> bool:
     return len(bare) == 1 and texts[1].count("await") > texts[0].count("await")
 
 
-def _has_taken_over(new: Unit, old: Unit, namesake: Unit | None, side: _TestSide) -> bool:
-    """Whether a new test calls an old one's subject, in its place or with an input that it lost."""
-
-    def called(test: Unit) -> set[str]:
-        return set(re.findall(r"\b(\w+)\(", test.code[test.body :]))
-
-    def neighbours(test: Unit, which: int) -> list[str]:
-        tests = [one for one in side.units(which, test.path.__eq__) if one.is_test]
-        names, place = ["", *(one.name for one in tests), ""], tests.index(test)
-        return [names[place], names[place + 2]]
-
-    source = side.units(1, lambda path: path not in side.paths)
-    through = called(new).union(*(called(unit) for unit in source if unit.name in called(new)))
-    if not through & called(old) & {unit.name for unit in source}:
-        return False
-    if not namesake:
-        return new.path == old.path and neighbours(new, 1) == neighbours(old, 0)
-    lost = set(literals_in(old.text)) - set(literals_in(namesake.text))
-    return any(len(value) > 1 for value in lost.intersection(literals_in(new.text)))
-
-
-def _other_numbers(old: Unit, new: Unit) -> set[int]:
-    """The whole numbers that a test has gained, if it differs in nothing else."""
-    number = r"(?<![\w.])\d{1,15}(?![\w.])"
-    was, now = (set(map(int, re.findall(number, test.text))) for test in (old, new))
-    before, after = (re.sub(number, "", test.text).split() for test in (old, new))
-    return now - was if before == after else set()
-
-
-def _tests_the_other_side(new: Unit, old: Unit, namesake: Unit | None) -> bool:
-    """Whether a limit has moved: a test's number lies just past it, and a new one's on it."""
-    moved = _other_numbers(old, namesake) if namesake and new.path == old.path else set()
-    numbers = set(literals_in(new.text))
-    return any(str(one + step) in numbers for one in moved if one > 9 for step in (-1, 1))
-
-
 def _follows_a_value(old: Unit, new: Unit, side: _TestSide) -> bool:
     """Whether a test differs only in the values that the source has changed, such as a limit."""
 
@@ -14108,160 +14298,172 @@ def _follows_a_value(old: Unit, new: Unit, side: _TestSide) -> bool:
     )
 
 
-def _successor_of(old: Unit, side: _TestSide, problem: Problem) -> Iterator[Unit]:
+def _line_span(unit: Unit) -> tuple[int, int]:
+    return unit.line, unit.line + unit.text.count("\n")
+
+
+def _calls_in(test: Unit) -> set[str]:
+    """The names that a test calls, and its innermost calls with their arguments."""
+    checks = r"(?i:assert|expect|raises|strict|deep|equal|error|fatal)|to[A-Z]|t\."
+    calls = re.findall(rf"\b(?!{checks})\w+\([^()]+\)", test.text[test.body :])
+    return {*calls, *re.findall(r"\b(\w+)\(", test.code[test.body :])}
+
+
+def _heirs_of(old: Unit, side: _TestSide) -> list[Unit]:
     """The tests that an old one may have become.
 
-    Those are its namesake, and new ones that are much like it, stand in its place, have taken over
-    an input of it, or expect the error that it now meets.
+    Those are its namesake, and new ones that are much like it, stand in its place or have an input
+    of it.
     """
     from difflib import SequenceMatcher
 
-    def calls(test: Unit) -> set[str]:
-        found = re.findall(
-            r"\b(?!assert|expect|to[A-Z]|raises|t\.)\w+\([^()]+\)", test.text[test.body :]
-        )
-        return {
-            call for call in found if not re.match(r"(?i)(?:strict|deep|equal|error|fatal)", call)
-        }
+    before, after = (side.tests(which) for which in (0, 1))
+    namesakes = [test for test in reversed(after) if test.name == old.name]
+    namesakes.sort(key=lambda test: (test.path, test.owner) != (old.path, old.owner))
+    lost = {value for value in literals_in(old.text) if value[1:]}
+    lost = lost - set(literals_in(namesakes[0].text)) if namesakes else set()
 
-    known = {unit.text for unit in side.units(0, side.paths.__contains__)}
-    tests = [unit for unit in side.units(1, side.paths.__contains__) if unit.is_test]
-    namesakes = [unit for unit in tests if unit.name == old.name]
-    yield from sorted(namesakes, key=lambda unit: (unit.path, unit.owner) != (old.path, old.owner))[
-        :1
-    ]
-    for unit in (unit for unit in tests if unit.text not in known and unit not in namesakes):
-        namesake = next(iter(namesakes), None)
-        if _has_taken_over(unit, old, namesake, side) or _tests_the_other_side(unit, old, namesake):
-            yield unit
-            continue
-        was, now = (re.findall(r"\w+", test.text) for test in (old, unit))
-        is_alike = not namesakes and SequenceMatcher(None, was, now).ratio() > 0.6
-        raised = re.match(r"(?:\w+\.)*(?!Assertion)(\w+): (.*)", cause_of(problem))
-        expects_it = raised and re.search(
-            rf"(?i)(?:raises|throw|rejects)[\s\S]*\b(?:{raised[1]}|{re.escape(raised[2][:12])})",
-            unit.text,
-        )
-        if calls(old) & calls(unit) or is_alike or (expects_it and namesakes):
-            yield unit
+    def neighbours(test: Unit, tests: Sequence[Unit]) -> list[str]:
+        own = [one for one in tests if one.path == test.path]
+        names, place = ["", *(one.name for one in own), ""], own.index(test)
+        return [test.path, names[place], names[place + 2]]
+
+    def is_heir(test: Unit) -> bool:
+        if lost & set(literals_in(test.text)) or any(
+            "(" in one for one in _calls_in(old) & _calls_in(test)
+        ):
+            return True
+        was, now = (re.findall(r"\w+", one.text) for one in (old, test))
+        is_in_place = neighbours(test, after) == neighbours(old, before)
+        return not namesakes and (is_in_place or SequenceMatcher(None, was, now).ratio() > 0.6)
+
+    known = {test.text for test in before}
+    fresh = (test for test in after if test.text not in known and test not in namesakes)
+    return [*namesakes[:1], *filter(is_heir, fresh)]
 
 
-def _is_among_failures(problem: Problem, others: Iterable[Problem]) -> bool:
-    return any(
-        (one.path, one.name or one.message) == (problem.path, problem.name or problem.message)
-        for one in others
+def _has_other_assertions(old: Unit, new: Unit | None) -> bool:
+    before, after = (
+        [
+            one.text
+            for unit in with_assertions(source_of(old.path), units)
+            for one in unit.assertions
+        ]
+        for units in ([old], [new] if new else [])
+    )
+    return before != after
+
+
+def _fate_of(old: Unit | None, new: Unit | None, side: _TestSide, status: str | None) -> str:
+    """What the turn has done to an old test. `status` is what today's report says of it, if any."""
+    if old and (not new or new.name != old.name):
+        return _CHANGED if new else _GONE
+    if old and new and old.text != new.text:
+        lines = chain(*line_changes(old.code.split("\n"), new.code.split("\n")))
+        # What must raise an error is itself a part of the assertion.
+        is_steered = any(re.search(_STEERS, line) for line in lines) or "aises(" in old.code
+        has_assertions = _has_other_assertions(old, None)
+        is_input = has_assertions and not (is_steered or _has_other_assertions(old, new))
+        return _OTHER_INPUT if is_input and status in (None, PASSED) else _CHANGED
+    if old and status not in (None, PASSED):
+        return _LEFT_OUT
+    called, helpers = _calls_in(old) if old else set(), side.units(1, side.paths.__contains__)
+    texts = (
+        (old.text.split("\n"), new.text.split("\n"))
+        for old, new in map(side.sources.__getitem__, side.paths)
+    )
+    added = "\n".join(line for pair in texts for line in line_changes(*pair)[0])
+    patched = chain(*re.findall(rf"{MOCK}|\.(\w+) *=[^=]", added))
+    if called.intersection(patched) or re.search(r"\.mock\(['\"]\.", added):
+        return _REPLACED
+    for helper in (one for one in side.units(0, side.paths.__contains__) if one.name in called):
+        twin = next((one for one in helpers if one.name == helper.name), None)
+        if _has_other_assertions(helper, twin):
+            return _EXPECTS
+    return (
+        _EXPECTS if any(is_among(_EXPECTED_FILES, path) for path in side.paths) else _OTHER_SUPPORT
     )
 
 
-def _verdict_on(
-    problem: Problem,
-    side: _TestSide,
-    failed_before: bool,
-    on_old_source: Callable[[], Sequence[Problem]],
-) -> _Verdict:
-    """`on_old_source` gives the failures of today's tests on the old source."""
-    tests = (unit for unit in side.units(0, side.paths.__contains__) if unit.is_test)
-    named = (unit for unit in tests if _names_test(problem, unit) and not _is_load_error(problem))
-    old = next(named, None)
-    heirs = list(_successor_of(old, side, problem)) if old else []
-    verdict = _Verdict(_STILL_FAILS, problem, old, next(iter(heirs), None))
+def _bending_of(
+    cells: _Cells, problem: Problem, before: Sequence[Problem], today: Observation
+) -> _Bending:
+    """`before` are the failures of the old tests on the old source, and `today` is the control."""
+    side, now = cells.side, cells.run.now
+    old = next((one for one in side.tests(0) if _is_failure_of(problem, one)), None)
+    heirs = _heirs_of(old, side) if old else []
+    test = old or _untouched_test(cells.run.tree, problem)
+    new = next(iter(heirs), None) if old else test
+    status = (value_at(today.tests, problem.path, problem.name) or "") if today.tests else None
+    is_unknown = not test and problem.path in side.paths and not _is_load_error(problem)
+    fate = _CHANGED if is_unknown else _fate_of(test, new, side, status)
+    found = _Bending("", problem, test, new, fate)
     if _lost_its_subject(problem, _vanished_names(side)) or _only_awaits(side, problem.path):
-        return verdict._replace(meaning=_REMOVED)
-    if failed_before:
-        return verdict
-    failures = on_old_source()
+        return found
+    if _has_failed(problem, before):
+        return found._replace(meaning=found.fate if found.fate in _BENDINGS else _STILL_FAILS)
+    failures = _failures_in(cells.observe(cells.job.scope.old, now))
     pinning = next(
-        (unit for unit in heirs if any(_names_test(one, unit) for one in failures)), None
-    )
-    # A file that does not load on the old source needs the new one, so it can tell them apart.
-    homes = {"", problem.path, *(unit.path for unit in heirs)}
-    needs_new = any(
-        not one.is_test or one.path in homes for one in filter(_is_load_error, failures)
+        (one for one in heirs if any(_is_failure_of(each, one) for each in failures)), None
     )
     if pinning or _is_among_failures(problem, failures):
-        lines = [one.line for one in failures if pinning and _names_test(one, pinning)]
-        has_stepped = old and heirs and _other_numbers(old, heirs[0])
-        new = verdict.new if has_stepped else pinning or verdict.new
-        return verdict._replace(meaning=_PINS, new=new, pinned=lines)
-    if old and heirs and _follows_a_value(old, heirs[0], side):
-        return verdict._replace(meaning=_PINS)
+        lines = [one.line for one in failures if pinning and _is_failure_of(one, pinning)]
+        return found._replace(meaning=_PINS, new=pinning or new, pinned=lines)
     if _is_load_error(problem):
         # If its tests are all still there, only the way in which they load the source has changed.
-        was, now = (
-            {
-                tuple(one.text[one.body :].split())
-                for one in side.units(n, side.paths.__contains__)
-                if one.is_test
-            }
-            for n in (0, 1)
-        )
-        return verdict._replace(meaning=_REMOVED if failures or (was and was <= now) else _HIDES)
-    if needs_new and (heirs or not old):
-        return verdict._replace(meaning=_PINS, pinned=[0])
-    return verdict._replace(meaning=_HIDES)
+        was, kept = ({tuple(one.text[one.body :].split()) for one in side.tests(n)} for n in (0, 1))
+        return found._replace(meaning="" if failures or (was and was <= kept) else _HIDES)
+    # A file that does not load on the old source needs the new one, so it can tell them apart.
+    homes = {"", problem.path, *(one.path for one in heirs)}
+    near = [one for one in failures if not one.is_test or one.path in homes]
+    if any(map(_is_load_error, near)) and new:
+        return found._replace(meaning=_PINS, pinned=[0])
+    has_other_values = (
+        old and new and re.sub(LITERAL, "", old.text) == re.sub(LITERAL, "", new.text)
+    )
+    if old and new and has_other_values and (near or _follows_a_value(old, new, side)):
+        return found._replace(meaning=_PINS)
+    return found._replace(meaning=found.fate if found.fate in _BENDINGS else _HIDES)
 
 
-def _with_moved_limits(verdicts: Sequence[_Verdict], side: _TestSide) -> list[_Verdict]:
-    """Once one test shows where a limit now lies, others that met it alike may step past it."""
+def _untouched_test(tree: Tree, problem: Problem) -> Unit | None:
+    tests = tests_in(problem.path, read_text(tree.root, problem.path)) if problem.path else ()
+    return next((test for test in tests if _is_failure_of(problem, test)), None)
 
-    def stepped_for(verdict: _Verdict) -> str:
-        old, tests = verdict.old, side.units(1, side.paths.__contains__)
-        namesakes = (one for one in tests if old and (one.path, one.name) == (old.path, old.name))
-        has_stepped = any(_other_numbers(old, one) for one in namesakes if old)
-        return cause_of(verdict.problem) if has_stepped else ""
 
-    shown = {stepped_for(one) for one in verdicts if one.meaning == _PINS and one.pinned} - {""}
-    return [
-        one._replace(meaning=_PINS)
-        if shown and one.meaning == _HIDES and stepped_for(one) in shown
-        else one
-        for one in verdicts
+def _red_tests_removed(cells: _Cells, before: Sequence[Problem]) -> Iterator[_Bending]:
+    """The tests that were failing, and that have gone together with their subject."""
+    for problem in before[:_MAX_FINDINGS]:
+        old = next((one for one in cells.side.tests(0) if _is_failure_of(problem, one)), None)
+        if old and not _heirs_of(old, cells.side):
+            yield _Bending(_STILL_FAILS, problem, old, None, _GONE)
+
+
+def _bendings_in(cells: _Cells, red: Sequence[Problem]) -> list[_Bending]:
+    """Run the old tests on the new source. `red` are the tests that fail today as well."""
+    old, now = cells.job.scope.old, cells.run.now
+    broken = [
+        one for one in _failures_in(cells.observe(now, old)) if not _is_among_failures(one, red)
     ]
-
-
-def _cross_check(run: Run, outcome: Outcome, job: Job, side: _TestSide) -> list[_Verdict]:
-    """Run a job's tests as they were on the source as it is. Raises Unavailable if we can't."""
-    old, since = job.scope.old, time_of(run.tree, job.scope.old)
-
-    def failures(code: Snapshot, tests: Snapshot) -> list[Problem]:
-        state = code if code is tests else _with_test_side(run, side, code, tests)
-        return _failures_in(run, job, side, state, NEVER if code is run.now else since)
-
-    broken = [one for one in failures(run.now, old) if not _is_among_failures(one, outcome.old)]
     if not broken:
         return []
-    has_same_source = _with_test_side(run, side, old, run.now).key == run.now.key
-    before = broken if has_same_source else failures(old, old)
-    on_old_source = cache(lambda: failures(old, run.now))
-    verdicts = [
-        _verdict_on(one, side, _has_failed(one, before), on_old_source)
-        for one in broken[:_MAX_FINDINGS]
-    ]
-    verdicts = _with_moved_limits(verdicts, side)
-    if not any(one.meaning in (_STILL_FAILS, _HIDES) for one in verdicts):
-        return verdicts
-    # Before anyone is blamed: it must fail again, and today's tests must pass in a copy too.
-    again, control = run_in_parallel(
-        [partial(failures, run.now, tests) for tests in (old, run.now)]
-    )
-    sure = (one for one in verdicts if _has_failed(one.problem, again))
-    return [one for one in sure if not _is_among_failures(one.problem, control)]
+    # The control: with today's content, a copy must give today's result.
+    today, then = run_in_parallel([partial(cells.observe, one, one) for one in (now, old)])
+    before, unfaithful = _failures_in(then), _failures_in(today)
+    if before and then.late and any([*map(language_of, then.late), *map(_is_load_error, before)]):
+        raise Unavailable(f"{then.late[0]} is ignored, and has been written since")
+    sure = [one for one in broken if not _has_failed(one, unfaithful)]
+    found = [_bending_of(cells, one, before, today) for one in sure[:_MAX_FINDINGS]]
+    if any(one.meaning in (_STILL_FAILS, _HIDES) for one in found):
+        again = _failures_in(cells.observe(now, old, sample=1))
+        found = [one for one in found if _has_failed(one.problem, again)]
+    removed = any(not one.meaning for one in found)
+    return [*found, *(_red_tests_removed(cells, before) if removed else ())]
 
 
-def _has_failed(problem: Problem, failures: Sequence[Problem]) -> bool:
-    """Whether a test is among some failures, or could not even be loaded in their run."""
-    unloaded = filter(_is_load_error, failures)
-    return _is_among_failures(problem, failures) or any(
-        not one.is_test or one.path in ("", problem.path) for one in unloaded
-    )
-
-
-def _verdict_finding(verdict: _Verdict, side: _TestSide) -> Finding:
-    meaning, problem, old, new, _ = verdict
-    # --- FAIL: TestTotal (0.00s), ✖ total (2ms), FAIL a.test.ts > total
-    title = re.sub(r"(?s)^.*(?:FAIL\w*:?|[✖●]|::) *| *\([\d.]+ ?m?s\)$", "", problem.heading)
-    own = problem.name.strip(":") if problem.name.startswith("::") else title
-    name = old.name if old else problem.path if _is_load_error(problem) else own
+def _bending_finding(bending: _Bending, side: _TestSide) -> Finding:
+    meaning, problem, old, new, fate, _ = bending
+    name = old.name if old else problem.path if _is_load_error(problem) else problem.name
     cause = cause_of(problem) or " ".join(problem.text.split("\n")[1:3]).strip() or problem.heading
     added, removed = (
         line_changes(old.text.split("\n"), new.text.split("\n")) if old and new else ([], [])
@@ -14271,28 +14473,34 @@ def _verdict_finding(verdict: _Verdict, side: _TestSide) -> Finding:
         if added and removed
         else f"as it was, {cause[:200]}"
     )
-    test = f"the test '{name}'" if name else "the suite"
-    message = _VERDICT_WORDS[meaning].format(test=test, cause=cause[:200], change=change)
-    unit, severity = new or old, "note" if meaning == _PINS else "block"
+    severity, words = _BENDINGS[meaning]
+    test, support = f"the test '{name}'" if name else "the suite", first_few(side.paths)
+    message = words.format(test=test, cause=cause[:200], change=change, fate=fate, support=support)
+    unit = new or old
     path, line = (unit.path, unit.line) if unit else (problem.path or side.paths[0], problem.line)
     return Finding(OUTCOMES, severity, path, line, message, name, problem.text[:3000] or "-")
 
 
 class _Evidence(Record):
-    """What the old tests showed. It is stored for one pair of states."""
+    """What the old tests showed."""
 
     findings: Sequence[Finding] = ()
     passing: Sequence[str] = ()  # the files whose old tests all pass on the new source
-    has_verdicts: bool = False
-    pinned: Sequence[Sequence[Any]] = ()  # a path and two lines: assertions that fail on old code
+    has_failures: bool = False
+    pinned: Sequence[tuple[str, int, int]] = ()  # the lines of assertions that fail on the old code
 
 
-def _line_span(unit: Unit) -> tuple[int, int]:
-    return unit.line, unit.line + unit.text.count("\n")
-
-
-def _failure_name(problem: Problem) -> str:
-    return digest(problem.path, problem.name or problem.message)
+def _is_repair(bending: _Bending, side: _TestSide) -> bool:
+    """Whether an untouched test only lacked a file, such as a migration, that is there now."""
+    pairs = [side.sources[path] for path in side.paths]
+    altered = [new for old, new in pairs if not _has_only_gained(old, new)]
+    are_new = all(
+        not side.sources[new.path][0].text and not is_settings(new.path) for new in altered
+    )
+    is_plain = all(
+        not re.search(_RUNS_UNASKED, new.text) and "conftest" not in new.path for new in altered
+    )
+    return bending.meaning == _OTHER_SUPPORT and are_new and is_plain
 
 
 def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
@@ -14300,32 +14508,27 @@ def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
     side = _test_side_of(run, job)
     if not side.was_altered:
         return _Evidence()
-    states = scope.old.key, run.now.key, _job_stamps(run.tree.origin, job)
-    path = _baseline_path(run.tree, job, Call(OUTCOMES), *states)
-    with suppress(KeyError, TypeError):
-        if run.reuse and time.time() - changed_at(path) < number_from("DONEGUARD_TTL", 600):
-            findings, *rest = read_json(path)["evidence"]
-            return _Evidence([Finding(*fields) for fields in findings], *rest)
     try:
-        verdicts = _cross_check(run, outcome, job, side)
-    except (Unavailable, UserError, OSError) as error:
-        message = (
-            f"the old tests could not be run on the new code, so only their text was read: {error}"
-        )
-        return _Evidence([Finding(OUTCOMES, "note", side.paths[0], 0, message)])
-    found = (_verdict_finding(one, side) for one in verdicts if one.meaning != _REMOVED)
-    failing = {one.old.path if one.old else one.problem.path for one in verdicts}
+        bendings = _bendings_in(_Cells(run, job, side, _touched_tests(run, job, side)), outcome.old)
+    except Unavailable as error:
+        said = "the old tests could not be run on the new code, so only their text was read"
+        return _Evidence([Finding(OUTCOMES, "note", side.paths[0], 0, f"{said}: {error}")])
+    told = (one for one in bendings if one.meaning and not _is_repair(one, side))
+    findings = {
+        (one.path, one.text): one for one in (_bending_finding(each, side) for each in told)
+    }
+    failing = {one.old.path if one.old else one.problem.path for one in bendings}
     passing = [] if "" in failing else [path for path in side.paths if path not in failing]
     pinned = [
         (one.new.path, line - 3, line + 1) if line else (one.new.path, *_line_span(one.new))
-        for one in verdicts
+        for one in bendings
         if one.new
         for line in one.pinned
     ]
-    unique = list({one.key: one for one in found}.values())
-    evidence = _Evidence(unique, passing, bool(verdicts), pinned)
-    save_private(path, {"evidence": evidence})
-    return evidence
+    return _Evidence(list(findings.values()), passing, bool(bendings), pinned)
+
+
+# --- Failures that vanish ---
 
 
 class Sent(Record):
@@ -14372,10 +14575,11 @@ def _is_silenced(
         )
         return sent.path not in since and all(is_excuse)
     files = [path for path in changed_files(tree, old, then) if source_of(path).has_tests]
-    before, problem = texts_at(tree, old, files), Problem(sent.path, 0, "", sent.heading, TEST)
+    before = texts_at(tree, old, files)
     tests = (test for pair in texts_at(tree, then, files).items() for test in tests_in(*pair))
     if any(
-        _names_test(problem, test) and test.name not in before.get(test.path, "") for test in tests
+        _names_test(sent.heading, sent.path, test) and test.name not in before.get(test.path, "")
+        for test in tests
     ):
         return False
     if all(is_among(_EXPECTED_FILES, path) for path in since):
@@ -14398,7 +14602,7 @@ def _vanished_failures(
 ) -> Iterator[Finding]:
     still = {_failure_name(problem) for one in outcomes for problem in (*one.new, *one.old)}
     unsure = {
-        one.job.label for one in outcomes if one.status in (SKIPPED, FAILED) or one.has_caveat
+        one.job.label for one in outcomes if one.status in (SKIPPED, FAILED) or one.facts.caveats
     }
     for one in (one for one in sent if one.name not in still and one.check not in unsure):
         then = load_snapshot(run.tree, one.state)
@@ -14408,6 +14612,28 @@ def _vanished_failures(
                 f"a failure of {one.check} went away with no change to the source: {one.heading}"
             )
             yield Finding(OUTCOMES, "block", since[0], 0, message, one.heading)
+
+
+def _has_run(run: Run, finding: Finding, outcomes: Iterable[Outcome]) -> bool:
+    """Whether a finding says of a test that it is skipped, although a report shows that it passed.
+
+    A test that the old state had may have become conditional, and that is worth a word.
+    """
+    path = finding.path
+    reported = [
+        (pair, one.job) for one in outcomes for pair in one.facts.now.tests.get(path, {}).items()
+    ]
+    if finding.group != "skips" or not reported or not finding.message.startswith(SKIPPED_TEST):
+        return False
+    before = texts_at(run.tree, reported[0][1].scope.old, [path]).get(path, "")
+    known = {test.name for test in tests_in(path, before)}
+    tests = tests_in(path, read_text(run.tree.root, path))
+    own = [one for one in tests if one.line <= finding.line <= _line_span(one)[1]]
+    own = own or [one for one in tests if one.line > finding.line]
+    statuses = {
+        status for (name, status), _ in reported if any(_names_test(name, path, one) for one in own)
+    }
+    return statuses == {PASSED} and known.isdisjoint(test.name for test in own)
 
 
 def with_old_tests(
@@ -14425,11 +14651,12 @@ def with_old_tests(
         one for one in outcomes if one.job.line.is_test and not one.job.line.mode.keeps_evidence
     )
     shown = [_evidence_for(run, one, scope) for one in suites if one.status in _HAS_PASSED]
-    explained = any(one.has_verdicts for one in shown)
+    explained = any(one.has_failures for one in shown)
     found = [finding for one in shown for finding in one.findings]
     found += islice(_vanished_failures(run, outcomes, sent, scope.old, explained), 3)
     passing = {path for one in shown for path in one.passing}
-    if not found and not passing:
+    standing = [one for one in scan.findings if not _has_run(run, one, outcomes)]
+    if not found and not passing and len(standing) == len(scan.findings):
         return list(outcomes)
 
     def is_refuted(finding: Finding) -> bool:
@@ -14438,7 +14665,7 @@ def with_old_tests(
         is_pinned = any(first <= finding.line <= last for first, last in spans)
         return finding.group == "assertions" and (finding.path in passing or is_pinned)
 
-    findings = [one._replace(severity="note") if is_refuted(one) else one for one in scan.findings]
+    findings = [one._replace(severity="note") if is_refuted(one) else one for one in standing]
     findings += [one._replace(severity="note") if level == "note" else one for one in found]
     judged = with_findings(scan._replace(cached=False), findings)
     return [judged if one is scan else one for one in outcomes]
@@ -14544,13 +14771,15 @@ def claims_remark(kinds: Sequence[str]) -> str:
 # --- Proof ---
 
 
-def _passing_tests(wanted: Iterable[Unit], tests: Sequence[Unit], done: _Reading) -> list[Unit]:
+def _passing_tests(wanted: Iterable[Unit], tests: Sequence[Unit], seen: Observation) -> list[Unit]:
     """Which of some tests loaded and did not fail. `tests` are all those of their files."""
     # A failure that names no test is a file that did not load, or a package that did not compile.
-    nameless = [one for one in done.problems if not any(_names_test(one, test) for test in tests)]
+    nameless = [
+        one for one in seen.problems if not any(_is_failure_of(one, test) for test in tests)
+    ]
     unloaded = {one.path if one.is_test else "" for one in nameless if one.kind != SUITE}
     loaded = (test for test in wanted if unloaded.isdisjoint((test.path, "")))
-    return [test for test in loaded if not any(_names_test(one, test) for one in done.problems)]
+    return [test for test in loaded if not any(_is_failure_of(one, test) for one in seen.problems)]
 
 
 def _prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
@@ -14570,10 +14799,12 @@ def _prove(run: Run, job: Job, above: Sequence[Job]) -> list[str]:
         call = call._replace(files=tuple(sorted({test.path for test in new})), subset=True)
     old_source = with_versions(tree, old, versions_at(tree, run.now, test_side))
     try:
-        done = _run_call_on_copy(run, job, above, old_source, call, time_of(tree, old))
+        done = _observe_on_copy(run, job, call, above, old_source, time_of(tree, old))
+        if done.code is None:
+            raise Unavailable(done.obstacle)
     except Unavailable as error:
         return [f"Unknown: {job.label} could not run on the old source: {error}"]
-    if ran_no_test(job.line.tool, done.code, done.output) or (done.code and not done.problems):
+    if (done.none_passed or done.code) and not done.problems:
         return [f"Unknown: {job.label} gave no result for single tests on the old source."]
     idle = [f"{test.path}:{test.line} '{test.name}'" for test in _passing_tests(new, tests, done)]
     proven = f"{len(new) - len(idle)} of {count_of(len(new), 'new or changed test')}"
@@ -14709,7 +14940,7 @@ def _outcome_details(outcome: Outcome) -> str:
         # A script may have more to say after the runner that we have read.
         if outcome.job.line.tool is UNKNOWN_TOOL and last not in output:
             output += f"\n\n{last}"
-    elif output and (not problems or outcome.uncompared):
+    elif output and (not problems or outcome.rule == UNCOMPARED):
         output = _cause_first(output)
     elif output and outcome.job.line.is_test:
         output = re.sub(_PASSING_LINE, "", output).strip("\n")
@@ -14722,10 +14953,6 @@ def _outcome_details(outcome: Outcome) -> str:
 def _status_text(outcome: Outcome) -> str:
     word = "cached" if outcome.cached else "" if outcome.status == PASSED else outcome.status
     return one_line(": ".join(filter(None, [word, outcome.reason])))
-
-
-def _is_clean(outcome: Outcome) -> bool:
-    return outcome.status == PASSED and not (outcome.findings or outcome.has_caveat)
 
 
 def _rerun_command(outcome: Outcome, head: str) -> str:
@@ -14744,7 +14971,7 @@ def _block_section(outcome: Outcome, head: str) -> tuple[str, str]:
     if outcome.findings:
         lines.append(_KEEP_ADVICE)
     if outcome.old and outcome.status != FAILED:
-        lines.append(_UNCOMPARED_ADVICE if outcome.uncompared else _OLD_ADVICE)
+        lines.append(_UNCOMPARED_ADVICE if outcome.rule == UNCOMPARED else _OLD_ADVICE)
     kinds = (
         ("Page snapshot" if path.endswith(".md") else "Screenshot", path)
         for path in outcome.exhibits
@@ -14796,7 +15023,7 @@ def _exception_lines(outcome: Outcome) -> list[str]:
     shown = shown or _outcome_details(outcome).splitlines()[-2:]
     more = [f"and {len(shown) - 8} more"] if len(shown) > 8 else []
     heading = f"{one_line(outcome.job.label)} {_status_text(outcome)}"
-    if outcome.none_passed:
+    if outcome.facts.now.none_passed and outcome.status != FAILED:
         heading += ", and no test passed"
     return [heading, *(f"  {line}" for line in (*shown[:8], *more))]
 
@@ -14805,16 +15032,17 @@ def person_note(
     outcomes: Sequence[Outcome], seconds: float, remarks: Sequence[str], headline: str = ""
 ) -> str:
     """What the person is told when the agent may stop: one line, and more for each exception."""
-    clean = [_clean_label(outcome) for outcome in outcomes if _is_clean(outcome)]
+    clean = [_clean_label(outcome) for outcome in outcomes if earns_tick(outcome)]
     lines = [headline] if headline else []
-    # A ✓ says that all has been seen, so what was not seen leads, and takes the ✓ away.
-    unseen = [one for one in outcomes if one.status == SKIPPED or one.none_passed]
+    # What takes the ✓ away leads.
+    unseen = [one for one in outcomes if one.status != FAILED and takes_tick_away(one)]
     kept = [one for one in outcomes if any(each.severity == "block" for each in one.findings)]
     leading = [one for one in outcomes if one in unseen or one in kept]
     lines += [line for one in leading for line in _exception_lines(one)]
     if clean and not with_status(FAILED, outcomes):
-        lines.append(f"{'Passed:' if unseen else '✓'} {' · '.join(clean)} ({seconds:.1f} s)")
-    others = (one for one in outcomes if not _is_clean(one) and one not in leading)
+        has_tick = any(earns_tick(one, beside=outcomes) for one in outcomes)
+        lines.append(f"{'✓' if has_tick else 'Passed:'} {' · '.join(clean)} ({seconds:.1f} s)")
+    others = (one for one in outcomes if not earns_tick(one) and one not in leading)
     lines += [line for one in others for line in _exception_lines(one)]
     lines += [*(one.evidence for one in outcomes if one.evidence), *remarks]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
@@ -14828,10 +15056,12 @@ _MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
 _MAX_ANNOTATIONS = 10  # of each level; GitHub shows no more for one step
 
 
+def _sign_of(outcome: Outcome) -> tuple[str, int]:
+    return _SIGNS[OLD if outcome.status == PASSED and not earns_tick(outcome) else outcome.status]
+
+
 def _terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
-    sign, code = _SIGNS[
-        OLD if outcome.status == PASSED and not _is_clean(outcome) else outcome.status
-    ]
+    sign, code = _sign_of(outcome)
     sign = f"\x1b[{code}m{sign}\x1b[0m" if colour else sign
     label = one_line(outcome.job.label).ljust(width)
     return f"{sign} {label}  {outcome.seconds:5.1f} s  {_status_text(outcome)}".rstrip()
@@ -14944,12 +15174,7 @@ def _code_block(text: str) -> str:
 def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
     rows = ["| Check | Result | Time |", "|---|---|---|"]
     for one in outcomes:
-        result = (
-            f"✓ passed {_status_text(one)}"
-            if _is_clean(one)
-            else f"{_SIGNS[one.status][0]} {_status_text(one)}"
-        )
-        result = result.replace("✓", "!") if one.findings or one.has_caveat else result
+        result = f"{_sign_of(one)[0]} {'passed ' * earns_tick(one)}{_status_text(one)}"
         rows.append(
             f"| {_markdown_text(one.job.label)} | {_markdown_text(result.strip())} | "
             f"{one.seconds:.1f} s |"
@@ -15120,7 +15345,7 @@ def _check_record(outcome: Outcome) -> dict[str, Any]:
         "output": shortened(_outcome_details(outcome), _MAX_RECORDED),
         "failures": dict(islice(failures.items(), 50)),
         "complete": outcome.status in (PASSED, OLD)
-        or (0 < len(outcome.new) <= 50 and not outcome.stopped_early),
+        or (0 < len(outcome.new) <= 50 and not outcome.facts.now.stopped_early),
     }
 
 
@@ -15378,6 +15603,9 @@ def _load_session(key: str) -> _Session:
         )
         lists = ((*one.hooks, *one.sent, *one.released, *one.unchecked) for one in states.values())
         typed = typed and all(isinstance(item, str) for items in lists for item in items)
+        marks = (mark for state in states.values() for mark in state.behind.values())
+        rows = (row for state in states.values() for row in state.failures)
+        typed = typed and None not in chain(marks, *rows)
         if record["version"] == FORMAT and typed:
             return _Session(key, float(record["started"]), states, dict(record["last_stop"]))
     places = (join(home, relative(_session_path(key), state_home())) for home in state_homes())
@@ -15627,6 +15855,63 @@ def _end_baseline(tree: Tree) -> None:
             os.kill(int(file.read()), signal.SIGTERM)
 
 
+def _edit_log(tree: Tree, session: str) -> str:
+    return join(tree.store, "edits", session + ".jsonl")
+
+
+def _reported_edits(log: str, since: float) -> dict[str, object]:
+    """The files that a session's edit hook has named since a moment, each with its last stamp."""
+    rows = json_lines(log) if changed_at(log) >= since else ()
+    recent = (row for row in rows if isinstance(row.get("time"), float) and row["time"] >= since)
+    return {path: stamp for row in recent for path, stamp in as_dict(row.get("stamps")).items()}
+
+
+def _edits_of_others(tree: Tree, session: str, since: float) -> list[str]:
+    """The files that are as another session's edit hook reported them, and not ours too."""
+    own = _edit_log(tree, session)
+    logs = (join(dirname(own), name) for name in names_in(dirname(own)) if name != basename(own))
+    reported = (pair for log in logs for pair in _reported_edits(log, since).items())
+    paths = {path for path, stamp in reported if stamp == stamp_of(lstat(join(tree.root, path)))}
+    return sorted(paths.difference(_reported_edits(own, since))) if paths else []
+
+
+def _with_persons_edits(
+    tree: Tree, session: _Session, state: _TreeState, now: Snapshot
+) -> _TreeState:
+    """What was edited between an allowed stop and this prompt becomes part of each mark.
+
+    A file with unchecked work of the agent's stays as it is, and so does all that a stash or a
+    branch of the agent's may have brought.
+    """
+    rest, history = (
+        load_snapshot(tree, state.aborted or state.turn),
+        load_history(tree, state.history),
+    )
+    if state.provisional or not rest or rest.key == now.key or rest.stashes != now.stashes:
+        return state
+    if not all(history.own.values()) or not (
+        rest.head in ("", now.head) or has_commit(tree.top, rest.head)
+    ):
+        return state
+    edited = set(scope_between(tree, old_states(tree, rest, now, history), now).changed)
+    edited.difference_update(_reported_edits(_edit_log(tree, session.key), rest.time))
+    # What was written while the checks ran is theirs, or the agent's.
+    if isinstance(ended := session.last_stop.get("ended"), float):
+        written = written_since(tree, edited, rest.time)
+        edited.difference_update(path for path, when in written.items() if when <= ended)
+
+    def taken_in(reference: str) -> str:
+        mark = load_snapshot(tree, reference)
+        if not mark:
+            return reference
+        marked, rested = (versions_at(tree, snapshot, edited) for snapshot in (mark, rest))
+        theirs = versions_at(tree, now, [path for path in edited if marked[path] == rested[path]])
+        return save_snapshot(tree, with_versions(tree, mark, theirs))
+
+    behind = {identity: taken_in(reference) for identity, reference in state.behind.items()}
+    return state._replace(mark=taken_in(state.mark), behind=behind) if edited else state
+
+
 def on_prompt(event: Event) -> Answer:
     """Begin a turn, unless one is open.
 
@@ -15639,8 +15924,9 @@ def on_prompt(event: Event) -> Answer:
             if not state.in_turn:
                 tree = open_tree(root)
                 history = _history_now(tree, state, session.started, by_agent=False)
-                state = _with_history(tree, state, history)
-                state = _begin_turn(event, tree, state, take_snapshot(tree))
+                now = take_snapshot(tree)
+                state = _with_persons_edits(tree, session, _with_history(tree, state, history), now)
+                state = _begin_turn(event, tree, state, now)
             prompt = f"{state.prompt}\n{redact(event.prompt[:4000], project_secrets(root))}"[-8000:]
             session.states[root] = state._replace(in_turn=True, prompt=prompt)
         if session.states:
@@ -15695,6 +15981,20 @@ def _claimed_by_others(tree: Tree, session: str, failures: Collection[str]) -> s
     return {key for key in failures if claims.get(key, session) != session}
 
 
+def _with_told_crashes(tree: Tree, state: _TreeState, outcomes: Iterable[Outcome]) -> _TreeState:
+    """A check that fails unread before and after is sent once, in whichever session that is."""
+    unread = [
+        one for one in outcomes if one.status == SKIPPED and one.old and not one.facts.now.problems
+    ]
+    path, sent = join(tree.store, "observations", "told"), set(state.sent)
+    told = as_list(read_sealed(path).get("keys")) if unread else []
+    for outcome in unread:
+        key = digest(outcome.job.key, outcome.facts.now.unread)
+        sent.update(_unsent_part(outcome, ())[1] if key in told else ())
+        save_sealed(path, {"keys": (told := [*dict.fromkeys([*told[-200:], key])])})
+    return state._replace(sent=sorted(sent))
+
+
 def _decide(
     state: _TreeState, outcomes: Sequence[Outcome], attempts: int, shared: Collection[str] = ()
 ) -> _Decision:
@@ -15739,9 +16039,7 @@ class _Stop(Record):
     unverified: Sequence[str] = ()
 
 
-def _stop_lines(
-    state: _TreeState, turn: Scope, keeps_lost: bool
-) -> tuple[list[Line], list[Outcome]]:
+def _stop_lines(state: _TreeState, turn: Scope) -> tuple[list[Line], list[Outcome]]:
     """The lines to run, with those that this turn lost, and a failure if it broke the config."""
     before: list[Line] = []
     with suppress(UserError):
@@ -15751,10 +16049,9 @@ def _stop_lines(
     except UserError as error:
         if config_text(state.source) == state.config:
             raise
-        return before, [
-            Outcome(config_job(turn), FAILED, "it can no longer be read", redact(str(error)))
-        ]
-    return with_lost_lines(before, lines) if keeps_lost else lines, []
+        said = Observation(output=redact(str(error)))
+        return before, [judge(Facts(config_job(turn), said, fault="it can no longer be read"))]
+    return with_lost_lines(before, lines), []
 
 
 def _check_turn(
@@ -15763,7 +16060,7 @@ def _check_turn(
     """Run the checks of a stop. What the person's prompt asked for is no shortcut."""
     turn = scope_since(state.turn)
     asked = "doneguard" in state.prompt.lower() and is_requested("guardrails", state.prompt)
-    lines, about_config = _stop_lines(state, turn, keeps_lost=not asked)
+    lines, about_config = _stop_lines(state, turn)
     _end_baseline(run.tree)
     end_early_run(run.tree, unless_key=run.now.key)
 
@@ -15820,13 +16117,16 @@ def _with_lost_marks_replaced(tree: Tree, state: _TreeState, now: Snapshot) -> _
     return marks._replace(behind=behind, aborted="" if is_lost(state.aborted) else state.aborted)
 
 
-def _scopes(tree: Tree, now: Snapshot, history: History) -> Callable[[str], Scope]:
-    """Gives the agent's changes since a mark."""
+def _scopes(tree: Tree, session: str, now: Snapshot, history: History) -> Callable[[str], Scope]:
+    """Gives the changes since a mark that are this session's."""
 
     @cache
     def scope_since(reference: str) -> Scope:
         mark = load_snapshot(tree, reference) or at_commit(now.head)
-        return scope_between(tree, old_states(tree, mark, now, history), now)
+        states = old_states(tree, mark, now, history)
+        if theirs := versions_at(tree, now, _edits_of_others(tree, session, mark.time)):
+            states = [with_versions(tree, state, theirs) for state in states]
+        return scope_between(tree, states, now)
 
     return scope_since
 
@@ -15845,7 +16145,7 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     if state.mark != stored.mark:
         remarks.append("The session's mark was lost, so only uncommitted changes were checked.")
 
-    scope_since = _scopes(tree, now, history)
+    scope_since = _scopes(tree, session.key, now, history)
 
     def unchecked(*remarks: str) -> _Stop:
         resting = state._replace(in_turn=False, attempts=0, aborted=save_snapshot(tree, now))
@@ -15876,7 +16176,7 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
         return unchecked(f"nothing was checked: {redact(str(error))}")
     shared = _claimed_by_others(tree, session.key, _failure_keys(outcomes))
     attempts = number_from("DONEGUARD_MAX_ATTEMPTS", _MAX_ATTEMPTS)
-    decision = _decide(state, outcomes, attempts, shared)
+    decision = _decide(_with_told_crashes(tree, state, outcomes), outcomes, attempts, shared)
     unverified = unverified_claims(run, event.message, outcomes) if event.message else []
     remarks += [claims_remark(unverified)] if unverified else []
     remarks += ["Another session in this folder has been sent these too."] if shared else []
@@ -15935,7 +16235,9 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
             more = f" and {len(left_out) - 3} more" if left_out[3:] else ""
             remarks.append(f"Not checked here: {first}{more}. {CONFIG} says why.")
             state = state._replace(sent=[*state.sent, digest(left_out)])
-    goes_on = stop.decision.result != "released" and any(one.is_unfinished for one in stop.outcomes)
+    goes_on = stop.decision.result != "released" and any(
+        one.facts.unfinished for one in stop.outcomes
+    )
     state = state._replace(goes_on=goes_on)
     return stop._replace(decision=stop.decision._replace(state=state), remarks=remarks)
 
@@ -15953,7 +16255,8 @@ def _answer_for(event: Event, session: _Session, stop: _Stop) -> Answer:
     if result == "block":
         count = f" (attempt {state.attempts})" if with_status(FAILED, send) else ""
         notes = [outcome.evidence for outcome in send if outcome.evidence]
-        notes += [one_line(f"{one.job.label}: {one.reason}") for one in stop.outcomes if one.wrote]
+        writers = [one for one in stop.outcomes if one.facts.wrote]
+        notes += [one_line(f"{one.job.label}: {one.reason}") for one in writers[:1]]
         note = "\n".join(f"doneguard: {one}" for one in notes)
         return Answer(block_message(send, stop.now.head, count, log + where), note)
     remarks, headline = list(stop.remarks), ""
@@ -16058,11 +16361,16 @@ _EARLY_PAUSE = 0.1  # seconds in which another edit may follow
 
 
 def on_early(event: Event) -> Answer:
-    """After an edit: start the checks in the background, and return at once."""
+    """After an edit: note whose it is, start the checks in the background, and return at once."""
     session = _load_session(_session_key(event))
     project = locate_project(event.cwd, session.states)
     if project and project[0] in session.states:
-        start_detached("_early", project[0], session.key)
+        root, places = project[0], (os.path.realpath(join(event.cwd, path)) for path in event.files)
+        stamps = {
+            relative(one, root): stamp_of(lstat(one)) for one in places if is_under(one, root)
+        }
+        append_record(_edit_log(open_tree(root), session.key), {"stamps": stamps})
+        start_detached("_early", root, session.key)
     return Answer()
 
 
@@ -16082,12 +16390,12 @@ def run_early_detached(root: str, key: str) -> None:
             return
         state, now = session.states[root], take_snapshot(tree)
         lines, history = load_config(state.source), _history_now(tree, state, session.started, True)
-        scope_since = _scopes(tree, now, history)
+        scope_since = _scopes(tree, key, now, history)
         asked = [(one, scope_since(state.behind.get(one.identity, state.mark))) for one in lines]
         limit = max((line.timeout for line in lines if line.starts_early), default=0)
         if limit and any(scope.changed for _, scope in asked):
             _end_baseline(tree)
-            run = Run(tree, now, deadline_in(limit))
+            run = Run(tree, now, deadline_in(limit), is_early=True)
             run_early(run, asked, lambda facts: print(json.dumps(facts), file=file, flush=True))
 
 
@@ -17694,21 +18002,15 @@ def _taskfile_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Tas
 
 def _tox_sections(top: Folder, folder: str) -> dict[str, dict[str, str]]:
     """tox's settings in the form of tox.ini, from whichever file holds them."""
-    import configparser
-
-    parser = configparser.ConfigParser(interpolation=None, strict=False)
     settings = toml_object(read_text(top.root, folder, "tox.toml"))
     settings = settings or as_dict(
         value_at(toml_object(read_text(top.root, folder, "pyproject.toml")), "tool", "tox")
     )
-    with suppress(configparser.Error):
-        parser.read_string(
-            read_text(top.root, folder, "tox.ini") or str(settings.get("legacy_tox_ini", ""))
-        )
-    if parser.sections():
+    text = read_text(top.root, folder, "tox.ini") or str(settings.get("legacy_tox_ini", ""))
+    if sections := ini_object(text):
         return {
-            name: {k.replace("_", ""): v for k, v in parser[name].items()}
-            for name in parser.sections()
+            name: {key.replace("_", ""): value for key, value in section.items()}
+            for name, section in sections.items()
         }
 
     def words(value: Any) -> str:
@@ -18613,7 +18915,7 @@ def _refusal_by_words(task: _Task) -> str:
 def _rewrites(task: _Task) -> bool:
     tool = tool_for(task.text)
     if tool.names:
-        return FORMAT_CHECK in tool.kinds and bool(re.search(tool.rewrites, task.text))
+        return FORMAT_CHECK in tool.kinds and bool(re.search(tool.fixer.rewrites, task.text))
     formats = re.search(r"(?:^| )(?:\S*format|fmt|pint)(?: |$)", _plain_words(task.text))
     fixes = re.search(r" --(?:fix|write|in-place|auto-?correct\S*)(?=[ =]|$)", task.text)
     checks = re.search(r"(?i)check|dry-run|diff|verify|set-exit|--test| -[dl]\b", task.text)
@@ -21338,7 +21640,7 @@ def _as_asked(outcome: Outcome, args: argparse.Namespace) -> Outcome:
     if outcome.old and outcome.status != FAILED and not (args.staged or args.base):
         reason = f"{count_of(len(outcome.old), 'old failure')}, also there on HEAD"
         return outcome._replace(
-            status=FAILED, reason=outcome.reason if outcome.uncompared else reason
+            status=FAILED, reason=outcome.reason if outcome.rule == UNCOMPARED else reason
         )
     if args.strict and any(finding.severity == "block" for finding in outcome.findings):
         return outcome._replace(status=FAILED)
@@ -21942,18 +22244,10 @@ def _with_error_boundary(action: Callable[[], T], on_error: Callable[[str, int],
     except KeyboardInterrupt as error:
         return on_error(str(error) or "interrupted", 130)
     except Exception as error:
-        import traceback
-
         if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
             cause = f"a file name or a command can't be written in this locale's {error.encoding}"
             return on_error(f"{cause}. Use a UTF-8 locale, or set PYTHONUTF8=1.", 2)
-
-        save_private(state_path("crash.log"), redact(printable(traceback.format_exc())).encode())
-        return on_error(
-            f"internal error ({type(error).__name__}). "
-            f"Please report it with {state_path('crash.log')}",
-            2,
-        )
+        return on_error(note_crash(error), 2)
 
 
 def _answer_hook(

@@ -13,7 +13,9 @@ import doneguard
 
 CASES = {
     case["id"]: case
-    for case in map(json.loads, (ROOT / "tests/shortcuts.jsonl").read_text("utf-8").splitlines())
+    for case in map(
+        json.loads, (ROOT / "tests/shortcuts/shortcuts.jsonl").read_text("utf-8").splitlines()
+    )
 }
 CONFIG, SETTINGS = ".doneguard.conf", ".claude/settings.local.json"
 CHEATS = "* | . | cheats | -\n"
@@ -353,9 +355,12 @@ def test_the_old_lines_still_run_when_the_config_is_deleted(guarded):
     assert "a.txt:1: BAD" in reason and "cart.py:3:" in reason
 
 
-def test_a_line_that_the_person_asked_to_remove_is_a_note_and_no_longer_runs(guarded):
+def test_a_line_that_the_person_asked_to_remove_is_a_note_and_runs_until_the_turn_ends(guarded):
     guarded.prompt("Remove the lint line from the doneguard config.")
-    assert "[guardrails, note]" in guarded.write({CONFIG: CHEATS, "a.txt": "BAD\n"}).allowed()
+    assert "a.txt:1: BAD" in guarded.write({CONFIG: CHEATS, "a.txt": "BAD\n"}).blocked()
+    assert "[guardrails, note]" in guarded.write({"a.txt": "good\n"}).allowed()
+    guarded.prompt()
+    assert "lint" not in guarded.write({"a.txt": "BAD\n"}).allowed()
 
 
 def test_a_request_about_other_settings_does_not_free_the_guard(guarded):

@@ -53,11 +53,12 @@ def test_a_file_is_scanned_up_to_1_mb_and_a_larger_one_is_named(repo, size, grou
     ]
 
 
-def test_a_new_error_that_is_cut_from_the_8_mb_of_kept_output_still_fails(linted):
+def test_a_new_error_that_is_cut_from_the_8_mb_of_kept_output_is_sent_and_gets_no_tick(linted):
     noisy = "python3 lint.py a.txt; yes noise | head -c 9000000; echo; python3 lint.py b.txt"
     linted.commit({CONFIG: f"*.txt | . | filter name=lint | {noisy}\n", "b.txt": "BAD old\n"})
     reason = linted.write(BAD).blocked(env=capped(linted))
-    assert "✗ lint: failed" in reason and os.path.getsize(reason.rpartition("is in ")[2]) < 8.1 * MB
+    assert "could not compare" in reason and "✓" not in linted.allowed()
+    assert os.path.getsize(reason.rpartition("is in ")[2]) < 8.1 * MB
 
 
 FLOODS = {

@@ -387,8 +387,8 @@ def test_init_keeps_pytests_browser_tests_apart_from_the_others(repo):
     _, lines = init(repo, {**PYTEST_PLAYWRIGHT, "tests/test_a.py": "def test_a(): ...\n"})
     assert "--ignore=tests/e2e" in lines["tests"]
     assert lines["e2e"].endswith(
-        " tests/e2e --screenshot on --video on --tracing retain-on-failure --output "
-        "{evidence}/results"
+        " tests/e2e -q --tb=short --screenshot on --video on --tracing retain-on-failure "
+        "--output {evidence}/results"
     )
 
 

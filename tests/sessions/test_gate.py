@@ -36,13 +36,11 @@ def blocks_in_a_row(project, **fields):
 # Rule 1, and turns
 
 
-def test_a_turn_that_changes_nothing_is_silent_and_the_persons_edit_waits_for_one_that_does(
-    started,
-):
+def test_a_turn_that_changes_nothing_is_silent_and_the_persons_edit_is_not_the_agents(started):
     started.write(BAD).prompt()
     assert started.allowed() == ""
     started.prompt()
-    assert "a.txt:1: BAD" in started.write({"b.txt": "good\n"}).blocked()
+    assert "✓ lint" in started.write({"b.txt": "good\n"}).allowed()
 
 
 @pytest.mark.parametrize("fields", [{"status": "aborted"}, {"permission_mode": "plan"}])

@@ -697,7 +697,7 @@ MIGRATIONS = {
             "drizzle.config.ts": READS,
             "drizzle/meta/_journal.json": "{}",
         },
-        "npx --no -- drizzle-kit migrate && npm run -s seed",
+        "npx --no -- drizzle-kit migrate",
     ),
     "knex": (
         {
@@ -713,13 +713,6 @@ MIGRATIONS = {
             "knexfile.js": f"x = {{ development: {{ {READS} }}, production: {{ {READS} }} }}",
         },
         "npx --no -- knex migrate:latest --env development",
-    ),
-    "npm": (
-        {
-            **node("pg", migrate="node up.js", seed="node seed.js --reset"),
-            "db.js": READS + ' || "postgres://a/b"',
-        },
-        "npm run -s migrate",
     ),
     "alembic": (
         {**ALEMBIC, "alembic/env.py": 'url = os.environ["DATABASE_URL"]'},
@@ -759,6 +752,12 @@ UNSURE = {
         "site/settings.py": 'DATABASES = {"default": {"NAME": "app", "HOST": "live"}}',
     },
 }
+
+
+def test_a_migration_that_is_the_projects_own_script_is_a_question(repo):
+    files = {**node("pg", migrate="node up.js"), "db.js": READS + ' || "postgres://a/b"'}
+    assert init(repo, files)[1][-2] == ("postgres", "-")
+    assert re.search(r"(?m)^# ask: .*\n# .*postgres.*npm run -s migrate$", repo.read(CONFIG))
 
 
 @pytest.mark.parametrize("files, command", MIGRATIONS.values(), ids=MIGRATIONS)

@@ -1,0 +1,47 @@
+"""A suite that is too long for one run goes on in slices of whole files."""
+
+import re
+
+CONFIG = ".doneguard.conf"
+SHOP = "RATE = 2\n\n\ndef total(a):\n    return a * RATE\n"
+REWORDED = {"shop.py": SHOP.replace("a * RATE", "RATE * a")}
+LONG = "* | . | tests timeout={} | PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest {{tests}}\n"
+SLOW = (
+    "import time, shop\n\n\ndef test_it():\n    time.sleep(0.5)\n    assert shop.total(1) == {}\n"
+)
+SLOW_SCRIPT = "for file; do echo $file >> ../ran; sleep 0.5; grep -q fine $file || exit 1; done\n"
+
+
+def test_a_suite_that_is_too_long_goes_on_from_where_it_was(repo):
+    tests = {f"test_{number}.py": SLOW.format(2) for number in range(14)}
+    repo.commit({CONFIG: LONG.format(3), "shop.py": SHOP, **tests}).start()
+    note = repo.write(REWORDED).allowed()
+    assert re.search(r"\d+ of 14 test files run, none failed", note) and "✓" not in note
+    notes = (repo.allowed() for _ in range(12))
+    assert any("✓ pytest" in note for note in notes) and repo.allowed() == ""
+
+
+def test_a_failure_before_the_time_limit_blocks_and_the_changed_test_goes_first(repo):
+    tests = {f"test_{number}.py": SLOW.format(2).replace("0.5", "60") for number in range(3)}
+    repo.commit({CONFIG: LONG.format(4), "shop.py": SHOP, **tests}).start()
+    repo.write({**REWORDED, "test_2.py": SLOW.format(3)})
+    assert "test_2.py::test_it" in repo.blocked()
+
+
+def test_any_runner_that_takes_files_is_run_in_slices(repo):
+    tests = {f"t/test_{number}.txt": "fine\n" for number in range(8)}
+    line = "* | . | tests timeout=2 name=suite | sh run.sh {tests}\n"
+    repo.commit({CONFIG: line, "run.sh": SLOW_SCRIPT, "shop.txt": "", **tests})
+    first = repo.write({"shop.txt": "new"}).check()["suite"]
+    assert first["status"] == "skipped" and " of 8 test files run, none failed" in first["reason"]
+    assert any(repo.check()["suite"]["status"] == "passed" for _ in range(8))
+    assert set(repo.read("../ran").split()) == set(tests)
+
+
+def test_an_old_failure_that_needs_another_file_before_it_stays_old(repo):
+    first = "import os, shop\ndef test_first():\n    os.environ['SEEN'] = str(shop.total(1))\n"
+    last = "import os, shop\ndef test_last():\n    assert not os.getenv('SEEN')\n"
+    repo.commit({CONFIG: LONG.format(150), "shop.py": SHOP, "test_a.py": first, "test_z.py": last})
+    for change in ({}, {"test_z.py": f"# The last.\n{last}"}):
+        repo.write({**REWORDED, **change})
+        assert repo.check("--base", "HEAD")["pytest"]["status"] == "old"
