@@ -4568,6 +4568,11 @@ class _Runner(Record):
     subset_flags: tuple[str, ...] = ()  # added when only some of the tests run
     everything: tuple[str, ...] | None = None  # arguments for all tests; with None, each file
     leaves_out: str = ""  # the option that keeps it out of the folder {}
+    spares: Callable[[Site], Sequence[str]] | None = None  # options against work that nobody reads
+
+    # What it needs before the stop, when it can't write in the project or the usual TMPDIR.
+    caches: tuple[str, ...] = ()  # folders that it writes, beside its own folder or one above
+    cache_option: str = ""  # the option that moves its cache to {}
 
     # How its text is read, where it has no report or a script has started it.
     failures: tuple[_Failure, ...] = ()
@@ -4658,6 +4663,11 @@ class Tool(Record):
     @property
     def takes_files(self) -> bool:
         return self.mode == _FILES_MODE
+
+
+def _config_wants_coverage(site: Site) -> bool:
+    """Whether a line asks for a coverage report, or may read one."""
+    return bool(re.search(r"(?m)^[^#\n]*(?<!dis)cov", read_text(site.tree.origin, CONFIG)))
 
 
 def _where(files: str, *calls: str) -> Callable[[Folder], Iterable[str]]:
@@ -5191,6 +5201,12 @@ def _has_own_test_names(site: Site, sources: Collection[str]) -> bool:
     return "{test" in site.command and bool(re.search(setting, _js_runner_settings(site)[1]))
 
 
+def _without_js_coverage(option: str, site: Site) -> list[str]:
+    settings = _js_runner_settings(site)[1]
+    is_idle = "overage" in settings and not re.search("(?i)threshold", settings)
+    return [option] if is_idle and not _config_wants_coverage(site) else []
+
+
 # Options about reports, coverage files and slices of a suite.
 _REPORT_OPTIONS = (
     r"--(?:reporters?|outputFile\S*?|shard|coverage\.reporter|coverageReporters|coverageDirectory)"
@@ -5269,6 +5285,8 @@ _VITEST = Tool(
         subset_flags=("--coverage.enabled=false",),
         everything=(),
         leaves_out="--exclude={}/**",
+        spares=partial(_without_js_coverage, "--coverage.enabled=false"),
+        caches=("node_modules/.vite", "node_modules/.vite-temp"),
         failures=(
             # ` FAIL  a.test.ts > cart > adds`. Tests with the same error share one text.
             _Failure(
@@ -5305,6 +5323,8 @@ _JEST = Tool(
         defies_selection=_has_own_test_names,
         selects=(" --findRelatedTests", ""),
         subset_flags=("--coverage=false",),
+        spares=partial(_without_js_coverage, "--coverage=false"),
+        cache_option="--cacheDirectory={}",
         everything=(),
         failures=(
             # `  ● cart › adds`, below `FAIL a.test.js (5.1 s)`
@@ -5712,6 +5732,13 @@ def _python_settings(folder: str, tool: str, files: str = "") -> dict[str, Any] 
     return None
 
 
+def _python_coverage_settings(folder: str, section: str) -> dict[str, Any]:
+    """A section of coverage.py's settings, which has another name in each kind of file."""
+    own = ini_object(text).get(section) if (text := read_text(folder, ".coveragerc")) else None
+    shared = value_at(_python_settings(folder, "coverage", ".coveragerc.toml"), section)
+    return as_dict(own or shared or _python_settings(folder, f"coverage:{section}"))
+
+
 def _setting_words(settings: Mapping[str, Any] | None, key: str) -> list[str]:
     """The words of a setting, which is a list or a text."""
     value = (settings or {}).get(key, [])
@@ -6105,6 +6132,16 @@ def _pytest_reads_prose(site: Site) -> bool:
     return "--doctest-glob" in _pytest_options(site)
 
 
+def _without_pytest_coverage(site: Site) -> list[str]:
+    options, floors = _pytest_options(site), _python_coverage_settings(site.path, "report")
+    is_idle = "--cov" in options and "fail-under" not in options and "fail_under" not in floors
+    return (
+        ["--no-cov"]
+        if is_idle and "--cov-config" not in options and not _config_wants_coverage(site)
+        else []
+    )
+
+
 def _pytest_defies_selection(site: Site, sources: Collection[str]) -> bool:
     """Whether pytest here loads or leaves out files in ways that imports do not show."""
     is_site = exists(join(site.path, "manage.py"))
@@ -6241,6 +6278,7 @@ _PYTEST = Tool(
         reads_prose=_pytest_reads_prose,
         everything=(),
         leaves_out="--ignore={}",
+        spares=_without_pytest_coverage,
         read_failures=_read_pytest,
         none_ran=r"no tests ran|^[= ]*\d+ (?:skipped|deselected)",
         some_ran=r"(?<!Files  )\b[1-9]\d* (?:x?passed|xfailed)",
@@ -8463,12 +8501,16 @@ class Line(Record):
     slow: bool = False  # it runs last, and only if nothing has failed
     copy: bool = False  # it runs in a temporary copy, because it writes files
     compare: bool = False  # a `command` line that the lines below need, also on the old state
-    early: bool | None = None  # whether it may start before the stop; by default, if it only reads
+    early: bool | None = None  # whether it may start before the stop, where its row is not to say
     allow: tuple[int, ...] = ()  # the ports that stay open below a database line
 
     @property
     def starts_early(self) -> bool:
-        by_default = self.tool.only_reads and self.is_lone_tool and not (self.slow or self.copy)
+        # A build tool is left out, since its daemon would keep the fence.
+        is_fit = self.tool.only_reads or (
+            self.is_test and TESTS in self.tool.kinds and self.tool.runner.report
+        )
+        by_default = bool(is_fit) and self.is_lone_tool and not (self.slow or self.copy)
         return self.mode.follows_tool and (by_default if self.early is None else self.early)
 
     @property
@@ -11333,6 +11375,20 @@ def _importers_by_name(
     return users
 
 
+def _direct_importers(
+    tree: Tree, now: Snapshot, language: Language, paths: Iterable[str]
+) -> set[str]:
+    imported = [path for path in paths if path.endswith(language.endings)]
+    if not (imported and language.names):
+        return set()
+    versions = all_versions(tree, now).items()
+    users = _importers_by_name(
+        tree, language, {path: one for path, one in versions if path.endswith(language.endings)}
+    )
+    names = (name for path in imported for name in language.names(tree.root, path))
+    return {user for name in names if name[:1] != GUESSED for user in users.get(name, ())}
+
+
 def _dependent_files(
     tree: Tree,
     language: Language,
@@ -11509,22 +11565,10 @@ def folders_of(tree: Tree, now: Snapshot, line: Line) -> set[str]:
 def _orphaned_importers(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[str]:
     """The untouched files that import a deleted one. A linter that is given files must see them."""
     language = line.tool.language
-    if not (language and language.names and line.reads_single_files and LINT in line.tool.kinds):
+    if not (language and line.reads_single_files and LINT in line.tool.kinds):
         return []
-    code = (path for path in scope.changed if path.endswith(language.endings))
-    gone = [path for path in code if not os.path.lexists(join(tree.root, path))]
-    if not gone:
-        return []
-    versions = all_versions(tree, now)
-    users = _importers_by_name(
-        tree,
-        language,
-        {path: one for path, one in versions.items() if path.endswith(language.endings)},
-    )
-    names = (
-        name for path in gone for name in language.names(tree.root, path) if name[:1] != GUESSED
-    )
-    return sorted({user for name in names for user in users.get(name, ())} - set(scope.changed))
+    gone = [path for path in scope.changed if not os.path.lexists(join(tree.root, path))]
+    return sorted(_direct_importers(tree, now, language, gone) - set(scope.changed))
 
 
 def _jobs_for(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> list[Job]:
@@ -11737,7 +11781,9 @@ def _with_flags(line: Line, call: Call, report: Report | None) -> str:
     tool, command = line.tool, call.command
     wanted = tool.flags + tool.runner.subset_flags if call.subset else tool.flags
     given = set(re.findall(r"(?<![\w-])-[\w.-]+", command))
-    lacking = (flag for flag in wanted if flag.split("=")[0] not in given)
+    lacking = (
+        flag for flag in wanted if flag.split("=")[0] not in given and flag not in call.flags
+    )
     flags = "".join(f" {shlex.quote(flag)}" for flag in (*call.flags, *lacking))
     flags += f" {report.flags}" if report and report.flags else ""
     if report and report.search_path:
@@ -12234,6 +12280,9 @@ class _Receipt(Record):
     passed: int = 0
     skipped: int = 0
     tests: Mapping[str, Mapping[str, str]] = {}  # those of the changed files
+    rest: Mapping[
+        str, Sequence[str]
+    ] = {}  # files that an early run has left, with their failed tests
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
@@ -12377,7 +12426,9 @@ def _changed_tests(job: Job, seen: Observation) -> dict[str, Mapping[str, str]]:
     return {path: seen.tests[path] for path in job.scope.changed if path in seen.tests}
 
 
-def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> None:
+def _leave_receipt(
+    run: Run, outcome: Outcome, began: float, installed: str, rest: Mapping[str, Sequence[str]] = {}
+) -> None:
     """A stop has no time to look at every file again, so it leaves that to whoever reads the
     receipt.
     """
@@ -12406,6 +12457,7 @@ def _leave_receipt(run: Run, outcome: Outcome, began: float, installed: str) -> 
         passed=outcome.facts.now.passed,
         skipped=outcome.facts.now.skipped,
         tests=_changed_tests(job, outcome.facts.now),
+        rest=rest,
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
@@ -12448,8 +12500,8 @@ def _has_same_old_state(tree: Tree, job: Job, receipt: _Receipt) -> bool:
     return versions_at(tree, theirs, paths) == versions_at(tree, ours, paths)
 
 
-def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
-    """The outcome of a fresh run that answered this question with a pass.
+def _usable_receipt(run: Run, job: Job) -> _Receipt | None:
+    """That of a fresh run that answered this question with a pass, or did so for all but a rest.
 
     A clean pass holds for the files that it ran, whatever they were compared with.
     """
@@ -12459,13 +12511,16 @@ def _reusable_outcome(run: Run, job: Job) -> Outcome | None:
         return None
     is_same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
     is_within = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
-    is_clean = receipt.status == PASSED and receipt.code == 0
+    is_clean = (receipt.status == PASSED or bool(receipt.rest)) and receipt.code == 0
     if not (is_within if is_clean else is_same and receipt.status == PASSED):
         return None
-    if not _is_fresh(run, job, receipt) or not (
-        is_clean or _has_same_old_state(run.tree, job, receipt)
-    ):
-        return None
+    is_fresh = _is_fresh(run, job, receipt)
+    return (
+        receipt if is_fresh and (is_clean or _has_same_old_state(run.tree, job, receipt)) else None
+    )
+
+
+def _outcome_from(job: Job, receipt: _Receipt) -> Outcome:
     now = Observation(
         0, "", receipt.command, tests=receipt.tests, passed=receipt.passed, skipped=receipt.skipped
     )
@@ -12606,7 +12661,8 @@ def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
             site = site._replace(root=copy.root)
             inner = _copy_place(site, place._replace(fence=place.fence.joined(copy.fence)))
         env = _check_env(line, site)
-        calls = [one._replace(flags=(*one.flags, *_left_out_flags(site, tool))) for one in calls]
+        flags = tuple(_runner_flags(run, site, line))
+        calls = [one._replace(flags=one.flags + flags) for one in calls]
         if tool.lane:
             stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
         if line.mode.keeps_evidence:
@@ -12641,16 +12697,25 @@ def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | Non
     folders = path_and_parents(site.folder) if tool.build_folder else ()
     outputs = [dirname(site.cache), *(join(site.root, one, tool.build_folder) for one in folders)]
     os.makedirs(outputs[0], exist_ok=True)
+    for cache_name in tool.runner.caches if not site.is_copy else ():
+        places = (join(site.root, one, cache_name) for one in path_and_parents(site.folder))
+        for place in islice((place for place in places if isdir(dirname(place))), 1):
+            os.makedirs(place, exist_ok=True)
+            outputs.append(place)
     return fence.joined(
         Fence(writable=tuple(map(os.path.realpath, filter(None, [*outputs, evidence]))))
     )
 
 
-def _left_out_flags(site: Site, tool: Tool) -> list[str]:
-    """Keep a runner out of the work trees that lie inside this one."""
-    tops = linked_work_trees(site.tree.top) if tool.runner.leaves_out and site.tree.top else []
+def _runner_flags(run: Run, site: Site, line: Line) -> Iterator[str]:
+    """Keep a runner out of the work trees that lie inside this one, and spare it needless work."""
+    runner = line.tool.runner
+    tops = linked_work_trees(site.tree.top) if runner.leaves_out and site.tree.top else []
     inner = (top for top in tops if top != site.path and is_under(top, site.path))
-    return [tool.runner.leaves_out.format(relative(top, site.path)) for top in inner]
+    yield from (runner.leaves_out.format(relative(top, site.path)) for top in inner)
+    yield from runner.spares(site) if runner.spares and line.is_lone_tool else ()
+    if run.is_early and runner.cache_option and line.is_lone_tool:
+        yield runner.cache_option.format(site.cache)
 
 
 def _check_env(line: Line, site: Site) -> dict[str, str]:
@@ -13412,6 +13477,8 @@ def _after_retries(
 
     Only what fails alone too can be looked for alone on the old state.
     """
+    if run.is_early and job.line.is_test and first.code != 0:
+        return _uncompared_facts(job, first)  # the stop will run it again, without the fence
     failed = [one for one in first.problems if one.kind == TEST]
     alone, files = _call_for_files_of(job.line, call, first.problems), {one.path for one in failed}
     if first.code is None:
@@ -13524,6 +13591,51 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
         yield outcome
 
 
+class _Habits(Record):
+    """What earlier runs have shown of a job's tests, whatever the content."""
+
+    skipped: Sequence[str] = ()  # they are skipped without the fence too
+    fenced: Sequence[str] = ()  # they fail only behind the fence
+    seconds: float = 0  # of the run with the most files,
+    files: int = 0  # which had so many
+
+
+def _habits_of(run: Run, job: Job) -> tuple[str, _Habits]:
+    path = join(run.tree.store, "observations", f"habits-{job.key}")
+    return path, _Habits(**read_sealed(path))
+
+
+def _test_ids(seen: Observation, *statuses: str) -> set[str]:
+    files = seen.tests.items()
+    return {f"{path}::{name}" for path, tests in files for name in tests if tests[name] in statuses}
+
+
+def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: float) -> None:
+    if not job.line.is_test or run.tree.root != run.tree.origin or seen.code is None:
+        return
+    path, known = _habits_of(run, job)
+    habits, files = known, max(len(seen.tests), len(call.files))
+    if run.fence == NO_FENCE:
+        skipped = set(known.skipped) - _test_ids(seen, PASSED, FAILED) | _test_ids(seen, SKIPPED)
+        habits = habits._replace(skipped=sorted(skipped))
+    if files >= known.files:
+        habits = habits._replace(seconds=round(seconds), files=files)
+    if habits != known:
+        save_sealed(path, habits._asdict())
+
+
+def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, list[str]]:
+    """The files in which a fenced run may have failed or skipped a test only for the fence."""
+    known = set(_habits_of(run, job)[1].skipped)
+    rest: dict[str, list[str]] = {}
+    for path, tests in seen.tests.items():
+        failed = [name for name in tests if tests[name] == FAILED]
+        skipped = {f"{path}::{name}" for name in tests if tests[name] == SKIPPED}
+        if failed or (run.fence != NO_FENCE and skipped - known):
+            rest[path] = failed
+    return rest
+
+
 def _run_and_judge(
     run: Run, job: Job, call: Call, place: _Place, is_slice: bool = False
 ) -> Outcome:
@@ -13534,7 +13646,9 @@ def _run_and_judge(
         time.monotonic() - began,
         all(one.kind == FLOOR for one in now.problems),
     )
-    if now.code and call.subset and no_test_failed and line.tool.runner.everything is not None:
+    _note_habits(run, job, call, now, seconds)
+    may_be_subset = call.subset and line.tool.runner.everything is not None and not run.is_early
+    if now.code and no_test_failed and may_be_subset:
         # The cause may be the subset itself, as with a coverage floor.
         return _run_and_judge(run, job, _whole_suite(line), place, is_slice)
     facts = _after_retries(
@@ -13554,6 +13668,7 @@ def _run_and_judge(
 # --- Long suites ---
 
 _SLICE = 30  # seconds that a stop gives a suite that is known to be too long
+_LONG_SUITE = 20  # seconds from which the likeliest files are worth a run of their own
 
 
 class _Progress(Record):
@@ -13568,13 +13683,21 @@ class _Progress(Record):
 
 def _likeliest_first(run: Run, job: Job, progress: _Progress) -> list[str]:
     """A job's test files: those that failed last, those that changed, and then the nearest."""
-    changed = job.files[:50]
+    changed, language = job.files[:50], job.line.tool.language
+    importers = _direct_importers(run.tree, run.now, language, changed) if language else set()
 
-    def rank(path: str) -> tuple[bool, bool, bool, bool, int]:
-        is_named = any(stem_of(one) in basename(path) for one in changed)
+    def rank(path: str) -> tuple[bool, bool, bool, bool, bool, int]:
+        is_named = any(stem_of(one).lstrip("_") in basename(path) for one in changed)
         nearness = max((shared_start(path, one) for one in changed), default=0)
         is_stuck, has_failed = path in progress.stuck, path in progress.failed
-        return is_stuck, not has_failed, path not in changed, not is_named, -nearness
+        return (
+            is_stuck,
+            not has_failed,
+            path not in changed,
+            not is_named,
+            path not in importers,
+            -nearness,
+        )
 
     return sorted(_select_tests(site_of(run, job), job).tests, key=rank)
 
@@ -13595,33 +13718,64 @@ def _still_finished(run: Run, job: Job, progress: _Progress) -> set[str]:
     return set() if whole and needed else set(progress.finished) - set(tests)
 
 
-def _run_slices(
-    run: Run, job: Job, place: _Place, files: Sequence[str], progress: _Progress
-) -> tuple[Outcome, _Progress]:
-    """Slices of whole files grow while there is time, since a runner takes a while to start."""
-    seconds = min(job.line.timeout, _SLICE if run.deadline < NEVER else NEVER)
-    finished, end, size = _still_finished(run, job, progress), deadline_in(seconds, run.deadline), 1
-    waiting, slices = [path for path in files if path not in finished], list[Outcome]()
-    while waiting and all(one.status in _HAS_PASSED for one in slices):
-        began, call = time.monotonic(), Call(job.line.command, tuple(waiting[:size]), subset=True)
-        timed = job._replace(line=job.line._replace(timeout=round(max(0.1, end - began), 1)))
-        slices.append(rejudged(_run_and_judge(run, timed, call, place, is_slice=True), job=job))
-        if slices[-1].status in _HAS_PASSED:
-            finished.update(call.files)
-            waiting, pace = waiting[size:], (time.monotonic() - began) / size
-            size = max(1, min(4 * size, int((end - time.monotonic()) / pace / 2)))
-        elif len(slices) == 1 and slices[0].status == SKIPPED:
-            progress = progress._replace(stuck=[*progress.stuck, *call.files][-20:])
-    if _is_undisturbed(run, job, run.now.time, NEVER):
+def _progress_path(run: Run, job: Job) -> str:
+    """There is such a file while a suite is known to be too long."""
+    return join(run.tree.store, "observations", f"suite-{job.key}")
+
+
+def _run_slices(run: Run, job: Job, call: Call, place: _Place, files: Sequence[str]) -> Outcome:
+    """Slices of whole files grow while there is time, since a runner takes a while to start.
+
+    An early run goes on past a failure, and keeps its slices short, since an edit may end it.
+    """
+    path = _progress_path(run, job)
+    progress, is_stop = _Progress(**read_sealed(path)), run.deadline < NEVER and not run.is_early
+    end = deadline_in(
+        NEVER if run.is_early else min(job.line.timeout, _SLICE if is_stop else NEVER), run.deadline
+    )
+    finished, size, slices = _still_finished(run, job, progress), 1, list[Outcome]()
+    waiting, state = [one for one in files if one not in finished], save_snapshot(run.tree, run.now)
+    while waiting and time.monotonic() < end:
+        began, part = time.monotonic(), Call(job.line.command, tuple(waiting[:size]), subset=True)
+        limit = round(max(0.1, min(end - began, job.line.timeout)), 1)
+        timed = job._replace(line=job.line._replace(timeout=limit))
+        outcome = rejudged(_run_and_judge(run, timed, part, place, is_slice=True), job=job)
+        slices.append(outcome)
+        seconds, waiting = time.monotonic() - began, waiting[size:]
+        if outcome.status in _HAS_PASSED and _is_undisturbed(run, job, run.now.time, NEVER):
+            finished.update(
+                set(part.files)
+                - set(_left_by_fence(run, job, outcome.facts.now) if run.is_early else ())
+            )
+        progress = _with_slice(progress, outcome, part, is_first=len(slices) == 1)
         progress = progress._replace(
-            state=save_snapshot(run.tree, run.now), finished=sorted(finished)
+            state=state, finished=sorted(finished), spent=progress.spent + seconds
         )
-    return _joined_slices(job, slices, len(files) - len(waiting), len(files)), progress
+        save_sealed(path, progress._asdict())
+        if outcome.status not in _HAS_PASSED and not run.is_early:
+            break
+        room = _SLICE if run.is_early else end - time.monotonic()
+        size = max(1, min(4 * size, int(room * size / seconds / 2)))
+    outcome = _joined_slices(job, slices, len(finished.intersection(files)), len(files))
+    if outcome.status == PASSED and slices:
+        save_sealed(path, progress._replace(spent=0)._asdict())
+        if not call.subset and progress.spent < job.line.timeout:
+            remove_path(path)
+    return outcome
+
+
+def _with_slice(progress: _Progress, outcome: Outcome, part: Call, is_first: bool) -> _Progress:
+    """Note the files that should come first next time, and those that should come last."""
+    failed = {problem.path for problem in (*outcome.new, *outcome.old)}
+    stuck = part.files if is_first and outcome.status == SKIPPED else ()
+    failed.update(set(progress.failed) - set(part.files))
+    return progress._replace(failed=sorted(failed), stuck=[*progress.stuck, *stuck][-20:])
 
 
 def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -> Outcome:
     if not slices:
-        return judge(Facts(job, Observation(0, command=job.line.command)))._replace(cached=True)
+        ran = judge(Facts(job, Observation(0, command=job.line.command)))._replace(cached=True)
+        return ran if done == total else not_run(job, _out_of_time(job.line, own_limit=False))
     last, near = slices[-1], [problem for one in slices for problem in one.facts.near]
     if last.status == FAILED or not done:
         return last
@@ -13635,36 +13789,68 @@ def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -
     )
 
 
-def _run_suite(run: Run, job: Job, call: Call, place: _Place) -> Outcome:
-    """A line that takes test files runs whole until that has been too long, and then in slices."""
-    path, began = join(run.tree.store, "observations", f"suite-{job.key}"), time.monotonic()
-    stored = read_sealed(path)
-    progress = _Progress(**stored)
-    files = _likeliest_first(run, job, progress) if stored else []
-    if not files:
-        outcome = _run_and_judge(run, job, call, place)
-        if outcome.status == FAILED or not outcome.facts.now.timed_out:
-            return outcome
-        files, began = _likeliest_first(run, job, progress), time.monotonic()
-        if not files:
-            return outcome
-    outcome, progress = _run_slices(run, job, place, files, progress)
-    spent = progress.spent + time.monotonic() - began
-    failed = sorted({problem.path for problem in (*outcome.new, *outcome.old)})
-    save_sealed(
-        path,
-        progress._replace(failed=failed, spent=spent if outcome.facts.unfinished else 0)._asdict(),
+def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) -> Outcome:
+    """Run the files that an early run has left.
+
+    A test that failed there and passes alone may fail beside others. So the whole call runs, until
+    that has once shown that the fence was the cause.
+    """
+    outcome = _run_and_judge(
+        run, job, Call(job.line.command, tuple(early.rest), subset=True), place
     )
-    is_complete = stored and outcome.status == PASSED and not (call.subset or outcome.cached)
-    if is_complete and spent < job.line.timeout:
-        remove_path(path)
+    failed = {f"{path}::{name}" for path, names in early.rest.items() for name in names}
+    path, habits = _habits_of(run, job)
+    now = outcome.facts.now
+    if outcome.status not in _HAS_PASSED or set(now.tests) - set(early.rest):
+        return outcome
+    if failed - _test_ids(now, FAILED) <= set(habits.fenced):
+        now = now._replace(
+            passed=now.passed + early.passed,
+            skipped=now.skipped + early.skipped,
+            tests={**early.tests, **now.tests},
+        )
+        return rejudged(outcome, now=now._replace(none_passed=not now.passed), idle="")
+    outcome = _run_and_judge(run, job, call, place)
+    fenced = {*habits.fenced, *(failed & _test_ids(outcome.facts.now, PASSED))}
+    save_sealed(path, _habits_of(run, job)[1]._replace(fenced=sorted(fenced))._asdict())
     return outcome
+
+
+def _first_failure(run: Run, job: Job, place: _Place) -> Outcome | None:
+    """In a long suite, the likeliest files run first, so that a block comes soon."""
+    habits = _habits_of(run, job)[1]
+    is_long = habits.seconds > _LONG_SUITE and not run.is_early
+    files = _likeliest_first(run, job, _Progress()) if is_long else []
+    if len(files) < 4 or habits.seconds * len(files) <= _LONG_SUITE * habits.files:
+        return None
+    first = Call(job.line.command, tuple(files[: max(1, min(len(files) // 10, 8))]), subset=True)
+    outcome = _run_and_judge(run, job, first, place, is_slice=True)
+    return outcome if outcome.status == FAILED else None
+
+
+def _run_suite(run: Run, job: Job, call: Call, place: _Place, early: _Receipt | None) -> Outcome:
+    """A line that takes test files runs whole until that has been too long, and then in slices."""
+    stored = read_sealed(_progress_path(run, job))
+    if stored and (files := _likeliest_first(run, job, _Progress(**stored))):
+        return _run_slices(run, job, call, place, files)
+    if early:
+        return _run_rest(run, job, call, place, early)
+    outcome = _first_failure(run, job, place) or _run_and_judge(run, job, call, place)
+    if outcome.status == FAILED or run.is_early or not outcome.facts.now.timed_out:
+        return outcome
+    files = _likeliest_first(run, job, _Progress())
+    save_sealed(
+        _progress_path(run, job), _Progress(spent=job.line.timeout)._asdict() if files else {}
+    )
+    return _run_slices(run, job, call, place, files) if files else outcome
 
 
 # --- Running jobs ---
 
 
-def _run_job_afresh(run: Run, job: Job, below: Callable[[], _Place] | None) -> Outcome:
+def _run_job_afresh(
+    run: Run, job: Job, below: Callable[[], _Place] | None, early: _Receipt | None = None
+) -> Outcome:
     """`below` starts the databases above the job, so it is called only if something will run."""
     line, language = job.line, job.line.tool.language
     try:
@@ -13683,7 +13869,7 @@ def _run_job_afresh(run: Run, job: Job, below: Callable[[], _Place] | None) -> O
             )
         place = _place_for(run, job, below() if below else None)
         if line.takes_test_files and place.root == run.tree.origin and not line.copy:
-            return _run_suite(run, job, call, place)
+            return _run_suite(run, job, call, place, early)
         return _run_and_judge(run, job, call, place)
     except (Unavailable, UserError, OSError) as error:
         return not_run(job, redact(str(error)))
@@ -13706,7 +13892,11 @@ def _early_run(tree: Tree) -> dict[str, Any]:
     return {}
 
 
-def end_early_run(tree: Tree, unless_key: str) -> None:
+def is_early_run_alive(tree: Tree) -> bool:
+    return bool(_early_run(tree))
+
+
+def end_early_run(tree: Tree, unless_key: str = "") -> None:
     """An early run on other content can't count, and would only be in the way."""
     other = _early_run(tree)
     if isinstance(other.get("pid"), int) and other.get("key") != unless_key:
@@ -13715,14 +13905,17 @@ def end_early_run(tree: Tree, unless_key: str) -> None:
 
 
 def _join_early_run(run: Run, job: Job) -> None:
-    """Wait while the early run is on this job, for this very content."""
+    """Wait while the early run is on this job for this very content, or is still planning."""
     slot, limit = slot_of(run.tree, job), deadline_in(job.line.timeout, run.deadline)
+    planned_by = deadline_in(2)
     while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set():
         other = _early_run(run.tree)
-        is_ours = other.get("key") == run.now.key and other.get("pid") != os.getpid()
-        if not is_ours or slot not in as_list(other.get("slots")):
+        is_planning = other and "slots" not in other and time.monotonic() < planned_by
+        is_ours = other.get("key") == run.now.key and slot in as_list(other.get("slots"))
+        if not (is_planning or is_ours):
             return
-        if changed_at(join(run.tree.store, "receipts", slot)) >= other["time"]:
+        if is_ours and read_sealed(_progress_path(run, job)):
+            end_early_run(run.tree)  # its slices are kept, and a stop can't wait for them all
             return
         time.sleep(0.01)
 
@@ -13730,10 +13923,11 @@ def _join_early_run(run: Run, job: Job) -> None:
 def _reused_or_run(run: Run, job: Job, below: Callable[[], _Place] | None) -> Outcome:
     if job.line.starts_early:
         _join_early_run(run, job)
-    if cached := _reusable_outcome(run, job):
-        return cached
+    receipt = _usable_receipt(run, job)
+    if receipt and not receipt.rest:
+        return _outcome_from(job, receipt)
     began, installed = time.time(), _stamps_for(run.tree, job)
-    outcome = _run_job_afresh(run, job, below)
+    outcome = _run_job_afresh(run, job, below, receipt)
     _leave_receipt(run, outcome, began, installed)
     return outcome
 
@@ -13915,6 +14109,33 @@ def _unasked_run(run: Run, line: Line) -> Run | None:
     return run._replace(fence=Fence(("/",), (*_DEVICES, *caches), offline=True))
 
 
+def _run_job_early(run: Run, job: Job) -> None:
+    """Only what has passed is kept, since anything else may be the fence's doing."""
+    line, began, installed = job.line, time.time(), _stamps_for(run.tree, job)
+    outcome = _run_job_afresh(run, job, None)
+    now = outcome.facts.now
+    if line.is_test and not now.tests and run.fence != NO_FENCE:
+        return  # with no report, a test that the fence has made skip would go unseen
+    rest = _left_by_fence(run, job, now)
+    if not rest:
+        if outcome.status == PASSED:
+            _leave_receipt(run, outcome, began, installed)
+        return
+    # A coverage floor needs one run of all the files.
+    is_whole = now.code is not None and not now.stopped_early and not outcome.facts.unfinished
+    can_part = line.takes_test_files and not re.search(
+        "(?i)--cov|threshold", line.command + now.output[-5000:]
+    )
+    if is_whole and can_part and all(source_of(path).has_tests for path in rest):
+        tests = {path: own for path, own in now.tests.items() if path not in rest}
+        counts = Counter(status for own in tests.values() for status in own.values())
+        done = Observation(
+            0, "", now.command, tests=tests, passed=counts[PASSED], skipped=counts[SKIPPED]
+        )
+        begun = judge(Facts(job, done, unfinished="an early run has left some files"))
+        _leave_receipt(run, begun, began, installed, rest)
+
+
 def run_early(
     run: Run, asked: Sequence[tuple[Line, Scope]], announce: Callable[[Any], None]
 ) -> None:
@@ -13928,17 +14149,16 @@ def run_early(
         if job.line.starts_early and not job.databases
         if job.line.reads_single_files or not job.prerequisites
     ]
-    waiting = [
-        job for job in jobs if _unasked_run(run, job.line) and not _reusable_outcome(run, job)
-    ]
-    slots = [slot_of(run.tree, job) for job in waiting]
-    announce({"pid": os.getpid(), "key": run.now.key, "time": time.time(), "slots": slots})
+    waiting = [job for job in jobs if _unasked_run(run, job.line) and not _usable_receipt(run, job)]
+    slots, lock = [slot_of(run.tree, job) for job in waiting], threading.Lock()
+    facts = {"pid": os.getpid(), "key": run.now.key, "slots": slots}
+    announce(facts)
 
     def finish(job: Job) -> None:
-        began, installed = time.time(), _stamps_for(run.tree, job)
-        outcome = _run_job_afresh(_unasked_run(run, job.line) or run, job, None)
-        if outcome.status == PASSED:  # anything else may be the fence's doing
-            _leave_receipt(run, outcome, began, installed)
+        _run_job_early(_unasked_run(run, job.line) or run, job)
+        with lock:
+            slots.remove(slot_of(run.tree, job))
+            announce(facts)
 
     run_in_parallel([partial(finish, job) for job in waiting])
 
@@ -15855,6 +16075,11 @@ def _end_baseline(tree: Tree) -> None:
             os.kill(int(file.read()), signal.SIGTERM)
 
 
+def _newest_edit(tree: Tree) -> str:
+    """The file that names the one early run that may still start."""
+    return early_lock(tree) + ".newest"
+
+
 def _edit_log(tree: Tree, session: str) -> str:
     return join(tree.store, "edits", session + ".jsonl")
 
@@ -16062,6 +16287,7 @@ def _check_turn(
     asked = "doneguard" in state.prompt.lower() and is_requested("guardrails", state.prompt)
     lines, about_config = _stop_lines(state, turn)
     _end_baseline(run.tree)
+    remove_path(_newest_edit(run.tree))
     end_early_run(run.tree, unless_key=run.now.key)
 
     def scope_of(line: Line) -> Scope:
@@ -16337,6 +16563,8 @@ def on_stop(event: Event) -> Answer:
             _save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
             return Answer(str(last.get("block")), str(last.get("note")))
         stops = [_stop_in(event, session, tree) for tree in trees]
+        for stop in (stop for stop in stops if stop.decision.result != "block"):
+            end_early_run(stop.tree)
         answers = [_answer_for(event, session, stop) for stop in stops]
         blocks = [one.block for one in answers if one.block]
         block = "\n\n".join(shortened_together(blocks, MAX_MESSAGE))
@@ -16358,10 +16586,11 @@ def on_stop(event: Event) -> Answer:
 # --- Early runs ---
 
 _EARLY_PAUSE = 0.1  # seconds in which another edit may follow
+_EARLY_LIMIT = 900  # seconds after the last edit at which a session counts as idle
 
 
 def on_early(event: Event) -> Answer:
-    """After an edit: note whose it is, start the checks in the background, and return at once."""
+    """After an edit or a command: note the edit, start the checks, and return at once."""
     session = _load_session(_session_key(event))
     project = locate_project(event.cwd, session.states)
     if project and project[0] in session.states:
@@ -16369,34 +16598,59 @@ def on_early(event: Event) -> Answer:
         stamps = {
             relative(one, root): stamp_of(lstat(one)) for one in places if is_under(one, root)
         }
-        append_record(_edit_log(open_tree(root), session.key), {"stamps": stamps})
-        start_detached("_early", root, session.key)
+        if stamps:
+            append_record(_edit_log(open_tree(root), session.key), {"stamps": stamps})
+        start_detached("_early", root, session.key, str(os.getppid()))
     return Answer()
 
 
-def run_early_detached(root: str, key: str) -> None:
+def _end_with(pid: int) -> None:
+    """End this process with the agent's. One that is gone at once was only the hook's shell."""
+    has_lived = False
+    with suppress(OSError):
+        while not INTERRUPTED.wait(2):
+            os.kill(pid, 0)
+            has_lived = True
+    if has_lived:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def run_early_detached(root: str, key: str, agent: str = "1") -> None:
     """The detached half of `hook early`. The newest edit's run is the only one that goes on."""
-    os.nice(5)
+    os.nice(10)
     tree, token = open_tree(root), str(os.getpid()).encode()
-    newest = early_lock(tree) + ".newest"
-    save_private(newest, token)
+    save_private(_newest_edit(tree), token)
     time.sleep(_EARLY_PAUSE)
-    if read_bytes(newest) != token:
+    if read_bytes(_newest_edit(tree)) != token:
         return
-    end_early_run(tree, unless_key=take_snapshot(tree).key)
+    content = take_snapshot(tree).key
+    end_early_run(tree, unless_key=content)
+    # A command that has changed nothing starts nothing.
+    last = read_json(early_lock(tree))
+    if (
+        last.get("key") == content
+        and time.time() - changed_at(early_lock(tree)) < number_from("DONEGUARD_TTL", 600)
+        and (not last.get("slots") or is_early_run_alive(tree))
+    ):
+        return
+    threading.Thread(target=_end_with, args=[int(agent)], daemon=True).start()
     with file_lock(early_lock(tree), deadline_in(30)), open(early_lock(tree), "w") as file:
+
+        def announce(facts: object) -> None:
+            os.pwrite(
+                file.fileno(), json.dumps(facts).ljust(os.fstat(file.fileno()).st_size).encode(), 0
+            )
+
         session = _load_session(key)
-        if read_bytes(newest) != token or root not in session.states:
+        if read_bytes(_newest_edit(tree)) != token or root not in session.states:
             return
         state, now = session.states[root], take_snapshot(tree)
         lines, history = load_config(state.source), _history_now(tree, state, session.started, True)
         scope_since = _scopes(tree, key, now, history)
         asked = [(one, scope_since(state.behind.get(one.identity, state.mark))) for one in lines]
-        limit = max((line.timeout for line in lines if line.starts_early), default=0)
-        if limit and any(scope.changed for _, scope in asked):
+        if scope_since(state.turn).changed or state.goes_on or state.attempts:
             _end_baseline(tree)
-            run = Run(tree, now, deadline_in(limit), is_early=True)
-            run_early(run, asked, lambda facts: print(json.dumps(facts), file=file, flush=True))
+            run_early(Run(tree, now, deadline_in(_EARLY_LIMIT), is_early=True), asked, announce)
 
 
 # --- Eager hooks ---
@@ -16527,6 +16781,8 @@ export const Doneguard = async ({ client, directory: cwd }) => {
       if (reply.reason) throw new Error(reply.reason)
     },
     "tool.execute.after": async ({ tool, sessionID: session_id, args }, result) => {
+      if (/edit|write|patch|bash/.test(tool))
+        await doneguard("hook early", { session_id, cwd, tool_input: args })
       const edits = eager && /edit|write|patch/.test(tool)
       const reply = edits && (await doneguard("hook edit", { session_id, cwd, tool_input: args }))
       if (reply.context) result.output += `\\n${reply.context}`
@@ -16563,6 +16819,7 @@ export default function (pi) {
     if (reason) return { block: true, reason }
   })
   pi.on("tool_result", async ({ toolName, input, content }, ctx) => {
+    if (/edit|write|bash/.test(toolName)) await call("hook early", ctx, { tool_input: input })
     const { context } = eager && /edit|write/.test(toolName) &&
       (await call("hook edit", ctx, { tool_input: input }))
     if (context) return { content: [...content, { type: "text", text: context }] }
@@ -16596,6 +16853,7 @@ _EVENTS = {
     "prompt": "UserPromptSubmit",
     "stop": "Stop",
     "edit": "PostToolUse",
+    "early": "PostToolUse",
     "shell": "PreToolUse",
 }
 _SUBAGENT_EVENT = {"subagent": "SubagentStop"}
@@ -16716,7 +16974,7 @@ AGENTS = {
         ".claude",
         (_Settings(".claude/settings.local.json"), _Settings(".claude/settings.json")),
         "Start a new session, and trust the folder if it asks.",
-        {**_EVENTS, **_SUBAGENT_EVENT, "early": _EVENTS["edit"]},
+        {**_EVENTS, **_SUBAGENT_EVENT},
         # Devin runs these hooks too, and the names in lower case are its own.
         matchers={"edit": "Edit|Write|MultiEdit|edit|write|apply_patch", "shell": "Bash|exec"},
         has_async_hooks=True,
@@ -16730,7 +16988,7 @@ AGENTS = {
         (_Settings(".codex/hooks.json"),),
         "Restart it, trust the project, and approve each hook in /hooks. "
         "Until then it skips them silently.",
-        {**_EVENTS, **_SUBAGENT_EVENT, "early": _EVENTS["edit"]},
+        {**_EVENTS, **_SUBAGENT_EVENT},
         matchers={"edit": "apply_patch", "shell": "Bash"},
         has_async_hooks=True,
         signs=("turn_id",),
@@ -16776,6 +17034,7 @@ AGENTS = {
             "prompt": "userPromptSubmitted",
             "stop": "agentStop",
             "edit": "postToolUse",
+            "early": "postToolUse",
             "shell": "preToolUse",
         },
         entry=_copilot_entry,
@@ -17049,6 +17308,7 @@ _PAYLOAD_KEYS = {
     "status": ("status", "outcome", "stopReason", "stop_reason"),
     "mode": ("permission_mode", "composer_mode"),
     "event": ("hook_event_name",),
+    "tool": ("tool_name", "toolName"),
 }
 _PROJECT_VARIABLES = ("DEVIN_PROJECT_DIR", "CURSOR_PROJECT_DIR", "OPENHANDS_PROJECT_DIR")
 
@@ -17137,7 +17397,10 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         prompt=fact("prompt"),
         message=fact("message"),
         command=fact("command"),
-        files=[*filter(None, [fact("file")]), *patched],
+        # An agent with no matchers also tells us of the files that it only reads.
+        files=[]
+        if re.match("(?i)view|read|grep|glob", fact("tool"))
+        else [*filter(None, [fact("file")]), *patched],
         unfinished=bool(re.match("abort|error|cancel|interrupt", fact("status")))
         or fact("mode") in ("plan", "spec"),
         first_try=payload.get("stop_hook_active", payload.get("loop_count")) in (False, 0),
@@ -17264,6 +17527,12 @@ def _project_indent(root: str) -> str:
     return indent[1] if indent else "  "
 
 
+def _matcher_for(agent: Agent, kind: str) -> str:
+    """The tools that start a hook. A shell command may edit files too."""
+    kinds = ("edit", "shell") if kind == "early" else (kind,)
+    return "|".join(filter(None, map(agent.matchers.get, kinds)))
+
+
 def _with_hooks(
     text: str | None, name: str, settings: _Settings, kinds: Iterable[str], unit: str
 ) -> str:
@@ -17273,14 +17542,30 @@ def _with_hooks(
     for kind in kinds:
         seconds = agent.timeout if kind in ("stop", "subagent", "shell") else min(30, agent.timeout)
         is_early, command = kind == "early", _hook_command(name, kind)
-        matcher, is_async = (
-            agent.matchers.get("edit" if is_early else kind, ""),
-            is_early and agent.has_async_hooks,
-        )
+        matcher, is_async = _matcher_for(agent, kind), is_early and agent.has_async_hooks
         hook = _Hook(agent.events[kind], command, seconds * agent.unit, matcher, is_async)
         path = settings.keys if agent.entry is _kiro_entry else (*settings.keys, hook.event)
         text = json_append(text, path, agent.entry(hook), unit)
     return text
+
+
+def _without_hooks(text: str, kind: str = "") -> str:
+    """Settings without our entries, and without the lists and objects that held nothing else."""
+    while found := next(
+        (one for one in _our_handlers(parse_jsonc(text)) if kind in ("", one[0])), None
+    ):
+        trail = list(found[1])
+        while len(trail) > 2 and _holds_only(trail[-2], text):
+            trail.pop()
+        text = json_delete(text, trail[-2], trail[-1])
+    return text
+
+
+def _holds_only(container: JsonNode, text: str) -> bool:
+    commented = re.search(
+        r"//|/\*", re.sub(r'"(?:[^"\\]|\\.)*"', "", text[container.start : container.end])
+    )
+    return len(set(container.members) - {"matcher"}) == 1 and not commented
 
 
 def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
@@ -17296,6 +17581,9 @@ def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
         start = _PLUGIN_START.replace("AGENT", name).replace("EAGER", json.dumps(eager))
         return Setup({path: start + agent.plugin}, agent.step)
     present = installed_hooks(root, agent)
+    if text and "early" in _handlers_in(text) and _matcher_for(agent, "early") not in text:
+        text = _without_hooks(text, "early")
+        del present["early"]
     kinds = [
         kind
         for kind in agent.events
@@ -17325,23 +17613,6 @@ def kept_out_of_git(path: str) -> dict[str, str]:
     exclude = join(common_folder(top), "info", "exclude")
     pattern = re.sub(r"[][*?\\]", r"\\\g<0>", relative(path, top))
     return {exclude: with_paragraph(exact_text(exclude), f"# doneguard\n/{pattern}\n")}
-
-
-def _without_hooks(text: str) -> str:
-    """Settings without our entries, and without the lists and objects that held nothing else."""
-    while found := next(_our_handlers(parse_jsonc(text)), None):
-        trail = list(found[1])
-        while len(trail) > 2 and _holds_only(trail[-2], text):
-            trail.pop()
-        text = json_delete(text, trail[-2], trail[-1])
-    return text
-
-
-def _holds_only(container: JsonNode, text: str) -> bool:
-    commented = re.search(
-        r"//|/\*", re.sub(r'"(?:[^"\\]|\\.)*"', "", text[container.start : container.end])
-    )
-    return len(set(container.members) - {"matcher"}) == 1 and not commented
 
 
 def unhook_agent(name: str, root: str) -> dict[str, str | None]:
