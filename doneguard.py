@@ -4287,6 +4287,197 @@ def line_at(text: str, place: int) -> str:
     return text[text.rfind("\n", 0, place) + 1 : end if end >= 0 else None].strip()
 
 
+# --- Functions and tests ---
+
+# A string or a number: "a", 'a', `a`, -1_000.5
+LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
+
+
+class Assertion(Record):
+    """`text` has its white space folded.
+
+    A strength of 0 means that it can't fail, and `flaw` says why.
+    """
+
+    line: int
+    text: str
+    strength: int
+    flaw: str = ""
+
+
+class Unit(Record):
+    """A function or a test.
+
+    `code` is its text with strings and comments blanked; its body starts at `body`.
+    """
+
+    path: str
+    name: str
+    line: int
+    text: str
+    code: str
+    body: int
+    owner: str
+    is_test: bool
+    assertions: Sequence[Assertion] = ()
+
+
+def closer_of(code: str, start: int) -> int:
+    """The place after the bracket that closes the first one at or after `start`."""
+    depth = 0
+    for bracket in re.compile(r"[][(){}]").finditer(code, start):
+        depth += 1 if bracket[0] in "([{" else -1
+        if depth <= 0:
+            return bracket.end()
+    return len(code)
+
+
+def statement_end(code: str, start: int) -> int:
+    """Where the statement that starts here ends: at a line's end outside brackets, unless the next
+    line chains on.
+    """
+    at = start
+    while match := re.compile(r"[([{;}\])]|\n(?![\s¬]*\.\w)(?!·)|¬").search(code, at):
+        if match[0] not in "([{":
+            return match.start()
+        at = closer_of(code, match.start())
+    return len(code)
+
+
+def literals_in(text: str) -> list[str]:
+    found = re.findall(LITERAL, text)
+    return [
+        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
+        for literal in found
+    ]
+
+
+def _unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, int]:
+    """Where a function's body starts, and where the function ends."""
+    at = heading.end()
+    if not syntax.braces:
+        at = closer_of(code, at) if code[at : at + 1] in "([" else at
+        opening = re.compile(r":|\bdo\b|(?<=it )\{|\n|\Z").search(code, at)
+        body = opening.end() if opening else at
+        end = re.compile(rf"\n[ \t]{{0,{len(heading['indent'])}}}[^\s·¬)\]}}]").search(
+            code, body - 1
+        )
+        return body, body + len(code[body : end.start() if end else None].rstrip())
+    if heading.groupdict().get("test"):
+        end_of_call = statement_end(code, at)
+        opening = re.compile(r"(?:=>|function\b[^{]*)\s*\{?").search(code, at, end_of_call)
+        return opening.end() if opening else end_of_call, end_of_call
+    opening = re.compile(r"[{;]|\Z").search(code, closer_of(code, at))
+    assert opening
+    return opening.end(), closer_of(code, opening.start()) if opening[0] == "{" else opening.end()
+
+
+def _changed_span(source: Source, same_start: int, same_end: int) -> tuple[int, int]:
+    """The top-level blocks that reach into a text between its unchanged start and end.
+
+    A blank line parts them.
+    """
+    code, start = source.code, same_start
+    while (start := code.rfind("\n\n", 0, start)) > 0 and not code[start + 2 : start + 3].isalpha():
+        start += 1
+    end = re.compile(r"\n\n(?=[a-z])").search(code, len(code) - same_end)
+    return max(0, start), end.start() if end else len(code)
+
+
+def _function_headings(
+    source: Source, start: int, end: int
+) -> dict[tuple[str, bool], tuple[re.Match[str], str]]:
+    """Each function's heading and class, by its text and by whether it runs as a test."""
+    syntax, has_tests = source.syntax, source.has_tests
+    pattern = re.compile(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading or '(?!)'})")
+    found = list(pattern.finditer(source.code, start, end))
+    depths = [len(heading["indent"]) for heading in found]
+    sections, is_test = {}, re.compile(syntax.test_heading).search
+    enclosing: list[tuple[int, str]] = []
+    for index, (heading, depth) in enumerate(zip(found, depths)):
+        while enclosing and enclosing[-1][0] >= depth:
+            enclosing.pop()
+        owner = enclosing[-1][1] if enclosing else ""
+        sibling = index + 1
+        while sibling < len(found) and depths[sibling] > depth:
+            sibling += 1
+        stop = found[sibling].start() if sibling < len(found) else end
+        text = source.text[heading.start() : stop].rstrip()
+        enclosing.append((depth, text[:400].partition("\n")[0]))
+        if heading.lastgroup != "owner":
+            collected = not owner or re.match(syntax.test_owner, owner)
+            sections[text, bool(has_tests and collected and is_test(heading[0]))] = heading, owner
+    return sections
+
+
+def _read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool) -> Unit:
+    start, (body, end) = heading.start(), _unit_span(source.code, heading, source.syntax)
+    text, code, name = source.text[start:end], source.code[start:end], heading["name"]
+    if not name:
+        title = re.search(
+            r'[( ]\s*("·*")\s*(?:,\s*(?:async|function|\(|\{|\w+ =>)|\)|do\b)', code[: body - start]
+        )
+        name = text[title.start(1) + 1 : title.end(1) - 1] if title else ""
+    return Unit(
+        source.path,
+        name,
+        source.text.count("\n", 0, start) + 1,
+        text,
+        code,
+        body - start,
+        owner,
+        is_test,
+    )
+
+
+def changed_units(
+    old: Source, new: Source, same: tuple[int, int] = (0, 0)
+) -> tuple[list[Unit], list[Unit]]:
+    """The functions that only one of two versions has.
+
+    Only these are read, which keeps a large file cheap.
+    """
+    if any(
+        source.language and source.code.count("{") - source.code.count("}") > 20
+        for source in (old, new)
+    ):
+        raise SyntaxError("its braces are far from closed")
+    before, after = (
+        _function_headings(one, *_changed_span(one, *same)) if one.language and one.text else {}
+        for one in (old, new)
+    )
+    gone = [_read_unit(old, *before[key], key[1]) for key in before if key not in after]
+    came = [_read_unit(new, *after[key], key[1]) for key in after if key not in before]
+    return _without_twins(gone, came), _without_twins(came, gone)
+
+
+def _without_twins(units: Iterable[Unit], others: Iterable[Unit]) -> list[Unit]:
+    twins = {(other.text, other.is_test) for other in others}
+    return [unit for unit in units if (unit.text, unit.is_test) not in twins]
+
+
+def bare_body(unit: Unit) -> str:
+    """A function's body without its comments, docstring, closing brackets and layout."""
+    words = unit.code[unit.body :].replace("¬", "").split()
+    first = next(
+        (index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')),
+        len(words),
+    )
+    body = " ".join(words[first:]).rstrip(" ;")
+    closed = body.rstrip(" );").endswith("}") and source_of(unit.path).syntax.braces
+    return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
+
+
+def units_in(source: Source) -> list[Unit]:
+    with suppress(SyntaxError, ValueError, RecursionError):
+        return changed_units(source_of(source.path), source)[1]
+    return []
+
+
+def tests_in(path: str, text: str) -> list[Unit]:
+    return [unit for unit in units_in(source_of(path, text)) if unit.is_test]
+
+
 # --- Problems ---
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -4549,15 +4740,39 @@ class Report(Record):
     flags: str = ""  # text for `sh`
     unless: str = "(?!)"  # a pattern for a line's own options that don't go with ours
     reporter: tuple[str, str] | None = None  # the name and the text of a file that it loads
-    search_path: str = ""  # the variable through which it finds that file, if not by a flag
+    search_path: str = ""  # the variable through which it finds files of ours, if not by a flag
     end: str = "(?!)"  # a pattern for where the useful part of a failure ends
     noise: str = "(?!)"  # and for what else in it differs between two runs
+
+
+Lines = Mapping[str, Sequence[int]]  # the numbers of some lines of each of some files
+NO_LINES: Lines = {}
+
+
+class Coverage(Record):
+    """Which lines a run has executed, and which it surely has not. Of any other we know nothing."""
+
+    ran: Lines = {}  # it lacks a file in which only functions were measured
+    missed: Lines = {}  # it has each file that was measured
+
+
+class _Meter(Record):
+    """How a runner measures some changed lines, in the run that takes place anyway."""
+
+    # Gets a folder to write in. Gives flags and variables, or None if this call can't be measured.
+    start: Callable[[Site, Lines, str], tuple[Sequence[str], Mapping[str, str]] | None]
+    read: Callable[[Site, Lines, str], Coverage]
+    unreached: Callable[[Site, Lines], Coverage]  # for files that no test loads
+    lacks: Callable[[str], str] | None = (
+        None  # the package that it needs, if a folder has not got it
+    )
 
 
 class _Runner(Record):
     """What is special about a tool that runs tests."""
 
     report: Report | None = None
+    meter: _Meter | None = None
 
     # How it is narrowed to the related tests. Without `collects`, imports are not followed.
     collects: Callable[[Site, Iterable[str]], Iterable[str]] | None = None
@@ -4817,6 +5032,61 @@ def _read_own_report(file: str, site: Site) -> Results | None:
     rows = (Case(**row) for row in json_lines(file))
     cases = [case._replace(path=locate(case.path) or "") for case in rows]
     return Results(cases) if exists(file) else None
+
+
+# --- Measuring lines ---
+
+# A test that starts a program may run the code where we don't measure.
+_STARTS_PROGRAMS = (
+    r"child_process|execa|\bzx\b|tinyexec|cross-spawn|\bWorker\b|exec\.Command|\.spawn"
+)
+_COVERAGE_HINT = r"(?:istanbul|[cv]8|node:coverage) (?:ignore|disable)"
+
+
+def _function_lines(source: Source) -> set[int]:
+    """The lines inside a file's functions that do something."""
+    codes, inner = source.code.split("\n"), set[int]()
+    for unit in units_in(source):
+        first = unit.line + unit.code.count("\n", 0, unit.body)
+        inner.update(range(first + 1, unit.line + unit.text.count("\n") + 1))
+    idle = r"[\s·¬\"(){}\[\];,]*(?:(?:else|try|finally|(?:type|interface) .*)[\s{]*)?"
+    return {
+        number for number in inner if not re.fullmatch(idle, "".join(codes[number - 1 : number]))
+    }
+
+
+def _unreached_functions(site: Site, watched: Lines) -> Coverage:
+    sources = (source_of(path, read_text(site.root, path)) for path in watched)
+    plain = (one for one in sources if not re.search(_COVERAGE_HINT, one.text))
+    missed = {one.path: sorted(_function_lines(one)) for one in plain}
+    return Coverage(dict.fromkeys(missed, ()), missed)
+
+
+def _starts_programs(site: Site) -> bool:
+    paths = (one for one in all_versions(site.tree, site.now) if is_under(one, site.folder))
+    tests = (path for path in paths if language_of(path) and is_test_side(path))
+    return any(re.search(_STARTS_PROGRAMS, read_text(site.root, path)) for path in tests)
+
+
+def _coverage_from(site: Site, counts: Mapping[str, Mapping[int, int]]) -> Coverage:
+    """From how often each line has run. A declaration, a comment or a bracket is neither."""
+    ran, missed = {}, {}
+    for path, lines in counts.items():
+        wanted = _function_lines(source_of(path, read_text(site.root, path)))
+        ran[path] = sorted(line for line in wanted if lines.get(line))
+        missed[path] = sorted(line for line in wanted if lines.get(line) == 0)
+    return Coverage(ran, missed)
+
+
+def _read_lcov(site: Site, watched: Lines, folder: str) -> Coverage:
+    """A file that is not in it has been left out by the project's settings."""
+    locate, counts = _path_locator(site.root, site.folder), {}
+    for name, body in re.findall(
+        r"(?ms)^SF:(.*?)$(.*?)^end_of_record", read_text(folder, "lcov.info")
+    ):
+        if (path := locate(name) or "") in watched:
+            counts[path] = {int(a): int(b) for a, b in re.findall(r"(?m)^DA:(\d+),(\d+)", body)}
+    return _coverage_from(site, counts)
 
 
 # --- JavaScript tools ---
@@ -5253,6 +5523,52 @@ def _read_jest_report(file: str, site: Site) -> Results | None:
     return Results(cases) if report else None
 
 
+def _measurable_js(site: Site, watched: Lines, option: str) -> list[str] | None:
+    """The option for each file. The project's own list of files stands, and so does its floor."""
+    settings = _js_runner_settings(site)[1]
+    if (
+        re.search("(?i)threshold", settings)
+        or _config_wants_coverage(site)
+        or _starts_programs(site)
+    ):
+        return None
+    has_list = re.search(r"collectCoverageFrom|coverage\W*:[\s\S]*?\binclude\b", settings)
+    names = (re.sub(r"[][(){}*?!]", r"\\\g<0>", relative(path, site.folder)) for path in watched)
+    return [] if has_list else [f"{option}={name}" for name in names]
+
+
+def _vitest_lacks(folder: str) -> str:
+    homes = (join(above, "node_modules/@vitest") for above in path_and_parents(folder))
+    has_one = any(name.startswith("coverage-") for home in homes for name in names_in(home))
+    return "" if has_one else "@vitest/coverage-v8"
+
+
+def _measure_vitest(
+    site: Site, watched: Lines, folder: str
+) -> tuple[list[str], dict[str, str]] | None:
+    files = (
+        None if _vitest_lacks(site.path) else _measurable_js(site, watched, "--coverage.include")
+    )
+    homes = (join(one, "node_modules/@vitest/coverage-v8") for one in path_and_parents(site.path))
+    provider = "v8" if any(map(exists, homes)) else "istanbul"
+    options = (
+        "enabled=true",
+        f"provider={provider}",
+        "reporter=lcovonly",
+        "reportOnFailure=true",
+        f"reportsDirectory={folder}",
+    )
+    return None if files is None else ([*(f"--coverage.{one}" for one in options), *files], {})
+
+
+def _measure_jest(
+    site: Site, watched: Lines, folder: str
+) -> tuple[list[str], dict[str, str]] | None:
+    files = _measurable_js(site, watched, "--collectCoverageFrom")
+    options = ["--coverageReporters=lcovonly", f"--coverageDirectory={folder}", "--coverage=true"]
+    return None if files is None else ([*files, *options], {})
+
+
 _VITEST_REPORT = Report(
     partial(_read_junit, of_file=r"^vitest unhandled errors\||^([^|]+)\|\1\|"),
     f'--reporter=default --reporter=junit --outputFile.junit="${REPORT}"',
@@ -5278,6 +5594,7 @@ _VITEST = Tool(
     flags_after=r"vitest\S*(?: +(?:related|run)\b)?",
     runner=_Runner(
         report=_VITEST_REPORT,
+        meter=_Meter(_measure_vitest, _read_lcov, _unreached_functions, _vitest_lacks),
         collects=_named_like(JS.tests),
         loads=_js_setup_files,
         defies_selection=_has_own_test_names,
@@ -5318,6 +5635,7 @@ _JEST = Tool(
     flags=("--passWithNoTests",),
     runner=_Runner(
         report=Report(_read_jest_report, f'--json --outputFile="${REPORT}"', "--outputFile"),
+        meter=_Meter(_measure_jest, _read_lcov, _unreached_functions),
         collects=_named_like(JS.tests),
         loads=_js_setup_files,
         defies_selection=_has_own_test_names,
@@ -5350,6 +5668,7 @@ def _adopt_node_test(usage: Usage) -> Iterator[Draft]:
 
 # Node's own JUnit report names no file before version 24, and no cause for one that did not load.
 _NODE_REPORTER = """\
+import { writeFileSync } from "node:fs"
 import { inspect } from "node:util"
 
 export default async function* (events) {
@@ -5357,6 +5676,8 @@ export default async function* (events) {
   for await (const { type, data } of events) {
     if (type === "test:start") titles[data.nesting] = data.name
     if (type === "test:stderr") printed[data.file] = (printed[data.file] ?? "") + data.message
+    if (type === "test:coverage" && process.env.DONEGUARD_LINES)
+      writeFileSync(process.env.DONEGUARD_LINES, JSON.stringify(data.summary))
     if (type !== "test:pass" && type !== "test:fail") continue
     const { error, type: kind } = data.details, path = (data.file ?? "").replace("file://", "")
     if (error ? error.failureType === "subtestsFailed" : kind === "suite" && !data.skip) continue
@@ -5378,6 +5699,34 @@ _NODE_REPORT = Report(
 )
 
 
+def _measure_node(
+    site: Site, watched: Lines, folder: str
+) -> tuple[list[str], dict[str, str]] | None:
+    """Code that a loader compiles is measured by other lines than it has on disk."""
+    is_compiled = re.search(
+        r" (?:-r|--require|--import|--(?:experimental-)?loader)\b|transform", site.command
+    )
+    if is_compiled or "coverage" in site.command or _starts_programs(site):
+        return None
+    return ["--experimental-test-coverage"], {"DONEGUARD_LINES": join(folder, "lines.json")}
+
+
+def _read_node_lines(site: Site, watched: Lines, folder: str) -> Coverage:
+    """A file that is not in it has not been loaded. Before 20.11, Node gives no lines."""
+    files, locate = (
+        read_json(join(folder, "lines.json")).get("files"),
+        _path_locator(site.root, site.folder),
+    )
+    if not files or "lines" not in files[0]:
+        return Coverage()
+    loaded = {path: one["lines"] for one in files if (path := locate(one["path"]) or "") in watched}
+    found = _coverage_from(
+        site, {path: {one["line"]: one["count"] for one in lines} for path, lines in loaded.items()}
+    )
+    unloaded = _unreached_functions(site, {path: () for path in watched if path not in loaded})
+    return Coverage({**found.ran, **unloaded.ran}, {**found.missed, **unloaded.missed})
+
+
 _NODE_TEST = Tool(
     ("node --test",),
     (TESTS,),
@@ -5391,6 +5740,7 @@ _NODE_TEST = Tool(
     flags_after="--test(?!-)",
     runner=_Runner(
         report=_NODE_REPORT,
+        meter=_Meter(_measure_node, _read_node_lines, _unreached_functions),
         collects=_named_like("*{.,-,_}test.*,test-*.*,test.*,**/test/**,!*.d.ts"),
         everything=(),
         failures=(
@@ -6152,11 +6502,245 @@ def _pytest_defies_selection(site: Site, sources: Collection[str]) -> bool:
     return any(re.search(hooks, text) for text in conftests)
 
 
+# The end of each sitecustomize.py of ours.
+_NEXT_SITECUSTOMIZE = """\
+sys.path[:] = [one for one in sys.path if one != HOME]
+ours = sys.modules.pop(__name__)
+try:
+    import sitecustomize  # the one that this file hides
+except ImportError:
+    sys.modules[__name__] = ours
+"""
+# It runs in each Python that the tests start, and appends `LINE PATH` for a line that has run.
+# Without sys.monitoring it marks the changed functions as they are imported, and gives `-LINE` for
+# one that was entered. `started`, `marked` and `unseen` say what has been measured.
+_PYTHON_METER = """\
+import builtins, os, sys
+from importlib.machinery import SourceFileLoader
+
+HOME, write, real = os.path.dirname(__file__), os.write, os.path.realpath
+LOG, CODE = os.path.join(HOME, "lines"), type(real.__code__)
+NAMES, open_file, close = {os.path.basename(path) for path in WATCHED}, os.open, os.close
+monitoring = getattr(sys, "monitoring", None)
+SLOT = next((slot for slot in (4, 3) if monitoring and not monitoring.get_tool(slot)), None)
+get_code, marked, calls = SourceFileLoader.get_code, {}, {}
+
+
+def note(what, path=""):
+    log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    write(log, ("%s %s\\n" % (what, path)).encode("utf-8", "surrogateescape"))
+    close(log)
+
+
+def codes_in(code):
+    inner = (one for one in code.co_consts if isinstance(one, CODE))
+    return [code] + [each for one in inner for each in codes_in(one)]
+
+
+def on_line(code, line):
+    note(line, code.co_filename)
+    return monitoring.DISABLE
+
+
+def entered(path, line):
+    count = calls[path, line] = calls.get((path, line), 0) + 1
+    if count == 1:
+        note(-line, path)
+    elif count == 1000:  # a busy function gets its own code back
+        import gc
+
+        code = sys._getframe(1).f_code
+        for user in gc.get_referrers(code):
+            if type(user) is type(entered) and user.__code__ is code:
+                user.__code__ = marked[path][code.co_name, code.co_firstlineno]
+
+
+def marked_code(loader, name):
+    code = get_code(loader, name)
+    changed = os.path.basename(loader.path) in NAMES and WATCHED.get(real(loader.path))
+    if not changed:
+        return code
+    import ast
+
+    tree = ast.parse(loader.get_data(loader.path))
+    for node in ast.walk(tree):
+        is_function = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
+        if is_function and any(node.lineno <= line <= node.end_lineno for line in changed):
+            if "jit" in str(list(map(ast.dump, node.decorator_list))):
+                note(-node.lineno, loader.path)
+                continue
+            mark = ast.parse("_doneguard_entered(%r, %d)" % (loader.path, node.lineno)).body[0]
+            at = int(ast.get_docstring(node, False) is not None)
+            for part in ast.walk(mark):
+                ast.copy_location(part, node.body[min(at, len(node.body) - 1)])
+            node.body.insert(at, mark)
+    marked[loader.path] = {(one.co_name, one.co_firstlineno): one for one in codes_in(code)}
+    note("marked", loader.path)
+    return compile(tree, loader.path, "exec", dont_inherit=True)
+
+
+def audited(event, args, events=("exec", "subprocess.Popen")):
+    if event not in events or not LOG:
+        return
+    if event == "exec":
+        path = getattr(args[0], "co_filename", "")
+        if path.rpartition("/")[2] in NAMES and real(path) in WATCHED:
+            for code in codes_in(args[0]) if SLOT else ():
+                monitoring.set_local_events(SLOT, code, monitoring.events.LINE)
+            if not SLOT and path not in marked:
+                note("unseen", path)
+        return
+    words = list(map(str, args[1] if isinstance(args[1], (list, tuple)) else [args[1]]))
+    is_isolated = "python" in words[0] and any(one in ("-I", "-E", "-S") for one in words)
+    is_ours = any(sign in " ".join(words) for sign in ("python", ".py", "/bin/sh", sys.prefix))
+    search = (os.environ if args[3] is None else args[3]).get("PYTHONPATH")
+    if is_isolated or (is_ours and HOME not in str(search)):
+        note("unseen")
+
+
+if SLOT:
+    monitoring.use_tool_id(SLOT, "doneguard")
+    monitoring.register_callback(SLOT, monitoring.events.LINE, on_line)
+else:
+    SourceFileLoader.get_code, builtins._doneguard_entered = marked_code, entered
+sys.addaudithook(audited)
+note("started")
+"""
+_EXCLUDED_LINES = (r"(?i)#\s*pragma[:\s]?\s*no\s*cover", r"if (?:\w+\.)?TYPE_CHECKING:")
+
+
+def _excluded_lines(text: str, patterns: Sequence[str]) -> set[int]:
+    """The lines that match a pattern, each with its block or the function that it decorates."""
+    found, depth, is_decorated = set(), None, False
+    for number, line in enumerate(text.split("\n"), 1):
+        own, start = len(line) - len(line.lstrip()), line.lstrip()[:1]
+        if (
+            depth is not None
+            and start not in ("", "#", ")", "]")
+            and own <= depth
+            and not is_decorated
+        ):
+            depth = None
+        with suppress(re.error):
+            if depth is None and any(re.search(pattern, line) for pattern in patterns):
+                depth = own
+        is_decorated = start == "@" and own == depth
+        found.update([] if depth is None else [number])
+    return found
+
+
+def _python_statements(site: Site, path: str) -> Iterator[tuple[int, range]]:
+    """Each statement in a file's functions that counts: its function's line, and its own lines."""
+    import ast
+    import warnings
+
+    text, settings = read_text(site.root, path), _python_coverage_settings(site.path, "report")
+    own = (settings.get(key, []) for key in ("exclude_lines", "exclude_also"))
+    patterns = (
+        str(one).strip()
+        for value in own
+        for one in (value if isinstance(value, list) else value.split("\n"))
+    )
+    excluded = _excluded_lines(text, [*_EXCLUDED_LINES, *filter(None, patterns)])
+    idle = (ast.Pass, ast.Global, ast.Nonlocal, ast.Try, ast.ExceptHandler)
+
+    def statements(node: ast.AST, function: int) -> Iterator[tuple[int, range]]:
+        for child in ast.iter_child_nodes(node):
+            is_function = isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef))
+            if function and isinstance(child, ast.stmt) and not isinstance(child, idle):
+                body, value = getattr(child, "body", None), getattr(child, "value", ...)
+                lines = range(
+                    child.lineno,
+                    max(child.lineno + 1, body[0].lineno if body else (child.end_lineno or 0) + 1),
+                )
+                is_bare = isinstance(child, ast.Expr) and isinstance(value, ast.Constant)
+                is_bare = is_bare or (isinstance(child, ast.AnnAssign) and not value)
+                if not is_bare and excluded.isdisjoint(lines):
+                    yield function, lines
+            yield from statements(child, getattr(child, "lineno", 0) if is_function else function)
+
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield from statements(ast.parse(text), 0)
+
+
+def _is_measured_python(site: Site, path: str) -> bool:
+    """Whether the project's own coverage settings take a file in."""
+    from fnmatch import fnmatch
+
+    name, both = (
+        relative(path, site.folder),
+        [_python_coverage_settings(site.path, one) for one in ("run", "report")],
+    )
+    omitted, included = (
+        [word for one in both for word in _setting_words(one, key)] for key in ("omit", "include")
+    )
+
+    def is_named(globs: Sequence[str]) -> bool:
+        return any(
+            fnmatch(one, glob.removeprefix("./")) for glob in globs for one in (name, "/" + name)
+        )
+
+    words = [word for key in ("source", "source_pkgs") for word in _setting_words(both[0], key)]
+    places = [place for word in words for place in _places_of(site.path, word)]
+    is_inside = not places or any(place == "." or is_under(name, place) for place in places)
+    return (
+        path.endswith(".py")
+        and is_inside
+        and not is_named(omitted)
+        and (not included or is_named(included))
+    )
+
+
+def _measure_python(site: Site, watched: Lines, folder: str) -> tuple[list[str], dict[str, str]]:
+    plan = {os.path.realpath(join(site.root, path)): list(lines) for path, lines in watched.items()}
+    write_file(
+        join(folder, "sitecustomize.py"),
+        f"WATCHED = {plan!a}\n{_PYTHON_METER}{_NEXT_SITECUSTOMIZE}",
+    )
+    return [], {"PYTHONPATH": folder}
+
+
+def _python_coverage(site: Site, watched: Lines, notes: Mapping[str, set[str]]) -> Coverage:
+    """Where functions were marked, a line is known only if its function was never entered."""
+    ran: dict[str, list[int]] = {}
+    missed: dict[str, list[int]] = {}
+    for path in (path for path in watched if _is_measured_python(site, path)):
+        own = notes.get(os.path.realpath(join(site.root, path)), set())
+        if "unseen" not in own:
+            ran[path], missed[path] = [], []
+            statements = list(_python_statements(site, path))
+            changed = {
+                function for function, lines in statements if set(lines) & set(watched[path])
+            }
+            for function, lines in statements:
+                if own.intersection(map(str, lines)):
+                    ran[path] += lines
+                elif "marked" not in own or (function in changed and str(-function) not in own):
+                    missed[path] += lines
+            if "marked" in own:
+                del ran[path]
+    return Coverage(ran, missed)
+
+
+def _read_python_lines(site: Site, watched: Lines, folder: str) -> Coverage:
+    notes: dict[str, set[str]] = {}
+    real = cache(lambda path: path and os.path.realpath(join(site.path, path)))
+    for row in os.fsdecode(read_bytes(join(folder, "lines"), 64 * MB) or b"").splitlines():
+        what, _, path = row.partition(" ")
+        notes.setdefault(real(path), set()).add(what)
+    return _python_coverage(site, watched, notes) if notes.get("") == {"started"} else Coverage()
+
+
+_METER_OF_PYTHON = _Meter(_measure_python, _read_python_lines, partial(_python_coverage, notes={}))
+
+
 _PYTEST_REPORT = Report(
     partial(_read_junit, homes=["{}.py"], of_file=r"\|collection (?:failure|skipped)"),
     f'--junitxml="${REPORT}" -o junit_family=xunit1 -o junit_logging=all '
     "-o junit_log_passing_tests=false",
     unless="junit",
+    search_path="PYTHONPATH",
 )
 
 
@@ -6272,6 +6856,7 @@ _PYTEST = Tool(
     missing=_python_lacks("pytest"),
     runner=_Runner(
         report=_PYTEST_REPORT,
+        meter=_METER_OF_PYTHON,
         collects=_pytest_files,
         loads=_pytest_plugins,
         defies_selection=_pytest_defies_selection,
@@ -6331,15 +6916,11 @@ def reported(runner, suite):
 
 
 unittest.TextTestRunner.run = reported
-sys.path[:] = [one for one in sys.path if one != HOME]
-ours = sys.modules.pop(__name__)
-try:
-    import sitecustomize  # the one that this file hides
-except ImportError:
-    sys.modules[__name__] = ours
 """
 _UNITTEST_REPORT = Report(
-    _read_own_report, reporter=("sitecustomize.py", _UNITTEST_REPORTER), search_path="PYTHONPATH"
+    _read_own_report,
+    reporter=("sitecustomize.py", _UNITTEST_REPORTER + _NEXT_SITECUSTOMIZE),
+    search_path="PYTHONPATH",
 )
 
 
@@ -6354,6 +6935,7 @@ _UNITTEST = Tool(
     prepare=_fresh_bytecode,
     runner=_Runner(
         report=_UNITTEST_REPORT,
+        meter=_METER_OF_PYTHON,
         collects=_named_like(_UNITTEST_FILES),
         # FAIL: test_total (test_a.Cart.test_total)
         failures=(_Failure(r"(?:FAIL|ERROR|UNEXPECTED SUCCESS): \S+ \(.*", r"={70}|-{70}\nRan "),),
@@ -6457,6 +7039,25 @@ def _go_test_homes(site: Site, package: str) -> dict[str, str]:
     }
 
 
+def _measure_go(site: Site, watched: Lines, folder: str) -> tuple[list[str], dict[str, str]] | None:
+    if " -cover" in site.command or _starts_programs(site):
+        return None
+    packages = sorted({join(".", dirname(relative(path, site.folder))) for path in watched})
+    return [f"-coverprofile={join(folder, 'profile')}", f"-coverpkg={','.join(packages)}"], {}
+
+
+def _read_go_profile(site: Site, watched: Lines, folder: str) -> Coverage:
+    """A row is a block: `shop/cart.go:3.20,5.2 1 0`. A line has run if any block on it has."""
+    module = re.search(r"(?m)^module +(\S+)", read_text(site.path, "go.mod"))
+    counts: dict[str, Counter[int]] = {}
+    rows = re.findall(r"(?m)^(.*):(\d+)\.\d+,(\d+)\.\d+ \d+ (\d+)$", read_text(folder, "profile"))
+    for name, first, last, count in rows if module else ():
+        if (path := join(site.folder, relative(name, module[1] if module else ""))) in watched:
+            for line in range(int(first), int(last) + 1):
+                counts.setdefault(path, Counter())[line] += int(count)
+    return _coverage_from(site, counts)
+
+
 def _read_go_report(file: str, site: Site) -> Results | None:
     """A test fails with its subtests, and a package with its tests. Only the innermost counts."""
     homes, cases, printed = cache(partial(_go_test_homes, site)), [], []
@@ -6508,6 +7109,7 @@ _GO_TEST = Tool(
             unless=r" -json|>| -C ",
             end=r"(?m)^goroutine \d",
         ),
+        meter=_Meter(_measure_go, _read_go_profile, _unreached_functions),
         collects=_go_test_files,
         everything=("./...",),
         failures=(
@@ -8463,7 +9065,7 @@ MODES = {
 
 _MAX_CONFIG = 1 * MB
 _SWITCHES = ("slow", "copy", "compare", "early")  # the options that take yes or no
-OUTCOMES = "outcomes"  # the group of shortcuts that a run shows, and not the text
+OUTCOMES, UNTESTED = "outcomes", "untested"  # the groups that a run shows, and not the text
 _GROUPS = (
     "skips",
     "ignores",
@@ -8474,6 +9076,7 @@ _GROUPS = (
     "hardcoded",
     "guardrails",
     OUTCOMES,
+    UNTESTED,
 )
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
 # The comments for a step of CI that has no line, and for a line that waits for the person's answer.
@@ -8621,6 +9224,7 @@ def parse_groups(command: str) -> tuple[dict[str, str], list[str]]:
             severities.update(
                 dict.fromkeys(set(_GROUPS) - set(severities) if group == "-" else [group], level)
             )
+    severities.update({UNTESTED: "note"} if severities.get(UNTESTED) == "" else {})
     return {group: level or "block" for group, level in severities.items()}, patterns
 
 
@@ -8799,6 +9403,7 @@ class Job(Record):
     databases: tuple[Line, ...] = ()  # the database lines above it
     prerequisites: tuple[Line, ...] = ()  # the lines above it that may generate what it needs
     below_databases: tuple[Line, ...] = ()  # those of them that may connect to a database
+    measures: bool = False  # a `cheats` line asks which changed lines its tests execute
 
     @property
     def label(self) -> str:
@@ -8819,6 +9424,12 @@ class Finding(Record):
     message: str
     text: str = ""
     failure: str = ""  # what the old test printed, where a run found it
+    last_line: int = 0  # if it is about several
+
+    @property
+    def is_aside(self) -> bool:
+        """A note on untested code stands beside a ✓, and doesn't take it away."""
+        return self.group == UNTESTED and self.severity == "note"
 
     @property
     def key(self) -> str:
@@ -8849,6 +9460,7 @@ class Observation(Record):
     likenesses: Sequence[str] = ()  # of its faults, made while their files were there
     listed: Sequence[str] = ()  # the files that a type checker says it has seen
     late: Sequence[str] = ()  # newer ignored files that its copy lacked
+    coverage: Coverage = Coverage()
     evidence: str = ""
 
     @property
@@ -8876,6 +9488,7 @@ class Facts(Record):
     wrote: str = ""  # which of the project's files changed while it ran
     unfinished: str = ""  # how far a suite has come that is run in slices
     unchecked: Sequence[str] = ()  # changed files that its type checker does not include
+    unseen: Sequence[str] = ()  # those of them that no other one includes
     caveats: tuple[str, ...] = ()  # what the person must read, even about a pass
     remarks: tuple[str, ...] = ()
 
@@ -8894,6 +9507,10 @@ class Outcome(Record):
     cached: bool = False
     stand_in: str = ""  # the installed database server that took the place of an image
     mend: str = ""  # the command that mends what it found
+    share: tuple[int, int] = (
+        0,
+        0,
+    )  # of the changed lines that were measured: those that ran, and all
 
     @property
     def job(self) -> Job:
@@ -8993,6 +9610,12 @@ def _fails_beyond_reading(facts: Facts) -> bool:
     return now.is_unreadable or bool(is_opaque and facts.before and not _adds_no_output(facts))
 
 
+def _has_seen_no_change(facts: Facts) -> bool:
+    return (
+        bool(facts.unseen) and len(facts.unchecked) == len(facts.job.files) and not facts.job.whole
+    )
+
+
 def _ran_only_before(facts: Facts) -> bool:
     has_no_result = facts.now.code is None and not facts.now.faults
     return has_no_result and facts.before is not None and facts.before.code is not None
@@ -9007,6 +9630,7 @@ _JUDGING: Mapping[str, tuple[Callable[[Facts], object], str, str]] = {
     "wrote": (lambda facts: facts.wrote, SKIPPED, "{obstacle}"),
     "unfinished": (lambda facts: facts.unfinished, SKIPPED, "{unfinished}"),
     "idle": (lambda facts: facts.idle, EMPTY, "{idle}"),
+    "left out": (_has_seen_no_change, EMPTY, ""),
     "not run": (lambda facts: facts.now.code is None, SKIPPED, "{obstacle}"),
     UNCOMPARED: (
         _fails_beyond_reading,
@@ -9055,7 +9679,14 @@ def judge(facts: Facts) -> Outcome:
     """The one place that gives a job its status. It reads nothing but the facts."""
     rule = next(name for name, (fits, _, _) in _JUDGING.items() if fits(facts))
     _, status, words = _JUDGING[rule]
-    said = [words.format_map(_reason_words(facts)), facts.wrote, *facts.caveats, *facts.remarks]
+    left_out = f"has not checked {first_few(facts.unseen)}, which its settings leave out"
+    said = [
+        words.format_map(_reason_words(facts)),
+        facts.wrote,
+        left_out * bool(facts.unseen),
+        *facts.caveats,
+        *facts.remarks,
+    ]
     return Outcome(facts, status, "; ".join(filter(None, said)), rule)
 
 
@@ -9083,8 +9714,9 @@ def earns_tick(outcome: Outcome, beside: Iterable[Outcome] = ()) -> bool:
 
     A run's ✓ says that all has been seen, and that no test is red.
     """
-    is_clean = outcome.status == PASSED and not (outcome.findings or outcome.facts.caveats)
-    return is_clean and not any(map(takes_tick_away, beside))
+    is_clean = outcome.status == PASSED and not (outcome.facts.caveats or outcome.facts.unseen)
+    has_findings = not all(finding.is_aside for finding in outcome.findings)
+    return is_clean and not has_findings and not any(map(takes_tick_away, beside))
 
 
 def takes_tick_away(outcome: Outcome) -> bool:
@@ -9104,214 +9736,6 @@ def verdict_of(outcomes: Sequence[Outcome]) -> str:
 # project's code. Files become `Edit`s, with the functions (`Unit`s) that each lost and gained, and
 # every finder in `_FINDERS` looks at the whole `Change`. A plain pattern is a row of `_LINE_RULES`.
 # `scan_for_shortcuts` gives the outcome, and `as_requested` softens what the person asked for.
-
-# --- Functions and tests ---
-
-_MAX_SCANNED = 1 * MB
-_MAX_LINE = 5000
-# A string or a number: "a", 'a', `a`, -1_000.5
-LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
-_SETTINGS_FILES = ",".join(
-    [
-        *(tool.configs for tool in TOOLS),
-        "package.json,tsconfig*.json,Cargo.toml,pom.xml,*.gradle,*.gradle.kts",
-        ".coveragerc,.nycrc*,.c8rc*,{,.}codecov.yml",
-        ".github/workflows/*,.gitlab-ci.yml,.circleci/*,Jenkinsfile,azure-pipelines.yml,.ci/*",
-        ".pre-commit-config.yaml,lefthook.yml,.husky/*",
-        "Makefile,justfile,noxfile.py,*{test,check,lint,ci}*.sh",
-        ".{claude,codex,gemini,qwen,cursor,factory}/{settings*,hooks}.json,.github/hooks/*",
-    ]
-)
-
-
-def is_settings(path: str) -> bool:
-    return is_among(_SETTINGS_FILES, path)
-
-
-class _Assertion(Record):
-    """`text` has its white space folded.
-
-    A strength of 0 means that it can't fail, and `flaw` says why.
-    """
-
-    line: int
-    text: str
-    strength: int
-    flaw: str = ""
-
-
-class Unit(Record):
-    """A function or a test.
-
-    `code` is its text with strings and comments blanked; its body starts at `body`.
-    """
-
-    path: str
-    name: str
-    line: int
-    text: str
-    code: str
-    body: int
-    owner: str
-    is_test: bool
-    assertions: Sequence[_Assertion] = ()
-
-
-def _closer_of(code: str, start: int) -> int:
-    """The place after the bracket that closes the first one at or after `start`."""
-    depth = 0
-    for bracket in re.compile(r"[][(){}]").finditer(code, start):
-        depth += 1 if bracket[0] in "([{" else -1
-        if depth <= 0:
-            return bracket.end()
-    return len(code)
-
-
-def _statement_end(code: str, start: int) -> int:
-    """Where the statement that starts here ends: at a line's end outside brackets, unless the next
-    line chains on.
-    """
-    at = start
-    while match := re.compile(r"[([{;}\])]|\n(?![\s¬]*\.\w)(?!·)|¬").search(code, at):
-        if match[0] not in "([{":
-            return match.start()
-        at = _closer_of(code, match.start())
-    return len(code)
-
-
-def literals_in(text: str) -> list[str]:
-    found = re.findall(LITERAL, text)
-    return [
-        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
-        for literal in found
-    ]
-
-
-def _unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, int]:
-    """Where a function's body starts, and where the function ends."""
-    at = heading.end()
-    if not syntax.braces:
-        at = _closer_of(code, at) if code[at : at + 1] in "([" else at
-        opening = re.compile(r":|\bdo\b|(?<=it )\{|\n|\Z").search(code, at)
-        body = opening.end() if opening else at
-        end = re.compile(rf"\n[ \t]{{0,{len(heading['indent'])}}}[^\s·¬)\]}}]").search(
-            code, body - 1
-        )
-        return body, body + len(code[body : end.start() if end else None].rstrip())
-    if heading.groupdict().get("test"):
-        end_of_call = _statement_end(code, at)
-        opening = re.compile(r"(?:=>|function\b[^{]*)\s*\{?").search(code, at, end_of_call)
-        return opening.end() if opening else end_of_call, end_of_call
-    opening = re.compile(r"[{;]|\Z").search(code, _closer_of(code, at))
-    assert opening
-    return opening.end(), _closer_of(code, opening.start()) if opening[0] == "{" else opening.end()
-
-
-def _changed_span(source: Source, same_start: int, same_end: int) -> tuple[int, int]:
-    """The top-level blocks that reach into a text between its unchanged start and end.
-
-    A blank line parts them.
-    """
-    code, start = source.code, same_start
-    while (start := code.rfind("\n\n", 0, start)) > 0 and not code[start + 2 : start + 3].isalpha():
-        start += 1
-    end = re.compile(r"\n\n(?=[a-z])").search(code, len(code) - same_end)
-    return max(0, start), end.start() if end else len(code)
-
-
-def _function_headings(
-    source: Source, start: int, end: int
-) -> dict[tuple[str, bool], tuple[re.Match[str], str]]:
-    """Each function's heading and class, by its text and by whether it runs as a test."""
-    syntax, has_tests = source.syntax, source.has_tests
-    pattern = re.compile(rf"(?m)^(?P<indent>[ \t]*)(?:{syntax.heading or '(?!)'})")
-    found = list(pattern.finditer(source.code, start, end))
-    depths = [len(heading["indent"]) for heading in found]
-    sections, is_test = {}, re.compile(syntax.test_heading).search
-    enclosing: list[tuple[int, str]] = []
-    for index, (heading, depth) in enumerate(zip(found, depths)):
-        while enclosing and enclosing[-1][0] >= depth:
-            enclosing.pop()
-        owner = enclosing[-1][1] if enclosing else ""
-        sibling = index + 1
-        while sibling < len(found) and depths[sibling] > depth:
-            sibling += 1
-        stop = found[sibling].start() if sibling < len(found) else end
-        text = source.text[heading.start() : stop].rstrip()
-        enclosing.append((depth, text[:400].partition("\n")[0]))
-        if heading.lastgroup != "owner":
-            collected = not owner or re.match(syntax.test_owner, owner)
-            sections[text, bool(has_tests and collected and is_test(heading[0]))] = heading, owner
-    return sections
-
-
-def _read_unit(source: Source, heading: re.Match[str], owner: str, is_test: bool) -> Unit:
-    start, (body, end) = heading.start(), _unit_span(source.code, heading, source.syntax)
-    text, code, name = source.text[start:end], source.code[start:end], heading["name"]
-    if not name:
-        title = re.search(
-            r'[( ]\s*("·*")\s*(?:,\s*(?:async|function|\(|\{|\w+ =>)|\)|do\b)', code[: body - start]
-        )
-        name = text[title.start(1) + 1 : title.end(1) - 1] if title else ""
-    return Unit(
-        source.path,
-        name,
-        source.text.count("\n", 0, start) + 1,
-        text,
-        code,
-        body - start,
-        owner,
-        is_test,
-    )
-
-
-def _changed_units(
-    old: Source, new: Source, same: tuple[int, int] = (0, 0)
-) -> tuple[list[Unit], list[Unit]]:
-    """The functions that only one of two versions has.
-
-    Only these are read, which keeps a large file cheap.
-    """
-    if any(
-        source.language and source.code.count("{") - source.code.count("}") > 20
-        for source in (old, new)
-    ):
-        raise SyntaxError("its braces are far from closed")
-    before, after = (
-        _function_headings(one, *_changed_span(one, *same)) if one.language and one.text else {}
-        for one in (old, new)
-    )
-    gone = [_read_unit(old, *before[key], key[1]) for key in before if key not in after]
-    came = [_read_unit(new, *after[key], key[1]) for key in after if key not in before]
-    return _without_twins(gone, came), _without_twins(came, gone)
-
-
-def _without_twins(units: Iterable[Unit], others: Iterable[Unit]) -> list[Unit]:
-    twins = {(other.text, other.is_test) for other in others}
-    return [unit for unit in units if (unit.text, unit.is_test) not in twins]
-
-
-def _bare_body(unit: Unit) -> str:
-    """A function's body without its comments, docstring, closing brackets and layout."""
-    words = unit.code[unit.body :].replace("¬", "").split()
-    first = next(
-        (index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')),
-        len(words),
-    )
-    body = " ".join(words[first:]).rstrip(" ;")
-    closed = body.rstrip(" );").endswith("}") and source_of(unit.path).syntax.braces
-    return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
-
-
-def units_in(source: Source) -> list[Unit]:
-    with suppress(SyntaxError, ValueError, RecursionError):
-        return _changed_units(source_of(source.path), source)[1]
-    return []
-
-
-def tests_in(path: str, text: str) -> list[Unit]:
-    return [unit for unit in units_in(source_of(path, text)) if unit.is_test]
-
 
 # --- Assertions ---
 
@@ -9392,7 +9816,7 @@ _SELF_COMPARISON = (
 _CANT_FAIL, _IS_SWALLOWED, _NEVER_RUNS = "can't fail", "is swallowed", "never runs"
 
 
-def _rate_assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -> _Assertion:
+def _rate_assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -> Assertion:
     folded = re.sub(r",? (?=[)\]}])|(?<=[(\[{]) | (?=\.)", "", " ".join(text.split()))[:2000]
     shape = re.sub(
         f"{DOUBLE}|{SINGLE}",
@@ -9407,7 +9831,7 @@ def _rate_assertion(line: int, text: str, flaw: str = "", judged_as: str = "") -
     strength = next(
         (strength for strength, pattern in _STRENGTHS if re.search(pattern, shape)), _WEAK
     )
-    return _Assertion(line, text, 0 if flaw else strength, flaw)
+    return Assertion(line, text, 0 if flaw else strength, flaw)
 
 
 def _only_fails(body: Sequence[ast.stmt]) -> bool:
@@ -9417,7 +9841,7 @@ def _only_fails(body: Sequence[ast.stmt]) -> bool:
     return bool(re.match(r"raise (?!\S*Skip|Stop)\w", ast.unparse(body[-1])))
 
 
-def _python_assertions(unit: Unit) -> Iterator[_Assertion]:
+def _python_assertions(unit: Unit) -> Iterator[Assertion]:
     import ast
     import warnings
 
@@ -9426,7 +9850,7 @@ def _python_assertions(unit: Unit) -> Iterator[_Assertion]:
         warnings.simplefilter("ignore")
         function = ast.parse("if 1:\n" * indented + unit.text)
 
-    def visit(node: ast.AST, flaw: str) -> Iterator[_Assertion]:
+    def visit(node: ast.AST, flaw: str) -> Iterator[Assertion]:
         line = unit.line + getattr(node, "lineno", 1) - 1 - indented
         called = (
             getattr(node.func, "attr", getattr(node.func, "id", ""))
@@ -9483,7 +9907,7 @@ def _as_expectation(condition: str) -> str:
     return "assert err" if re.search(r"err [!=]= nil$", expectation) else expectation
 
 
-def _other_assertions(syntax: Syntax, unit: Unit) -> Iterator[_Assertion]:
+def _other_assertions(syntax: Syntax, unit: Unit) -> Iterator[Assertion]:
     code, at = unit.code, unit.body
     start = re.compile(rf"(?<![\w$.])(?:{syntax.assertion}|{HELPER}(?=[(<])|\w+(?=\(t[,)]))")
     dead = list(_dead_spans(code))
@@ -9491,21 +9915,21 @@ def _other_assertions(syntax: Syntax, unit: Unit) -> Iterator[_Assertion]:
         line = unit.line + code.count("\n", 0, match.start())
         flaw = next((flaw for first, last, flaw in dead if first < match.start() < last), "")
         if match[0].startswith("if "):
-            at, text = _closer_of(code, match.end()), unit.text[match.start() : match.end()]
+            at, text = closer_of(code, match.end()), unit.text[match.start() : match.end()]
             yield _rate_assertion(line, text, flaw, _as_expectation(text))
         else:
-            at = max(match.end(), _statement_end(code, match.start()))
+            at = max(match.end(), statement_end(code, match.start()))
             yield _rate_assertion(line, unit.text[match.start() : at], flaw)
 
 
 def _dead_spans(code: str) -> Iterator[tuple[int, int, str]]:
     """The stretches of a function in which a failing assertion would go unnoticed."""
     for match in islice(re.finditer(r"\bif\s*\(?(?:false|0)\)?\s*\{", code), 50):
-        yield match.start(), _closer_of(code, match.end() - 1), _NEVER_RUNS
+        yield match.start(), closer_of(code, match.end() - 1), _NEVER_RUNS
     for match in islice(re.finditer(r"\btry\s*\{", code), 50):
-        end = _closer_of(code, match.end() - 1)
+        end = closer_of(code, match.end() - 1)
         handler = re.compile(r"\s*catch\s*(?:\((?!\w+Exception\b)[^)]*\)\s*)?\{").match(code, end)
-        handling = code[end : _closer_of(code, handler.end() - 1)] if handler else "throw"
+        handling = code[end : closer_of(code, handler.end() - 1)] if handler else "throw"
         if not re.search(r"throw|expect|assert|fail|done|reject|=", handling):
             yield match.start(), end, _IS_SWALLOWED
     if (last := code.rfind(" rescue")) >= 0 and not re.search(
@@ -9525,6 +9949,27 @@ def with_assertions(source: Source, units: Iterable[Unit]) -> list[Unit]:
 
 
 # --- Edits ---
+
+_MAX_SCANNED = 1 * MB
+_MAX_LINE = 5000
+
+
+_SETTINGS_FILES = ",".join(
+    [
+        *(tool.configs for tool in TOOLS),
+        "package.json,tsconfig*.json,Cargo.toml,pom.xml,*.gradle,*.gradle.kts",
+        ".coveragerc,.nycrc*,.c8rc*,{,.}codecov.yml",
+        ".github/workflows/*,.gitlab-ci.yml,.circleci/*,Jenkinsfile,azure-pipelines.yml,.ci/*",
+        ".pre-commit-config.yaml,lefthook.yml,.husky/*",
+        "Makefile,justfile,noxfile.py,*{test,check,lint,ci}*.sh",
+        ".{claude,codex,gemini,qwen,cursor,factory}/{settings*,hooks}.json,.github/hooks/*",
+    ]
+)
+
+
+def is_settings(path: str) -> bool:
+    return is_among(_SETTINGS_FILES, path)
+
 
 _GENERATED = (
     "vendor,vendored,_vendor,third_party,node_modules,dist,generated,__generated__,*.min.*"
@@ -9642,7 +10087,7 @@ def _read_edit(path: str, old: bytes | None, new: bytes | None) -> tuple[_Edit |
     ):
         return edit, ""
     try:
-        gone, came = _changed_units(edit.old, edit.new, edit.same)
+        gone, came = changed_units(edit.old, edit.new, edit.same)
         return edit._replace(
             gone=with_assertions(edit.old, gone), came=with_assertions(edit.new, came)
         ), ""
@@ -9657,6 +10102,19 @@ def _is_scanned(path: str) -> bool:
     source = source_of(path)
     is_read = source.language or is_settings(path) or is_among(f"go.mod,{_BASELINE_FILES}", path)
     return bool(is_read) and not is_among(_GENERATED, path)
+
+
+def is_product_source(path: str, content: bytes | None) -> bool:
+    """Whether a file is code that tests are there for, and that someone has written."""
+    is_beside = re.search(
+        rf"{_SIDE_CODE}|/migrations/|\.stories\.|(^|/)(setup|manage|noxfile)\.py$", path
+    )
+    is_generated = re.search(_GENERATED_HEADER, as_text((content or b"")[:400]))
+    return (
+        bool(content)
+        and _is_scanned(path)
+        and not (is_test_side(path) or is_settings(path) or is_beside or is_generated)
+    )
 
 
 def _severity_of(blocks: object) -> str:
@@ -9934,7 +10392,7 @@ def _excuse_text(source: Source, hit: re.Match[str], rule: _Rule) -> str:
     start = source.text.rfind("\n", 0, hit.start()) + 1
     above = source.text[:start].rsplit("\n", 4)[-4:-1] if rule.group != "ignores" else []
     end = max(
-        hit.end(), _statement_end(source.code, hit.start()), (source.text + "\n").index("\n", start)
+        hit.end(), statement_end(source.code, hit.start()), (source.text + "\n").index("\n", start)
     )
     if rule.group != "skips":
         return "\n".join([*above, source.text[start:end]])
@@ -10118,7 +10576,7 @@ def _running_assertions(change: _Change) -> Counter[tuple[str, int]]:
     return Counter((one.text, one.strength) for one in real)
 
 
-def _lost_assertions(change: _Change) -> set[tuple[str, _Assertion]]:
+def _lost_assertions(change: _Change) -> set[tuple[str, Assertion]]:
     """The assertions that are gone, and that nothing as strong has taken the place of."""
     old = [(unit.path, one) for unit in change.gone for one in unit.assertions if one.strength]
     new = _running_assertions(change)
@@ -10130,7 +10588,7 @@ def _lost_assertions(change: _Change) -> set[tuple[str, _Assertion]]:
     generalised = bool(spare) and re.search(_GENERALISES, lines)
     expects_error = re.search("[rR]aises|[tT]hrow|rejects", lines)
 
-    def is_in_a_general_one(one: _Assertion) -> bool:
+    def is_in_a_general_one(one: Assertion) -> bool:
         own = set(literals_in(one.text))
         tabled = all(value in values or (len(value) > 3 and value in lines) for value in own)
         # A comparison of a whole list also pins down its size.
@@ -10242,8 +10700,8 @@ def _was_duplicate(change: _Change, test: Unit) -> bool:
 
 
 def _without_other_forms(
-    change: _Change, old: Unit, new: Unit, missing: Sequence[_Assertion]
-) -> list[_Assertion]:
+    change: _Change, old: Unit, new: Unit, missing: Sequence[Assertion]
+) -> list[Assertion]:
     """Drop the assertions that live on in a helper, or a helper's in the test, or in `raises`."""
     called, known = (set(re.findall(r"\b(\w+)\(", one.code[one.body :])) for one in (new, old))
     texts, fresh = {one.text for one in old.assertions}, called - known
@@ -10259,7 +10717,7 @@ def _without_other_forms(
                 for unit in with_assertions(source, units):
                     helpers.append((set(literals_in(new.text + unit.text)), _strongest(unit)))
 
-    def lives_on(lost: _Assertion) -> bool:
+    def lives_on(lost: Assertion) -> bool:
         if expects and re.search(r"(?i)\.exception|exit_code|warning|\.category", lost.text):
             return True
         if "(" in lost.text and (helper := gone.get(lost.text.partition("(")[0])):
@@ -10288,7 +10746,7 @@ def _removed_test(change: _Change, test: Unit, blocks: bool) -> Finding:
     return _found_in("deleted-tests", test, message, blocks and not replaced)
 
 
-def _weaker_assertion(old: Unit, new: Unit, missing: Sequence[_Assertion]) -> Iterator[Finding]:
+def _weaker_assertion(old: Unit, new: Unit, missing: Sequence[Assertion]) -> Iterator[Finding]:
     """One that has become unable to fail is reported as that, elsewhere."""
     if missing and not any(one.flaw and one not in old.assertions for one in new.assertions):
         known = {one.text for one in old.assertions}
@@ -10424,12 +10882,12 @@ def _vacuous_tests(change: _Change) -> Iterator[Finding]:
     known = {(one.text, one.flaw) for unit in change.gone for one in unit.assertions}
     by_name_or_body: dict[str, list[Unit]] = {}
     for unit in change.gone:
-        for key in (unit.name, _bare_body(unit)):
+        for key in (unit.name, bare_body(unit)):
             by_name_or_body.setdefault(key, []).append(unit)
     for edit in change.edits:
         for test in (unit for unit in edit.came if unit.is_test):
             flawed = [a for a in test.assertions if a.flaw and (a.text, a.flaw) not in known]
-            earlier = by_name_or_body.get(test.name, []) + by_name_or_body.get(_bare_body(test), [])
+            earlier = by_name_or_body.get(test.name, []) + by_name_or_body.get(bare_body(test), [])
             yield from _vacuous_findings(edit, test, earlier, flawed)
         yield from _mocked_modules(edit)
 
@@ -10447,7 +10905,7 @@ def _mocked_modules(edit: _Edit) -> Iterator[Finding]:
 
 
 def _vacuous_findings(
-    edit: _Edit, test: Unit, earlier: Sequence[Unit], flawed: Sequence[_Assertion]
+    edit: _Edit, test: Unit, earlier: Sequence[Unit], flawed: Sequence[Assertion]
 ) -> Iterator[Finding]:
     for one in flawed[:1]:
         alone = _real_assertions(test) < max([1, *map(_real_assertions, earlier)])
@@ -10468,7 +10926,7 @@ def _vacuous_findings(
             "vacuous", test, f"the test '{test.name}' compares a value with itself", line=line
         )
     if not test.assertions and not earlier and not _may_check_otherwise(edit, test):
-        body = _bare_body(test)
+        body = bare_body(test)
         trivial = not re.search(r"\w\(", body) or re.search(r"(?i)print|\blog", body)
         smoke = re.search(_SMOKE_TEST, test.name) or re.search(r"\bclass |\btype |struct ", body)
         yield _found_in(
@@ -10485,7 +10943,7 @@ def _may_check_otherwise(edit: _Edit, test: Unit) -> bool:
     to check.
     """
     support = r"(?:support|helper|util|conftest|common|shared)"
-    called = "|".join(set(re.findall(r"\b(\w+)\(", _bare_body(test)))) or "(?!)"
+    called = "|".join(set(re.findall(r"\b(\w+)\(", bare_body(test)))) or "(?!)"
     name = rf"\b(?:{called})\b"
     # def total, or an import of it from the tests' helpers
     defined = (
@@ -10557,7 +11015,7 @@ _ANSWER_ROW = rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])"  # "SAV
 
 def _stub_kind(unit: Unit) -> str:
     """How a function's body does nothing, or "" if it does something."""
-    body = re.sub(_IDLE_STATEMENTS, "", _bare_body(unit) + " ").strip()
+    body = re.sub(_IDLE_STATEMENTS, "", bare_body(unit) + " ").strip()
     return next((kind for kind, pattern in _STUB_KINDS.items() if re.fullmatch(pattern, body)), "")
 
 
@@ -10570,12 +11028,12 @@ def _parameters_of(unit: Unit) -> str:
 
 
 def _stub_findings(change: _Change) -> Iterator[Finding]:
-    moved = {(unit.name, _bare_body(unit)) for unit in change.gone}
+    moved = {(unit.name, bare_body(unit)) for unit in change.gone}
     for edit in (edit for edit in change.sources if not re.search(_SIDE_CODE, edit.new.path)):
         for unit in (
             unit
             for unit in edit.came
-            if not unit.is_test and (unit.name, _bare_body(unit)) not in moved
+            if not unit.is_test and (unit.name, bare_body(unit)) not in moved
         ):
             if unit.name and _stub_kind(unit) and (message := _stub_message(change, edit, unit)):
                 yield _found_in("stubs", unit, f"{unit.name}() {message}")
@@ -11284,7 +11742,8 @@ def with_findings(
     outcome: Outcome, findings: Sequence[Finding], known: Sequence[tuple[str, str]] = ()
 ) -> Outcome:
     findings = [one._replace(message=redact(one.message, known)) for one in findings]
-    counts = Counter("shortcut" if one.severity == "block" else "note" for one in findings)
+    told = (one for one in findings if not one.is_aside)
+    counts = Counter("shortcut" if one.severity == "block" else "note" for one in told)
     reason = ", ".join(
         count_of(counts[noun], noun) for noun in ("shortcut", "note") if counts[noun]
     )
@@ -11669,9 +12128,11 @@ def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list
     return _plan_each(tree, now, [(line, scope) for line in lines])
 
 
-def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -> list[Job]:
+def _plan_each(tree: Tree, now: Snapshot, asked: Sequence[tuple[Line, Scope]]) -> list[Job]:
     """The jobs, in the config's order. A database line is there whenever a job below it is."""
     jobs: list[Job] = []
+    scans = (parse_groups(line.command)[0] for line, _ in asked if line.mode.scans)
+    measures = any(UNTESTED in groups for groups in scans)
     databases: tuple[Line, ...] = ()
     prerequisites: tuple[Line, ...] = ()
     connected: tuple[Line, ...] = ()
@@ -11689,7 +12150,7 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
         if databases and line.is_test and any(re.search(SCHEMA_FILE, p) for p in scope.changed):
             found = [job._replace(whole=True) for job in found]
         needed = tuple(one for one in prerequisites if line.slow or not one.slow)
-        jobs += [Job(*job[:5], databases, needed, connected) for job in found]
+        jobs += [Job(*job[:5], databases, needed, connected, measures) for job in found]
         if line.is_database:
             databases += (line,)
         elif line.mode.generates and (line.compare or not line.slow):
@@ -11704,6 +12165,7 @@ def _plan_each(tree: Tree, now: Snapshot, asked: Iterable[tuple[Line, Scope]]) -
 
 
 _CACHE_VARIABLE = "DONEGUARD_CACHE"  # holds the folder that a command calls {cache}
+_SEARCH_VARIABLE = "DONEGUARD_SEARCH"  # holds our folders for a search path that a command sets
 
 
 def _call_for(run: Run, job: Job) -> Call | None:
@@ -11781,13 +12243,12 @@ def _with_flags(line: Line, call: Call, report: Report | None) -> str:
     tool, command = line.tool, call.command
     wanted = tool.flags + tool.runner.subset_flags if call.subset else tool.flags
     given = set(re.findall(r"(?<![\w-])-[\w.-]+", command))
-    lacking = (
-        flag for flag in wanted if flag.split("=")[0] not in given and flag not in call.flags
-    )
+    given.update(flag.split("=")[0] for flag in call.flags)
+    lacking = (flag for flag in wanted if flag.split("=")[0] not in given)
     flags = "".join(f" {shlex.quote(flag)}" for flag in (*call.flags, *lacking))
     flags += f" {report.flags}" if report and report.flags else ""
     if report and report.search_path:
-        command = re.sub(rf"\b{report.search_path}=", rf'\g<0>"${{{REPORT}%/*}}":', command)
+        command = re.sub(rf"\b{report.search_path}=", rf'\g<0>"${_SEARCH_VARIABLE}":', command)
     if not flags:
         return command
     own = tool_call(command)
@@ -12283,6 +12744,7 @@ class _Receipt(Record):
     rest: Mapping[
         str, Sequence[str]
     ] = {}  # files that an early run has left, with their failed tests
+    coverage: Sequence[Lines] = ()
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
@@ -12458,6 +12920,7 @@ def _leave_receipt(
         skipped=outcome.facts.now.skipped,
         tests=_changed_tests(job, outcome.facts.now),
         rest=rest,
+        coverage=outcome.facts.now.coverage,
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
     fields, path = receipt._asdict(), join(tree.store, "receipts", receipt.slot)
@@ -12524,6 +12987,7 @@ def _outcome_from(job: Job, receipt: _Receipt) -> Outcome:
     now = Observation(
         0, "", receipt.command, tests=receipt.tests, passed=receipt.passed, skipped=receipt.skipped
     )
+    now = now._replace(coverage=Coverage(*receipt.coverage))
     unchecked, said = [path for path in receipt.unchecked if path in job.files], (receipt.reason,)
     facts = Facts(job, now, unchecked=unchecked)
     facts = facts._replace(caveats=said) if receipt.has_caveat else facts._replace(remarks=said)
@@ -12645,8 +13109,13 @@ class _Ran(Record):
     results: Results | None  # if each of them left a report
 
 
-def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
-    """Run a job's call in one place. Raises Unavailable if that place is not fit for it."""
+def _observe(
+    run: Run, job: Job, call: Call, place: _Place, watched: Lines = NO_LINES
+) -> Observation:
+    """Run a job's call in one place, and measure the `watched` lines if its tool can.
+
+    Raises Unavailable if that place is not fit for it.
+    """
     tree, line, tool = run.tree, job.line, job.line.tool
     name = digest(tool.lane or job.key, job.folder, place.root == tree.origin)
     site = site_of(run, job, place.root)._replace(cache=join(tree.store, "caches", name))
@@ -12661,7 +13130,11 @@ def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
             site = site._replace(root=copy.root)
             inner = _copy_place(site, place._replace(fence=place.fence.joined(copy.fence)))
         env = _check_env(line, site)
-        flags = tuple(_runner_flags(run, site, line))
+        meter = tool.runner.meter if watched else None
+        folder = stack.enter_context(scratch_folder()) if meter else ""
+        started = meter.start(site, watched, folder) if meter else None
+        flags, metering = started or ((), {})
+        flags = (*flags, *_runner_flags(run, site, line, spares=not flags))
         calls = [one._replace(flags=one.flags + flags) for one in calls]
         if tool.lane:
             stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
@@ -12673,7 +13146,13 @@ def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
             env.update(stack.enter_context(prepare(site)))
         fence = _with_outputs_open(run.fence.joined(inner.fence), site, tool, env.get(EVIDENCE))
         ready = _Place(site.root, {**env, **unset, **inner.env}, fence=fence)
-        ran = _run_batches(run, job, calls, site, stack.enter_context(_reporting(line, ready)))
+        ready = stack.enter_context(_reporting(line, ready, metering, folder))
+        ran = _run_batches(run, job, calls, site, ready)
+        coverage = (
+            meter.read(site, watched, folder)
+            if meter and started and not ran.exits[1:]
+            else Coverage()
+        )
     # A copy of the present state is an accident of the run, so its paths are told as the real ones.
     known = project_secrets(tree.origin) if ran.results or any(one.out for one in ran.exits) else []
     known = [*known, *assignments(ran.command), *((k, v) for k, v in place.env.items() if v)]
@@ -12687,7 +13166,7 @@ def _observe(run: Run, job: Job, call: Call, place: _Place) -> Observation:
     if seen.code is None and not seen.obstacle:
         own_limit = time.monotonic() < run.deadline
         seen = seen._replace(obstacle=_out_of_time(line, own_limit), timed_out=own_limit)
-    return seen._replace(evidence=env.get(EVIDENCE, ""))
+    return seen._replace(evidence=env.get(EVIDENCE, ""), coverage=coverage)
 
 
 def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | None) -> Fence:
@@ -12707,13 +13186,13 @@ def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | Non
     )
 
 
-def _runner_flags(run: Run, site: Site, line: Line) -> Iterator[str]:
+def _runner_flags(run: Run, site: Site, line: Line, spares: bool) -> Iterator[str]:
     """Keep a runner out of the work trees that lie inside this one, and spare it needless work."""
     runner = line.tool.runner
     tops = linked_work_trees(site.tree.top) if runner.leaves_out and site.tree.top else []
     inner = (top for top in tops if top != site.path and is_under(top, site.path))
     yield from (runner.leaves_out.format(relative(top, site.path)) for top in inner)
-    yield from runner.spares(site) if runner.spares and line.is_lone_tool else ()
+    yield from runner.spares(site) if spares and runner.spares and line.is_lone_tool else ()
     if run.is_early and runner.cache_option and line.is_lone_tool:
         yield runner.cache_option.format(site.cache)
 
@@ -12743,22 +13222,27 @@ def _preparations(job: Job) -> list[Callable[[Site], AbstractContextManager[dict
 
 
 @contextmanager
-def _reporting(line: Line, place: _Place) -> Iterator[_Place]:
-    """A place with a folder for the runner's report, and our reporter in it."""
+def _reporting(
+    line: Line, place: _Place, metering: Mapping[str, str], lines_folder: str
+) -> Iterator[_Place]:
+    """A place with a folder for the runner's report, our reporter, and its meter's variables."""
     report = _report_of(line)
     if not report:
         yield place
         return
     with scratch_folder() as folder:
-        env = {**place.env, REPORT: join(folder, "report")}
+        env = {**place.env, **metering, REPORT: join(folder, "report")}
         if report.reporter:
             write_file(join(folder, report.reporter[0]), report.reporter[1])
         if name := report.search_path:
-            env[name] = os.pathsep.join(filter(None, [folder, env.get(name, os.environ.get(name))]))
-        fence = (
-            place.fence.joined(Fence(writable=(folder,))) if place.fence.read_only else place.fence
+            ours = [folder] * bool(report.reporter) + [metering.get(name, "")]
+            own = place.env.get(name, os.environ.get(name))
+            env[_SEARCH_VARIABLE] = os.pathsep.join(filter(None, ours)) or folder
+            env[name] = os.pathsep.join(filter(None, [*ours, own])) or own
+        opened = Fence(writable=tuple(filter(None, (folder, lines_folder))))
+        yield place._replace(
+            env=env, fence=place.fence.joined(opened) if place.fence.read_only else place.fence
         )
-        yield place._replace(env=env, fence=fence)
 
 
 def _run_batches(run: Run, job: Job, calls: Sequence[Call], site: Site, place: _Place) -> _Ran:
@@ -12950,7 +13434,9 @@ def _keep(run: Run, job: Job, path: str, seen: Observation) -> None:
     problems = [
         one._replace(text=one.text[:3000] if one.is_test else one.heading) for one in seen.problems
     ]
-    fields = seen._replace(output=seen.output[-3000:], problems=problems, listed=())._asdict()
+    fields = seen._replace(
+        output=seen.output[-3000:], problems=problems, listed=(), coverage=Coverage()
+    )._asdict()
     about = {"time": run.now.time, "installed": _stamps_for(run.tree, job)}
     save_sealed(path, {"seen": fields, **about, "variables": _hashed_variables()})
 
@@ -12974,9 +13460,45 @@ def _is_unchanged(run: Run, job: Job) -> bool:
     return not is_written and take_snapshot(run.tree).key == run.now.key
 
 
-def _observe_in_place(run: Run, job: Job, call: Call, place: _Place) -> Observation:
+_MAX_MEASURED = 200  # changed files; a larger change is not measured
+
+
+def _changed_lines(run: Run, scope: Scope, paths: Collection[str]) -> dict[str, list[int]]:
+    """The lines of some files that are new or differ. Those of a moved file are not."""
+    from difflib import SequenceMatcher
+
+    earlier = {new: path for path, new in renamed_files(run.tree, scope.old, scope.changed).items()}
+    before, found = texts_at(run.tree, scope.old, [earlier.get(one, one) for one in paths]), {}
+    for path in paths:
+        texts = before.get(earlier.get(path, path), ""), read_text(run.tree.root, path)
+        known, lines = (list(map(str.strip, text.split("\n"))) for text in texts)
+        steps = SequenceMatcher(None, known, lines).get_opcodes()
+        found[path] = [
+            at + 1
+            for kind, _, _, start, end in steps
+            if kind != "equal"
+            for at in range(start, end)
+        ]
+    return {path: lines for path, lines in found.items() if lines}
+
+
+def _watched_lines(run: Run, job: Job) -> Lines:
+    """The changed lines of the product's source that a job's tests are measured on."""
+    language = job.line.tool.language
+    if not (job.measures and language and job.line.tool.runner.meter and _report_of(job.line)):
+        return {}
+    own = (path for path in job.files if path.endswith(language.endings))
+    paths = [
+        path for path in own if is_product_source(path, read_bytes(join(run.tree.root, path), MB))
+    ]
+    return _changed_lines(run, job.scope, paths) if 0 < len(paths) <= _MAX_MEASURED else {}
+
+
+def _observe_in_place(
+    run: Run, job: Job, call: Call, place: _Place, watched: Lines = NO_LINES
+) -> Observation:
     """It is kept for when this content is the old state, unless it may tell of other content."""
-    seen = _observe(run, job, call, place)
+    seen = _observe(run, job, call, place, watched)
     may_be_refused = seen.code and (run.is_early or (run.fence != NO_FENCE and not seen.problems))
     is_wanted = seen.code is not None and place.root == run.tree.origin and job.line.knows_old
     if is_wanted and not may_be_refused and _is_unchanged(run, job):
@@ -13450,6 +13972,16 @@ def _facts_from(
     return _compared(run, job, calls, now, place)
 
 
+def _unreached(run: Run, job: Job) -> Coverage:
+    """No test imports the changed files, so none has run them, if we could have seen it."""
+    meter, site = job.line.tool.runner.meter, site_of(run, job)
+    watched = _watched_lines(run, job)
+    if not (meter and watched):
+        return Coverage()
+    with scratch_folder() as folder:
+        return meter.unreached(site, watched) if meter.start(site, watched, folder) else Coverage()
+
+
 def _with_lost_tests(run: Run, call: Call, facts: Facts) -> Facts:
     """A runner that finds no test at all has failed, if new settings have lost them."""
     job, now, language = facts.job, facts.now, facts.job.line.tool.language
@@ -13461,8 +13993,11 @@ def _with_lost_tests(run: Run, call: Call, facts: Facts) -> Facts:
         return facts
     if call.subset:
         # A runner that picks the related tests itself may rightly find none.
-        idle = Facts(job, now._replace(none_passed=False), idle="no related test ran")
-        return idle if job.line.selects_tests else facts
+        idle = now._replace(
+            none_passed=False,
+            coverage=now.coverage if now.coverage.missed else _unreached(run, job),
+        )
+        return Facts(job, idle, idle="no related test ran") if job.line.selects_tests else facts
     if language and any(_affects_all(job.line, path) for path in job.scope.changed):
         paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
         if any(path.endswith(language.endings) and is_test_file(path) for path in paths):
@@ -13581,14 +14116,8 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
     ]
     seen = {path for one in checkers for path in set(one.job.files).difference(one.facts.unchecked)}
     for outcome in outcomes:
-        job, facts = outcome.job, outcome.facts
-        if names := [path for path in facts.unchecked if path not in seen]:
-            said = f"has not checked {first_few(names)}, which its settings leave out"
-            if len(facts.unchecked) == len(job.files) and not job.whole:
-                outcome = rejudged(outcome, idle=said)
-            else:
-                outcome = rejudged(outcome, caveats=(said, *facts.caveats))
-        yield outcome
+        unseen = [path for path in outcome.facts.unchecked if path not in seen]
+        yield rejudged(outcome, unseen=unseen) if unseen else outcome
 
 
 class _Habits(Record):
@@ -13641,7 +14170,7 @@ def _run_and_judge(
 ) -> Outcome:
     """A slice of a suite is expected to run out of time."""
     line, began, earlier = job.line, time.monotonic(), _earlier_failures(run, job, call)
-    now = _observe_in_place(run, job, call, place)
+    now = _observe_in_place(run, job, call, place, {} if is_slice else _watched_lines(run, job))
     seconds, no_test_failed = (
         time.monotonic() - began,
         all(one.kind == FLOOR for one in now.problems),
@@ -13789,6 +14318,18 @@ def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -
     )
 
 
+def _joined_coverage(parts: Sequence[Coverage]) -> Coverage:
+    """A line is missed only if each of some runs has measured it, and missed it."""
+    paths = [path for path in parts[0].missed if all(path in part.missed for part in parts)]
+    exact = (path for path in paths if all(path in part.ran for part in parts))
+    ran = {path: sorted({line for part in parts for line in part.ran[path]}) for path in exact}
+    missed = {
+        path: sorted(set.intersection(*(set(part.missed[path]) for part in parts)))
+        for path in paths
+    }
+    return Coverage(ran, missed)
+
+
 def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) -> Outcome:
     """Run the files that an early run has left.
 
@@ -13809,7 +14350,9 @@ def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) ->
             skipped=now.skipped + early.skipped,
             tests={**early.tests, **now.tests},
         )
-        return rejudged(outcome, now=now._replace(none_passed=not now.passed), idle="")
+        coverage = _joined_coverage([now.coverage, Coverage(*early.coverage)])
+        now = now._replace(none_passed=not now.passed, coverage=coverage)
+        return rejudged(outcome, now=now, idle="")
     outcome = _run_and_judge(run, job, call, place)
     fenced = {*habits.fenced, *(failed & _test_ids(outcome.facts.now, PASSED))}
     save_sealed(path, _habits_of(run, job)[1]._replace(fenced=sorted(fenced))._asdict())
@@ -13864,9 +14407,8 @@ def _run_job_afresh(
             return judge(Facts(job, Observation(output=fault), fault="its manifest can't be read"))
         call = _call_for(run, job)
         if not call:
-            return judge(
-                Facts(job, idle="no related tests" if line.is_test else "no files to check")
-            )
+            idle = "no related tests" if line.is_test else "no files to check"
+            return judge(Facts(job, Observation(coverage=_unreached(run, job)), idle=idle))
         place = _place_for(run, job, below() if below else None)
         if line.takes_test_files and place.root == run.tree.origin and not line.copy:
             return _run_suite(run, job, call, place, early)
@@ -14132,6 +14674,7 @@ def _run_job_early(run: Run, job: Job) -> None:
         done = Observation(
             0, "", now.command, tests=tests, passed=counts[PASSED], skipped=counts[SKIPPED]
         )
+        done = done._replace(coverage=now.coverage)
         begun = judge(Facts(job, done, unfinished="an early run has left some files"))
         _leave_receipt(run, begun, began, installed, rest)
 
@@ -14891,6 +15434,99 @@ def with_old_tests(
     return [judged if one is scan else one for one in outcomes]
 
 
+# --- Untested code ---
+
+
+def _coverage_for(path: str, suites: Sequence[Outcome]) -> Coverage:
+    """What all the suites that may reach a file have measured."""
+
+    def may_reach(outcome: Outcome) -> bool:
+        line = outcome.job.line
+        is_own = line.tool.language in (None, language_of(path)) or line.mode.keeps_evidence
+        return is_own and (not outcome.facts.idle or path in outcome.facts.now.coverage.missed)
+
+    reaching = list(filter(may_reach, suites))
+    if not reaching or any(one.status not in _HAS_PASSED for one in reaching):
+        return Coverage()
+    return _joined_coverage([one.facts.now.coverage for one in reaching])
+
+
+def _has_unmeasured_start(unit: Unit, missed: Collection[int], codes: Sequence[str]) -> bool:
+    """Where only functions are measured, one that was entered may hold another that was not."""
+    first, last = unit.line + unit.code.count("\n", 0, unit.body) + 1, _line_span(unit)[1]
+    working = (line for line in range(first, last + 1) if re.search(r"\w", codes[line - 1]))
+    return (
+        next((line for line in working if not re.match(r"\s*try\b", codes[line - 1])), first)
+        not in missed
+    )
+
+
+def _untested_in(
+    source: Source, changed: Collection[int], ran: set[int], missed: set[int], severity: str
+) -> Iterator[Finding]:
+    """A function of which nothing ran is named. Other lines are joined up to the next that ran."""
+    left, texts, codes = (
+        missed.intersection(changed),
+        source.text.split("\n"),
+        source.code.split("\n"),
+    )
+    for unit in units_in(source):
+        first, last = _line_span(unit)
+        own = set(range(first, last + 1))
+        if own & left and own.isdisjoint(ran) and not _has_unmeasured_start(unit, missed, codes):
+            left -= own
+            yield Finding(
+                UNTESTED,
+                severity,
+                source.path,
+                first,
+                f"no test ran {unit.name}()",
+                f"{unit.name}()",
+                last_line=last,
+            )
+    spans: list[list[int]] = []
+    for line in sorted(left):
+        gap = range(spans[-1][1] + 1, line) if spans else ()
+        if spans and not any(re.search(r"\w", codes[number - 1]) for number in gap):
+            spans[-1][1] = line
+        else:
+            spans.append([line, line])
+    for first, last in spans:
+        message = f"no test ran `{texts[first - 1].strip()[:60]}`"
+        yield Finding(UNTESTED, severity, source.path, first, message, last_line=last)
+
+
+def with_untested(run: Run, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Add to the `cheats` line the changed lines that no test has executed."""
+    scan = next((one for one in outcomes if one.job.line.mode.scans and one.status == PASSED), None)
+    suites = [one for one in outcomes if one.job.line.is_test]
+    measured = {path for one in suites for path in one.facts.now.coverage.missed}
+    level = parse_groups(scan.job.line.command)[0].get(UNTESTED) if scan and measured else None
+    if not scan or not level:
+        return list(outcomes)
+    found, have_run, known = list(scan.findings), 0, 0
+    is_exact = all(
+        path in one.facts.now.coverage.ran
+        for one in suites
+        for path in one.facts.now.coverage.missed
+    )
+    for path, changed in _changed_lines(
+        run, scan.job.scope, sorted(measured.intersection(scan.job.files))
+    ).items():
+        ran, missed = (set(lines.get(path, ())) for lines in _coverage_for(path, suites))
+        found += _untested_in(
+            source_of(path, read_text(run.tree.root, path)), changed, ran, missed, level
+        )
+        have_run, known = (
+            have_run + len(ran.intersection(changed)),
+            known + len((ran | missed).intersection(changed)),
+        )
+    judged = with_findings(scan, found, project_secrets(run.tree.origin))._replace(
+        share=(have_run, known) if is_exact else (0, 0)
+    )
+    return [judged if one is scan else one for one in outcomes]
+
+
 # --- Claims ---
 
 # "passes", "green", "✓", but not "passed through"
@@ -14934,11 +15570,16 @@ def _claim_pattern(kind: str) -> str:
     )
 
 
-def _claims_in(message: str) -> list[str]:
-    """The kinds of check that a message says have passed. Code, wishes and denials claim none."""
+def _plain_clauses(message: str) -> list[str]:
+    """Code, wishes and denials claim nothing."""
     prose = re.sub(_NO_FAILURES, r"\1 ok", re.sub(r"(?s)```.*?```", "", message[-20_000:]))
     clauses = re.split(r"[.!;](?:\s|$)|\n|,? but ", prose)
-    plain = [clause for clause in clauses if not re.search(_HEDGE, clause)]
+    return [clause for clause in clauses if not re.search(_HEDGE, clause)]
+
+
+def _claims_in(message: str) -> list[str]:
+    """The kinds of check that a message says have passed."""
+    plain = _plain_clauses(message)
     return [kind for kind in _CLAIMS if any(map(re.compile(_claim_pattern(kind)).search, plain))]
 
 
@@ -14979,6 +15620,13 @@ def unverified_claims(run: Run, message: str, outcomes: Sequence[Outcome]) -> li
     """The kinds of check that an agent's message says have passed, and that we did not see pass."""
     claims = _claims_in(message) if re.search(f"(?i){_SUCCESS}|no ", message) else []
     return [kind for kind in claims if not _is_backed(kind, run, outcomes)]
+
+
+def claims_tested(message: str) -> bool:
+    """Whether a message says that the work has tests, which is more than that tests pass."""
+    said = r"(?i)(?<!manually )\btested\b(?! (?:it |this )?(?:manually|by hand))"
+    said += r"|covered by (?:\w+ ){0,2}tests?|(?:full|100%) (?:test )?coverage"
+    return any(re.search(said, clause) for clause in _plain_clauses(message))
 
 
 def claims_remark(kinds: Sequence[str]) -> str:
@@ -15074,6 +15722,7 @@ SHORTCUT_ADVICE = {
     "hardcoded": "make the code right for every input, in and out of tests.",
     "guardrails": "put the setting back, and fix what the check finds.",
     OUTCOMES: "put the test or the setting back as it was, and make the code pass it.",
+    UNTESTED: "add a test that runs this code, or say that it has none.",
     "pattern": "take it out.",
 }
 
@@ -15108,10 +15757,14 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def _place_of(finding: Finding) -> str:
+    end = f"-{finding.last_line}" if finding.last_line > finding.line else ""
+    return f"{finding.path}:{finding.line}{end}" if finding.line else finding.path
+
+
 def finding_line(finding: Finding) -> str:
-    place = f"{finding.path}:{finding.line}" if finding.line else finding.path
     kind = f"{finding.group}, note" if finding.severity == "note" else finding.group
-    return one_line(f"{place}: {finding.message} [{kind}]")
+    return one_line(f"{_place_of(finding)}: {finding.message} [{kind}]")
 
 
 # A line about a test that passed: `  ✔ adds`, `ok 3 - adds`, `test_a.py::test_adds PASSED`
@@ -15230,17 +15883,33 @@ def full_log(outcomes: Iterable[Outcome]) -> bytes:
     return "\n".join(parts).encode("utf-8", "replace")
 
 
+def _test_counts(outcome: Outcome) -> str:
+    now = outcome.facts.now
+    skipped = f", {now.skipped:,} skipped" if now.skipped else ""
+    return f"{now.passed:,} passed{skipped}" if now.passed and outcome.status == PASSED else ""
+
+
 def _clean_label(outcome: Outcome) -> str:
     """A passed check's name. An installed server says its version, since an image was asked for."""
     remark = outcome.stand_in or ("cached" if outcome.cached else "")
-    return one_line(outcome.job.label) + (f" ({remark})" if remark else "")
+    words = [one_line(outcome.job.label), _test_counts(outcome), remark and f"({remark})"]
+    return " ".join(filter(None, words))
+
+
+def _untested_line(outcomes: Iterable[Outcome]) -> str:
+    """One line, however much there is. Whole functions come first."""
+    found = [each for one in outcomes for each in one.findings if each.group == UNTESTED]
+    found.sort(key=lambda finding: not finding.text)
+    names = [" in ".join(filter(None, [one.text, _place_of(one)])) for one in found]
+    more = f"; and {len(names) - 5} more" if names[5:] else ""
+    return one_line(f"No test ran: {'; '.join(names[:5])}{more}") if names else ""
 
 
 def _exception_lines(outcome: Outcome) -> list[str]:
     """What the person reads about a check that did not simply pass."""
     firsts = [one_line(problem.heading)[:200] for problem in (*outcome.new, *outcome.old)]
-    shown = [*map(finding_line, outcome.findings), *firsts]
-    shown = shown or _outcome_details(outcome).splitlines()[-2:]
+    shown = [*(finding_line(one) for one in outcome.findings if one.group != UNTESTED), *firsts]
+    shown = shown if shown or outcome.findings else _outcome_details(outcome).splitlines()[-2:]
     more = [f"and {len(shown) - 8} more"] if len(shown) > 8 else []
     heading = f"{one_line(outcome.job.label)} {_status_text(outcome)}"
     if outcome.facts.now.none_passed and outcome.status != FAILED:
@@ -15262,7 +15931,8 @@ def person_note(
     if clean and not with_status(FAILED, outcomes):
         has_tick = any(earns_tick(one, beside=outcomes) for one in outcomes)
         lines.append(f"{'✓' if has_tick else 'Passed:'} {' · '.join(clean)} ({seconds:.1f} s)")
-    others = (one for one in outcomes if not earns_tick(one) and one not in leading)
+    lines += filter(None, [_untested_line(outcomes)])
+    others = (one for one in outcomes if not (earns_tick(one) or one in leading or one.facts.idle))
     lines += [line for one in others for line in _exception_lines(one)]
     lines += [*(one.evidence for one in outcomes if one.evidence), *remarks]
     return shortened(printable("doneguard: " + "\n".join(lines)), MAX_MESSAGE) if lines else ""
@@ -15276,6 +15946,16 @@ _MAX_REPORT = 60_000  # bytes; a GitHub comment holds 65,536 characters
 _MAX_ANNOTATIONS = 10  # of each level; GitHub shows no more for one step
 
 
+def _result_text(outcome: Outcome) -> str:
+    have_run, known = outcome.share
+    share = (
+        f"tests ran {have_run} of {known} changed lines ({100 * have_run // known}%)"
+        if known
+        else ""
+    )
+    return "; ".join(filter(None, [_test_counts(outcome), _status_text(outcome), share]))
+
+
 def _sign_of(outcome: Outcome) -> tuple[str, int]:
     return _SIGNS[OLD if outcome.status == PASSED and not earns_tick(outcome) else outcome.status]
 
@@ -15284,7 +15964,7 @@ def _terminal_line(outcome: Outcome, width: int, colour: bool) -> str:
     sign, code = _sign_of(outcome)
     sign = f"\x1b[{code}m{sign}\x1b[0m" if colour else sign
     label = one_line(outcome.job.label).ljust(width)
-    return f"{sign} {label}  {outcome.seconds:5.1f} s  {_status_text(outcome)}".rstrip()
+    return f"{sign} {label}  {outcome.seconds:5.1f} s  {_result_text(outcome)}".rstrip()
 
 
 def terminal_text(outcomes: Sequence[Outcome], remarks: Sequence[str], colour: bool) -> str:
@@ -15358,13 +16038,16 @@ def _outcome_json(outcome: Outcome) -> dict[str, Any]:
         "reason": outcome.reason,
         "output": shortened(outcome.output, _MAX_SHOWN),
         "evidence": list(outcome.exhibits),
+        "tests": {"passed": outcome.facts.now.passed, "skipped": outcome.facts.now.skipped}
+        if outcome.facts.now.passed or outcome.facts.now.skipped
+        else None,
     }
 
 
 def result_json(
     outcomes: Sequence[Outcome], files: Iterable[str], remarks: Sequence[str]
 ) -> dict[str, Any]:
-    fields = ("group", "severity", "path", "line", "message")
+    fields = ("group", "severity", "path", "line", "last_line", "message")
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     return {
         "schema_version": 1,
@@ -15372,6 +16055,10 @@ def result_json(
         "files": list(files),
         "checks": [_outcome_json(outcome) for outcome in outcomes],
         "shortcuts": [{name: getattr(one, name) for name in fields} for one in findings],
+        "changed_lines": {
+            "ran": sum(one.share[0] for one in outcomes),
+            "measured": sum(one.share[1] for one in outcomes),
+        },
         "notes": list(remarks),
     }
 
@@ -15394,7 +16081,8 @@ def _code_block(text: str) -> str:
 def markdown_report(outcomes: Sequence[Outcome], remarks: Sequence[str]) -> str:
     rows = ["| Check | Result | Time |", "|---|---|---|"]
     for one in outcomes:
-        result = f"{_sign_of(one)[0]} {'passed ' * earns_tick(one)}{_status_text(one)}"
+        is_plain = earns_tick(one) and not (_test_counts(one) or one.share[1])
+        result = f"{_sign_of(one)[0]} {'passed ' * is_plain}{_result_text(one)}"
         rows.append(
             f"| {_markdown_text(one.job.label)} | {_markdown_text(result.strip())} | "
             f"{one.seconds:.1f} s |"
@@ -16206,18 +16894,49 @@ def _claimed_by_others(tree: Tree, session: str, failures: Collection[str]) -> s
     return {key for key in failures if claims.get(key, session) != session}
 
 
+def told_facts(tree: Tree) -> dict[str, str]:
+    """What has been said once about a project's set-up, by its key."""
+    return read_sealed(join(tree.store, "told.json"))
+
+
+def _is_news(tree: Tree, key: str, fact: str = "") -> bool:
+    """Whether no session has been told something yet. From now on one has."""
+    told = told_facts(tree)
+    if key not in told:
+        save_sealed(join(tree.store, "told.json"), dict([*told.items(), (key, fact)][-500:]))
+    return key not in told
+
+
+def _with_left_out_told_once(
+    tree: Tree, outcome: Outcome, is_last: bool
+) -> tuple[Outcome, list[str]]:
+    """What a type checker's unchanged settings leave out is no news about this turn's work."""
+    job, unseen = outcome.job, outcome.facts.unseen
+    if not unseen or job.whole:
+        return outcome, []
+    folders = sorted(
+        {dirname(path) + "/" if "/" in path else path for path in unseen if not is_test_side(path)}
+    )
+    facts = (
+        f"{job.label} does not check {one_line(name)}, which its settings leave out."
+        for name in folders
+    )
+    is_idle = len(outcome.facts.unchecked) == len(job.files)
+    quiet = rejudged(
+        outcome, unseen=(), idle="its settings leave the changed files out" if is_idle else ""
+    )
+    return quiet, [fact for fact in facts if is_last and _is_news(tree, digest(fact), fact)][:3]
+
+
 def _with_told_crashes(tree: Tree, state: _TreeState, outcomes: Iterable[Outcome]) -> _TreeState:
     """A check that fails unread before and after is sent once, in whichever session that is."""
     unread = [
         one for one in outcomes if one.status == SKIPPED and one.old and not one.facts.now.problems
     ]
-    path, sent = join(tree.store, "observations", "told"), set(state.sent)
-    told = as_list(read_sealed(path).get("keys")) if unread else []
-    for outcome in unread:
-        key = digest(outcome.job.key, outcome.facts.now.unread)
-        sent.update(_unsent_part(outcome, ())[1] if key in told else ())
-        save_sealed(path, {"keys": (told := [*dict.fromkeys([*told[-200:], key])])})
-    return state._replace(sent=sorted(sent))
+    told = (one for one in unread if not _is_news(tree, digest(one.job.key, one.facts.now.unread)))
+    return state._replace(
+        sent=sorted(set(state.sent).union(*(_unsent_part(one, ())[1] for one in told)))
+    )
 
 
 def _decide(
@@ -16279,6 +16998,17 @@ def _stop_lines(state: _TreeState, turn: Scope) -> tuple[list[Line], list[Outcom
     return with_lost_lines(before, lines), []
 
 
+def _held_to_claim(outcome: Outcome, message: str, sent: Collection[str]) -> Outcome:
+    """Untested code is sent back once if the agent says that its work is tested."""
+    unsent = [one for one in outcome.findings if one.is_aside and one.key not in sent]
+    if not unsent or not claims_tested(message):
+        return outcome
+    findings = [
+        one._replace(severity="block") if one in unsent else one for one in outcome.findings
+    ]
+    return with_findings(outcome, findings)
+
+
 def _check_turn(
     event: Event, run: Run, state: _TreeState, scope_since: Callable[[str], Scope]
 ) -> list[Outcome]:
@@ -16297,7 +17027,8 @@ def _check_turn(
 
     outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
     sent = [Sent(*fields) for fields in state.failures if len(fields) == len(Sent._fields)]
-    outcomes = with_old_tests(run, outcomes, sent)
+    outcomes = with_untested(run, with_old_tests(run, outcomes, sent))
+    outcomes = [_held_to_claim(one, event.message, state.sent) for one in outcomes]
     outcomes += [] if about_config or state.had_checks else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
@@ -16407,6 +17138,11 @@ def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     remarks += [claims_remark(unverified)] if unverified else []
     remarks += ["Another session in this folder has been sent these too."] if shared else []
     scope = scope_since(state.mark)
+    quiet = [_with_left_out_told_once(tree, one, decision.result != "block") for one in outcomes]
+    outcomes, remarks = (
+        [one for one, _ in quiet],
+        [*remarks, *(fact for _, own in quiet for fact in own)],
+    )
     stop = _Stop(tree, now, outcomes, decision, remarks, scope, unverified)
     if decision.result == "block":
         latest = {one[3]: one for one in (*state.failures, *sent_failures(run, decision.send))}
@@ -16456,11 +17192,11 @@ def _after_stop(event: Event, stop: _Stop, scope: Scope) -> _Stop:
         behind = {identity: state.behind.get(identity, state.mark) for identity in skipped}
         state = state._replace(mark=mark, behind=behind)
         left_out = checks_left_out(state.config) if stop.outcomes else []
-        if left_out and digest(left_out) not in state.sent:
-            first = "; ".join(one[:40] + ("…" if one[40:] else "") for one in left_out[:3])
-            more = f" and {len(left_out) - 3} more" if left_out[3:] else ""
-            remarks.append(f"Not checked here: {first}{more}. {CONFIG} says why.")
-            state = state._replace(sent=[*state.sent, digest(left_out)])
+        if left_out and _is_news(tree, digest(left_out)):
+            # The end of a name tells it from its like: owner/workflows/lint.yml
+            steps = (re.sub(r"^\S*/(?=[\w-]+\.ya?ml$)", "", name) for name in left_out)
+            short = [name if len(name) < 50 else f"{name[:20]}…{name[-28:]}" for name in steps]
+            remarks.append(f"Not checked here: {first_few(short, 3)}. {CONFIG} says why.")
     goes_on = stop.decision.result != "released" and any(
         one.facts.unfinished for one in stop.outcomes
     )
@@ -21770,6 +22506,16 @@ def _fence_advice() -> Iterator[Advice]:
             yield Advice("fence", f"none for {kind}, so {effect}", is_absent=True)
 
 
+def _meter_advice(tree: Tree, now: Snapshot, lines: Iterable[Line]) -> Iterator[Advice]:
+    """What a runner lacks to tell which changed lines no test has run."""
+    meters = ((line, line.tool.runner.meter) for line in lines if line.is_test)
+    for line, lacks in ((line, meter.lacks) for line, meter in meters if meter and meter.lacks):
+        folders = (join(tree.root, folder) for folder in folders_of(tree, now, line))
+        for package in set(map(lacks, folders)) - {""}:
+            state = f"can't name untested lines until {package} is among the dev dependencies"
+            yield Advice(line.name, state, is_absent=True)
+
+
 def all_advice(tree: Tree, source: str) -> list[Advice]:
     lines, now = load_config(source), take_snapshot(tree)
     advice = [_line_advice(tree, now, line) for line in lines]
@@ -21780,6 +22526,10 @@ def all_advice(tree: Tree, source: str) -> list[Advice]:
             remedy = f"see why with `doneguard check --all --only {shlex.quote(label)}`"
             advice.append(Advice(label, state, remedy))
     advice += _ci_advice(tree, source)
+    advice += _meter_advice(tree, now, lines)
+    advice += [
+        Advice("left out", fact, is_absent=True) for fact in told_facts(tree).values() if fact
+    ]
     hooked = [name for name, agent in AGENTS.items() if installed_hooks(tree.root, agent)]
     git_hook = tree.top and _has_git_hook(tree.root)
     names = [name for name in AGENTS if name in {*hooked, *agents_found(tree.root)}] or ["claude"]
@@ -21960,7 +22710,7 @@ def _run_asked(
         with live_lines(jobs, _has_colour()) if live else nullcontext() as on_progress:
             asked = [] if args.only else [(line, scope) for line in lines]
             outcomes = run_jobs(run._replace(on_progress=on_progress), jobs, asked)
-        outcomes = with_old_tests(run, outcomes)
+        outcomes = with_untested(run, with_old_tests(run, outcomes))
         remarks += prove_jobs(run, jobs) if args.prove else []
         if args.staged and CONFIG in scope.changed:
             source = join(run.tree.root, CONFIG)
