@@ -321,6 +321,17 @@ def lstat(path: str) -> os.stat_result | None:
         return None
 
 
+def as_spelled(path: str) -> str:
+    """A whole path as the disk spells it, which differs only on a disk that ignores case."""
+    folder, name = os.path.split(path)
+    if not name or not os.path.lexists(path):
+        return path
+    is_loose = name != name.swapcase() and os.path.lexists(join(folder, name.swapcase()))
+    names = names_in(folder) if is_loose else [name]
+    same = (one for one in names if one.casefold() == name.casefold())
+    return join(as_spelled(folder), name if name in names else next(same, name))
+
+
 def stamp_of(info: os.stat_result | None) -> str:
     """What differs after any write to a file, even one that restores its modification time."""
     return f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}" if info else ""
@@ -1148,10 +1159,10 @@ def _sandbox_profile(fence: Fence) -> str:
 
 MAX_OUTPUT = 8 * MB
 _MAX_ARGUMENTS = 100_000
-# What `git rev-parse --local-env-vars` lists. A test that inherits these from a git hook writes to
-# the real repository.
+# What `git rev-parse --local-env-vars` lists, less GIT_CONFIG_COUNT, which may set safe.directory.
+# A test that inherits these from a git hook writes to the real repository.
 _GIT_VARIABLES = """
-    GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_CONFIG GIT_CONFIG_PARAMETERS GIT_CONFIG_COUNT GIT_DIR
+    GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_CONFIG GIT_CONFIG_PARAMETERS GIT_DIR
     GIT_COMMON_DIR GIT_GRAFT_FILE GIT_WORK_TREE GIT_IMPLICIT_WORK_TREE GIT_INDEX_FILE
     GIT_NO_REPLACE_OBJECTS GIT_REPLACE_REF_BASE GIT_PREFIX GIT_INTERNAL_SUPER_PREFIX
     GIT_SHALLOW_FILE GIT_OBJECT_DIRECTORY"""
@@ -2152,6 +2163,10 @@ def read_versions(
     """
     versions, stamps, room = {}, {}, dict(_ROOM_FOR_BLOBS)
     settled, infos = time.time() - 2, {path: lstat(join(tree.root, path)) for path in paths}
+    # On a disk that ignores case, a file that was renamed only in case still answers to both names.
+    spellings = Counter(map(str.casefold, infos))
+    for path in (path for path in infos if spellings[path.casefold()] > 1):
+        infos[path] = infos[path] if as_spelled(join(tree.root, path)).endswith(path) else None
     for path, info in sorted(infos.items(), key=lambda pair: pair[1].st_size if pair[1] else 0):
         seen, _, version = str(value_at(known, path)).partition(" ")
         is_known = info and seen == stamp_of(info)
@@ -13209,7 +13224,7 @@ def _check_env(line: Line, site: Site) -> dict[str, str]:
     cache = join(site.path, ".doneguard.cache") if site.is_copy else site.cache
     # What a tool writes to these would pass for the job's own, also from a copy of the old state.
     env.update((name, os.devnull) for name in _JOB_FILES if name in os.environ)
-    return {**env, **own, "CI": "1", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
+    return {**env, **own, "CI": "true", ACTIVE: site.tree.origin, _CACHE_VARIABLE: cache}
 
 
 def _preparations(job: Job) -> list[Callable[[Site], AbstractContextManager[dict[str, str]]]]:
@@ -13245,6 +13260,12 @@ def _reporting(
         )
 
 
+def _loader_exports() -> str:
+    """macOS takes these variables away from its own /bin/sh, so the shell must set them again."""
+    own = (pair for pair in os.environ.items() if re.fullmatch(r"DYLD_\w+", pair[0]))
+    return "".join(f"export {name}={shlex.quote(value)}; " for name, value in own)
+
+
 def _run_batches(run: Run, job: Job, calls: Sequence[Call], site: Site, place: _Place) -> _Ran:
     line, report, end = job.line, _report_of(job.line), deadline_in(job.line.timeout, run.deadline)
     grace = _GRACE if line.is_test and not line.mode.keeps_evidence else 0
@@ -13257,7 +13278,7 @@ def _run_batches(run: Run, job: Job, calls: Sequence[Call], site: Site, place: _
         for batch in argument_batches(names):
             if exits and exits[-1].code is None:
                 break
-            argv = ["/bin/sh", "-c", script, "sh", *batch]
+            argv = ["/bin/sh", "-c", _loader_exports() + script, "sh", *batch]
             exits.append(run_process(argv, site.path, place.env, end, grace, fence=place.fence))
             if report and (file := place.env[REPORT]):
                 results.append(report.read(file, site))
@@ -17678,6 +17699,8 @@ class Agent(Record):
     reads_claude: bool = False
     own_file_serves: str = ""  # those of its programs that don't read Claude Code's hooks
     at_top: bool = False  # it reads hooks only at the top of the work tree
+    also_at_top: bool = False  # it reads those in its own folder and at the top, and none between
+    claude_setting: str = ""  # what must be on for it to run Claude Code's hooks
     first_hides_rest: bool = (
         False  # making the first settings file would hide the hooks in the others
     )
@@ -17714,6 +17737,7 @@ AGENTS = {
         # Devin runs these hooks too, and the names in lower case are its own.
         matchers={"edit": "Edit|Write|MultiEdit|edit|write|apply_patch", "shell": "Bash|exec"},
         has_async_hooks=True,
+        also_at_top=True,
         skills=".claude/skills",
         reviewer=(".claude/agents/doneguard-reviewer.md", "tools: Read, Grep, Glob"),
     ),
@@ -17859,6 +17883,7 @@ AGENTS = {
         reviewer=(".cursor/agents/doneguard-reviewer.md", "readonly: true"),
         reads_claude=True,
         own_file_serves="cloud agents",
+        claude_setting="its setting for third-party configs",
     ),
     "devin": Agent(
         "Devin CLI",
@@ -18099,7 +18124,7 @@ def read_payload() -> dict[str, Any]:
 def _is_running_subagent(task: Any) -> bool:
     """Any other task may never end, as a dev server does not."""
     is_over = re.match("complete|done|fail|kill|stop|cancel|error", str(value_at(task, "status")))
-    return value_at(task, "type") == "subagent" and not is_over
+    return value_at(task, "type") in ("subagent", "workflow", "teammate") and not is_over
 
 
 def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) -> Event:
@@ -18124,7 +18149,7 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         name,
         via,
         fact("session"),
-        os.path.realpath(cwd),
+        as_spelled(os.path.realpath(cwd)),
         began,
         _hook_entries,
         workspace=[
@@ -18304,6 +18329,16 @@ def _holds_only(container: JsonNode, text: str) -> bool:
     return len(set(container.members) - {"matcher"}) == 1 and not commented
 
 
+def _shared_top(agent: Agent, root: str) -> str:
+    """The top of the work tree, if an agent that starts below a project reads its hooks there."""
+    top = work_tree_top(root) if agent.also_at_top else ""
+    return (
+        ""
+        if top in (root, os.path.expanduser("~")) or (top and is_ignored(top, relative(root, top)))
+        else top
+    )
+
+
 def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
     agent = AGENTS[name]
     root = hooks_folder(root, agent)
@@ -18332,14 +18367,17 @@ def hook_agent(name: str, root: str, options: SetupOptions) -> Setup:
             f"{path} is left alone, because it can't be read as JSON settings: {error}"
         ) from None
     files.update({join(root, other): content for other, content in agent.companions.items()})
-    return Setup({**files, **kept_out_of_git(path)}, agent.step)
+    top = _shared_top(agent, root)
+    above = hook_agent(name, top, options).files if top else {}
+    listed = next((above.get(exclude) for exclude in kept_out_of_git(path)), None)
+    return Setup({**above, **files, **kept_out_of_git(path, listed)}, agent.step)
 
 
 def is_personal(path: str) -> bool:
     return bool(re.search(r"[.-]local\.", basename(path)))
 
 
-def kept_out_of_git(path: str) -> dict[str, str]:
+def kept_out_of_git(path: str, listed: str | None = None) -> dict[str, str]:
     """A personal settings file goes on the repository's own list of ignored files, which is not
     committed.
     """
@@ -18348,7 +18386,7 @@ def kept_out_of_git(path: str) -> dict[str, str]:
         return {}
     exclude = join(common_folder(top), "info", "exclude")
     pattern = re.sub(r"[][*?\\]", r"\\\g<0>", relative(path, top))
-    return {exclude: with_paragraph(exact_text(exclude), f"# doneguard\n/{pattern}\n")}
+    return {exclude: with_paragraph(listed or exact_text(exclude), f"# doneguard\n/{pattern}\n")}
 
 
 def unhook_agent(name: str, root: str) -> dict[str, str | None]:
@@ -18361,6 +18399,12 @@ def unhook_agent(name: str, root: str) -> dict[str, str | None]:
     files: dict[str, str | None] = {path: None for path in paths if WRITTEN_BY in read_text(path)}
     if agent.plugin:
         return files
+    if top := _shared_top(agent, root):
+        configs = split_at_nul(git(top, "ls-files", "-z", "-co", "--exclude-standard"))
+        is_shared = any(
+            basename(one) == CONFIG and join(top, one) != join(root, CONFIG) for one in configs
+        )
+        files.update({} if is_shared else unhook_agent(name, top))
     for settings in agent.settings:
         path = join(root, settings.path)
         if re.search(_OUR_HOOK, read_text(path)):
@@ -21430,6 +21474,23 @@ def _setup_step(top: Folder, step: _Step) -> SetupStep | None:
     return SetupStep(task.text.strip(), os.path.relpath(join(top.root, task.folder), home))
 
 
+def runtime_versions(top: Folder, action: str, option: str) -> list[str]:
+    """The plain versions of a runtime that CI sets up with an action, such as 22 or 3.12."""
+    steps = (step for job in _ci_jobs(top) for step in job.steps if step.action.startswith(action))
+    given = (
+        step.inputs.get(option)
+        or read_text(top.root, step.inputs.get(f"{option}-file", "")).strip()
+        for step in steps
+    )
+    return sorted(
+        {
+            found[1]
+            for text in given
+            if (found := re.fullmatch(r"v?(\d+(?:\.\d+)?)(?:\.\w+)?", text))
+        }
+    )
+
+
 def own_setup_steps(top: Folder) -> list[SetupStep]:
     """The set-up of the GitHub job with the most checks, and of others that check other folders."""
     on_github = (
@@ -21675,10 +21736,18 @@ _GIT_HOOK = """\
 #!/bin/sh
 # Written by `doneguard init git`; `doneguard uninstall git` removes it.
 {guard}\
+{search}
 command -v doneguard >/dev/null || \
 {{ echo "doneguard is not on PATH: this commit was not checked" >&2; exit 0; }}
 exec doneguard check --staged
 """
+
+
+# An editor starts git with a short PATH. So `init git` notes the person's, in their own git folder.
+_NOTED_PATH = "doneguard-path"
+_WITH_NOTED_PATH = (
+    f'PATH="$PATH$(cat "$(git rev-parse --git-common-dir)/{_NOTED_PATH}" 2>/dev/null || :)"'
+)
 
 
 def _git_hook_path(root: str) -> str:
@@ -21742,15 +21811,14 @@ def _plain_git_hook(root: str, top: str) -> str:
     guard += (
         f"[ -f {CONFIG} ] || [ -f {main} ] || exit 0 # a branch or a repository without checks\n"
     )
-    return _GIT_HOOK.format(guard=guard)
+    return _GIT_HOOK.format(guard=guard, search=_WITH_NOTED_PATH)
 
 
 def _managed_command(root: str, top: str) -> str:
     """A manager's files are shared, and a colleague without doneguard must be able to commit."""
     place = f"cd ./{shlex.quote(relative(root, top))} && " if root != top else ""
-    return (
-        f"if command -v doneguard >/dev/null; then ({place}doneguard check --staged) || exit 1; fi"
-    )
+    check = f"if command -v doneguard >/dev/null; then {place}doneguard check --staged; fi"
+    return f"({_WITH_NOTED_PATH}; {check}) || exit 1"
 
 
 def _with_script_line(text: str | None, command: str) -> str:
@@ -21787,7 +21855,7 @@ def _with_managed_entry(path: str, keys: Sequence[str], entry: str) -> dict[str,
     return {path: text}
 
 
-def hook_git(root: str, options: SetupOptions) -> Setup:
+def _git_hook_setup(root: str) -> Setup:
     """Under a hook manager our line goes where its reinstall leaves it."""
     path, top = _git_hook_path(root), work_tree_top(root)
     text, command, plain = read_text(path), _managed_command(root, top), _plain_git_hook(root, top)
@@ -21814,6 +21882,13 @@ def hook_git(root: str, options: SetupOptions) -> Setup:
     return Setup({path: plain})
 
 
+def hook_git(root: str, options: SetupOptions) -> Setup:
+    setup, noted = _git_hook_setup(root), join(common_folder(work_tree_top(root)), _NOTED_PATH)
+    folders = dict.fromkeys(filter(os.path.isabs, os.environ.get("PATH", "").split(os.pathsep)))
+    search = "".join(os.pathsep + folder for folder in folders)
+    return setup._replace(files={**setup.files, noted: search + "\n"})
+
+
 def unhook_git(root: str) -> dict[str, str | None]:
     top = work_tree_top(root)
     if not top or not which("git"):
@@ -21821,10 +21896,11 @@ def unhook_git(root: str) -> dict[str, str | None]:
     hook = _git_hook_path(root)
     paths = [hook, hook + ".legacy", hook + ".old", _husky_script(root), join(top, HOOKS_CONFIG)]
     # Each line of our own hook, and the line that we put into a manager's file.
-    ours = (
-        r"cd \./.* exit 0$|\[ -f \.doneguard|command -v doneguard|exec doneguard|.*# " + WRITTEN_BY
+    ours = r"cd \./.* exit 0$|\[ -f \.doneguard|command -v doneguard|exec doneguard"
+    ours += f"|PATH=.*{_NOTED_PATH}|.*# {WRITTEN_BY}"
+    files: dict[str, str | None] = dict.fromkeys(
+        filter(exists, [join(common_folder(top), _NOTED_PATH)])
     )
-    files: dict[str, str | None] = {}
     for path in (one for one in (*paths, *_lefthook_configs(top)) if WRITTEN_BY in read_text(one)):
         rows = [row for row in (exact_text(path) or "").splitlines(True) if not re.match(ours, row)]
         is_idle = all(re.fullmatch(r"#!.*|pre-commit:|commands:|", row.strip()) for row in rows)
@@ -22417,6 +22493,9 @@ def _agent_advice(root: str, name: str, wanted: bool) -> Advice:
             return Advice(
                 agent.title, f"{state}, but ~/{path} leaves this folder untrusted", agent.step
             )
+    if agent.claude_setting and not (fired or installed_hooks(root, agent)):
+        needs = f"it needs {agent.claude_setting}, or `doneguard init {name}`"
+        return Advice(agent.title, f"{state}; {needs}", is_absent=True)
     if fault := _planted_failure_fault(root, name, hooks["stop"]):
         again = f"`doneguard uninstall {name}` and `doneguard init {name}`"
         remedy = f"put doneguard on PATH, or run {again}"
@@ -22506,6 +22585,27 @@ def _fence_advice() -> Iterator[Advice]:
             yield Advice("fence", f"none for {kind}, so {effect}", is_absent=True)
 
 
+def _runtime_advice(tree: Tree, lines: Iterable[Line]) -> Iterator[Advice]:
+    """A check may pass here and fail in CI, if that runs another Node or Python."""
+    top, in_use = project_of(tree), [line.tool.language for line in lines]
+    python = (
+        join(virtual_env(tree.root, ""), "bin/python") if virtual_env(tree.root, "") else "python3"
+    )
+    for language, name, program, parts in ((JS, "node", "node", 1), (PYTHON, "python", python, 2)):
+        wanted = (
+            runtime_versions(top, f"actions/setup-{name}", f"{name}-version")
+            if language in in_use
+            else []
+        )
+        if wanted and which(program):
+            said = as_text(run_process([program, "--version"], tree.root, {}, deadline_in(10)).out)
+            own = re.findall(r"\d+", said)[:parts]
+            if not any(one.split(".")[:parts] == own[: one.count(".") + 1] for one in wanted):
+                yield Advice(
+                    name, f"is {'.'.join(own)} here, and {', '.join(wanted)} in CI", is_absent=True
+                )
+
+
 def _meter_advice(tree: Tree, now: Snapshot, lines: Iterable[Line]) -> Iterator[Advice]:
     """What a runner lacks to tell which changed lines no test has run."""
     meters = ((line, line.tool.runner.meter) for line in lines if line.is_test)
@@ -22526,7 +22626,7 @@ def all_advice(tree: Tree, source: str) -> list[Advice]:
             remedy = f"see why with `doneguard check --all --only {shlex.quote(label)}`"
             advice.append(Advice(label, state, remedy))
     advice += _ci_advice(tree, source)
-    advice += _meter_advice(tree, now, lines)
+    advice += [*_runtime_advice(tree, lines), *_meter_advice(tree, now, lines)]
     advice += [
         Advice("left out", fact, is_absent=True) for fact in told_facts(tree).values() if fact
     ]
@@ -23062,6 +23162,8 @@ def _init_command(args: argparse.Namespace) -> int:
             title, why = AGENTS[name].title, "they would run twice"
             print(f"{title} also runs Claude Code's hooks, so it gets none of its own: {why}.")
             steps.append(f"{title}: {AGENTS[name].step}")
+            if setting := AGENTS[name].claude_setting:
+                steps.append(f"{title}: switch on {setting}, or run `doneguard init {name}`.")
             if others := AGENTS[name].own_file_serves:
                 steps.append(f"{title}: for its {others}, run `doneguard init {name}`.")
             continue
