@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["main"]
 
 gc.disable()  # until the end of the module: nothing that it defines is garbage
@@ -6594,7 +6594,10 @@ def marked_code(loader, name):
     return compile(tree, loader.path, "exec", dont_inherit=True)
 
 
-def audited(event, args, events=("exec", "subprocess.Popen")):
+EVENTS = {"exec", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}
+
+
+def audited(event, args, events=EVENTS):
     if event not in events or not LOG:
         return
     if event == "exec":
@@ -6605,11 +6608,13 @@ def audited(event, args, events=("exec", "subprocess.Popen")):
             if not SLOT and path not in marked:
                 note("unseen", path)
         return
-    words = list(map(str, args[1] if isinstance(args[1], (list, tuple)) else [args[1]]))
-    is_isolated = "python" in words[0] and any(one in ("-I", "-E", "-S") for one in words)
-    is_ours = any(sign in " ".join(words) for sign in ("python", ".py", "/bin/sh", sys.prefix))
-    search = (os.environ if args[3] is None else args[3]).get("PYTHONPATH")
-    if is_isolated or (is_ours and HOME not in str(search)):
+    words, env = (args[0], None) if event == "os.system" else (args[1], args[-1])
+    text = " ".join(map(str, words if isinstance(words, (list, tuple)) else [words]))
+    flags = "".join(one for one in text.split() if one[0] == "-" and one[1:].isalpha())
+    is_isolated = "python" in text and (set(flags) & set("IES") or "env -i" in text)
+    is_ours = any(sign in text for sign in ("python", ".py", "/bin/sh", sys.prefix))
+    search = (os.environ if env is None else env).get("PYTHONPATH")
+    if is_isolated or "PYTHONPATH=" in text or (is_ours and HOME not in str(search)):
         note("unseen")
 
 
@@ -7070,7 +7075,13 @@ def _read_go_profile(site: Site, watched: Lines, folder: str) -> Coverage:
         if (path := join(site.folder, relative(name, module[1] if module else ""))) in watched:
             for line in range(int(first), int(last) + 1):
                 counts.setdefault(path, Counter())[line] += int(count)
-    return _coverage_from(site, counts)
+    # A package that is not in it is linked into no test.
+    linked = {dirname(join(site.folder, relative(row[0], module[1]))) for row in rows if module}
+    home = partial(nearest_with, site.root, name="go.mod")
+    own = (path for path in watched if linked and home(dirname(path)) == home(site.folder))
+    unlinked = _unreached_functions(site, {path: () for path in own if dirname(path) not in linked})
+    found = _coverage_from(site, counts)
+    return Coverage({**found.ran, **unlinked.ran}, {**found.missed, **unlinked.missed})
 
 
 def _read_go_report(file: str, site: Site) -> Results | None:
@@ -13520,6 +13531,9 @@ def _observe_in_place(
 ) -> Observation:
     """It is kept for when this content is the old state, unless it may tell of other content."""
     seen = _observe(run, job, call, place, watched)
+    if watched and seen.code and re.search(r"\bcov_[a-z\d]{6,}\b", seen.output):
+        # A test has read a function's text, and met the counters that Istanbul put into it.
+        seen = _observe(run, job, call, place)
     may_be_refused = seen.code and (run.is_early or (run.fence != NO_FENCE and not seen.problems))
     is_wanted = seen.code is not None and place.root == run.tree.origin and job.line.knows_old
     if is_wanted and not may_be_refused and _is_unchanged(run, job):
@@ -15476,10 +15490,8 @@ def _has_unmeasured_start(unit: Unit, missed: Collection[int], codes: Sequence[s
     """Where only functions are measured, one that was entered may hold another that was not."""
     first, last = unit.line + unit.code.count("\n", 0, unit.body) + 1, _line_span(unit)[1]
     working = (line for line in range(first, last + 1) if re.search(r"\w", codes[line - 1]))
-    return (
-        next((line for line in working if not re.match(r"\s*try\b", codes[line - 1])), first)
-        not in missed
-    )
+    idle = re.compile(r"\s*(?:(?:try|global|nonlocal)\b|\w+: [^=]*$)")
+    return next((line for line in working if not idle.match(codes[line - 1])), first) not in missed
 
 
 def _untested_in(
