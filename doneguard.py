@@ -6542,7 +6542,10 @@ get_code, marked, calls = SourceFileLoader.get_code, {}, {}
 
 
 def note(what, path=""):
-    log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    try:
+        log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except OSError:  # the run is over, and this process has outlived it
+        return
     write(log, ("%s %s\\n" % (what, path)).encode("utf-8", "surrogateescape"))
     close(log)
 
@@ -13726,6 +13729,8 @@ def _observe_on_copy(
             seen = _observe(run, job, present, place)._replace(late=late)
     except (UserError, OSError) as error:
         raise Unavailable(str(error)) from None
+    if not can_fence(FILES) and seen.code and f"{run.tree.origin}/" in seen.output:
+        raise Unavailable("its command reaches the real project, even from a copy")
     if seen.code is not None or seen.is_missing:
         _keep(run, job, path, seen)
     return seen

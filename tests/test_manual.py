@@ -39,7 +39,9 @@ def test_the_four_results_in_the_guide_are_real(repo):
     test = SHOP["tests/test_cart.py"]
     skipped = "import pytest\n\n" + test.replace("def ", "@pytest.mark.skip\ndef ")
     shortcut = repo.write({"tests/test_cart.py": skipped}).blocked()
-    mended = {"tests/test_cart.py": test, "cart.py": CART("- sum(prices) * discount // 100")}
+    refund = "\n\ndef refund(price: int) -> int:\n    return -price\n"
+    cart = CART("- sum(prices) * discount // 100") + refund
+    mended = {"tests/test_cart.py": test, "cart.py": cart}
     passed = repo.write(mended).allowed()
     skip = repo.write({".venv/bin/mypy": None, "cart.py": CART("* 9 // 10")}).allowed()
     for sample, said in zip(blocks("console"), (passed, block, skip, shortcut)):
