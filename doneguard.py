@@ -1004,6 +1004,7 @@ _REMOVE_OR_MAKE, _MOVE, _CONNECT = 0x1FF0, 1 << 13, 2
 _NO_NEW_PRIVILEGES, _SET_SECCOMP = 38, 22
 _SOCKET_CALLS = {"x86_64": 41, "aarch64": 198, "riscv64": 198}
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+_MAX_SANDBOX_PATHS = 60_000  # in bytes: it rejects a profile whose patterns take more than 65,535
 
 
 class Fence(Record):
@@ -1048,8 +1049,8 @@ def _kernel() -> Callable[..., int]:
 
 
 def landlock_version() -> int:
-    with suppress(OSError):
-        return _kernel()("syscall", _LANDLOCK_CREATE, 0, 0, 1)
+    with suppress(OSError):  # on macOS, this number is another call
+        return _kernel()("syscall", _LANDLOCK_CREATE, 0, 0, 1) if sys.platform == "linux" else 0
     return 0
 
 
@@ -1142,7 +1143,11 @@ def _fence_this_thread(fence: Fence) -> None:
 
 def _sandbox_profile(fence: Fence) -> str:
     """On macOS: the fence in the language of sandbox-exec, where the last matching rule counts."""
+    if len(os.fsencode("".join(fence.hidden))) > _MAX_SANDBOX_PATHS:
+        raise OSError(f"{len(fence.hidden)} files differ, which is more than sandbox-exec can hide")
     rules = (
+        # A setuid program can't start in a sandbox, and test runners call this one.
+        ("allow process-exec (with no-sandbox) (literal {})", ["/bin/ps"]),
         ("deny file-write* (subpath {})", fence.read_only),
         ("allow file-write* (subpath {})", fence.writable),
         ("deny file-read-data process-exec (literal {})", fence.hidden),
@@ -1150,7 +1155,10 @@ def _sandbox_profile(fence: Fence) -> str:
         ("deny network-outbound (remote unix-socket (path-literal {}))", fence.sockets),
         ("deny network*", [""] * fence.offline),
     )
-    quoted = partial(json.dumps, ensure_ascii=False)
+
+    def quoted(value: str) -> str:
+        return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
+
     texts = (f"({rule.format(quoted(value))})" for rule, values in rules for value in values)
     return "\n".join(["(version 1)", "(allow default)", *texts])
 
@@ -18170,7 +18178,9 @@ def read_event(name: str, via: str, payload: Mapping[str, Any], began: float) ->
         began,
         _hook_entries,
         workspace=[
-            os.path.realpath(one) for one in as_list(payload.get("workspace_roots")) if one in found
+            as_spelled(os.path.realpath(one))
+            for one in as_list(payload.get("workspace_roots"))
+            if one in found
         ],
         prompt=fact("prompt"),
         message=fact("message"),
@@ -18418,9 +18428,8 @@ def unhook_agent(name: str, root: str) -> dict[str, str | None]:
         return files
     if top := _shared_top(agent, root):
         configs = split_at_nul(git(top, "ls-files", "-z", "-co", "--exclude-standard"))
-        is_shared = any(
-            basename(one) == CONFIG and join(top, one) != join(root, CONFIG) for one in configs
-        )
+        projects = {dirname(join(top, one)) for one in configs if basename(one) == CONFIG}
+        is_shared = any(installed_hooks(one, agent) for one in projects - {root})
         files.update({} if is_shared else unhook_agent(name, top))
     for settings in agent.settings:
         path = join(root, settings.path)

@@ -473,6 +473,27 @@ def test_below_the_top_of_a_repository_init_says_where_to_start_and_hooks_copilo
     assert contents(repo) == before
 
 
+def test_claude_codes_hooks_stay_at_the_top_until_the_last_project_below_it_is_unhooked(repo):
+    line, settings = "* | . | command | false\n", FILES["claude"][0]
+    before = contents(repo.commit({"api/.doneguard.conf": line, "web/.doneguard.conf": line}))
+    for project in ("api", "web"):
+        ok(repo, "init", "claude", cwd=project)
+    assert repo.read(settings) == repo.read(f"api/{settings}") and not repo.sh("git status -s")
+    assert (repo.start(), repo.stop()) == ({}, {})
+    ok(repo, "uninstall", cwd="api")
+    assert repo.read(settings) == repo.read(f"web/{settings}") and not repo.sh("git status -s")
+    ok(repo, "uninstall", cwd="web")
+    assert contents(repo) == before
+
+
+def test_uninstall_below_the_top_leaves_the_hooks_of_a_project_at_the_top(linted):
+    ok(linted.commit({"api/.doneguard.conf": "* | . | command | true\n"}), "init", "claude")
+    before = contents(linted)
+    ok(linted, "init", "claude", cwd="api")
+    ok(linted, "uninstall", cwd="api")
+    assert contents(linted) == before
+
+
 def row(project, title):
     """One row of `doctor`, with its remedy."""
     said = project.run("doctor").stdout
@@ -494,6 +515,14 @@ def test_doctor_says_how_to_hook_an_agent_that_it_finds(linted, home):
     (home / ".codex").mkdir()
     assert re.fullmatch("(?s)✗ .*not hooked.*doneguard init codex", row(linted, "Codex"))
     assert linted.run("doctor").returncode == 1
+
+
+def test_cursors_setting_is_named_until_it_has_run_a_hook_of_claude_code(linted, home):
+    (home / ".cursor").mkdir()
+    assert re.search("Cursor: switch on .*third-party", ok(linted, "init", "all"))
+    assert re.match("[^✓].*never fired.*third-party.*init cursor", row(linted, "Cursor"))
+    linted.hook("verify", cursor_version="2")
+    assert re.fullmatch("✓ .* last fired .* ago", row(linted, "Cursor"))
 
 
 def test_doctor_knows_that_copilot_is_hooked_through_claude_code(linted, home):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 
 import pytest
+from conditions import wrapped
 from conftest import ROOT, Project, is_installed, state, unavailable
 from rigs import real_agents
 
@@ -86,14 +87,26 @@ def test_copilot_runs_the_checks_once_a_stop_when_claude_code_is_hooked_too(
     assert (home / "runs").read_text().count("\n") == 2
 
 
-@pytest.mark.parametrize("agent, targets", [("claude", "claude"), ("copilot", "claude copilot")])
-def test_a_project_below_the_top_of_its_repository_is_guarded(linted, play, agent, targets):
+def test_copilot_is_guarded_in_a_project_below_the_top_of_its_repository(linted, play):
     linted.sh("mkdir app && git mv .doneguard.conf lint.py a.txt app && git commit -qm move")
-    assert linted.run("init", *targets.split(), cwd="app").returncode == 0
-    result = play(
-        agent, linted, [{"write": {"app/a.txt": text}} for text in ("BAD\n", "better\n")], cwd="app"
-    )
+    assert linted.run("init", "claude", "copilot", cwd="app").returncode == 0
+    script = [{"write": {"app/a.txt": text}} for text in ("BAD\n", "better\n")]
+    result = play("copilot", linted, script, cwd="app")
+    assert stops() == [("copilot", "block"), ("copilot", "pass")]
     assert ["a.txt:1: BAD" in text for text in heard(result)] == [True]
+
+
+@pytest.mark.parametrize("start", ["api", "api/src"])
+def test_claude_code_runs_each_hook_once_in_a_project_below_the_top_or_in_its_folders(
+    linted, play, home, start
+):
+    linted.sh("mkdir -p api/src && git mv .doneguard.conf lint.py a.txt api")
+    assert linted.commit().run("init", "claude", cwd="api").returncode == 0
+    counting = wrapped(linted, f'echo "$*" >> {home}/calls; exec')["PATH"].split(":")[0]
+    script = [{"write": {"api/a.txt": text}} for text in ("BAD\n", "better\n")]
+    result = play("claude", linted, script, path=counting, cwd=start)
+    assert ["a.txt:1: BAD" in text for text in heard(result)] == [True]
+    assert (home / "calls").read_text().splitlines() == ["start", "hook prompt", "verify", "verify"]
 
 
 def test_opencode_is_not_sent_back_when_the_person_interrupts_a_tool(linted, play):

@@ -244,12 +244,31 @@ def test_a_second_init_changes_nothing_and_uninstall_removes_the_hook(linted):
         linted.run("uninstall", "git").returncode == 0
         and not (linted.root / ".git/hooks/pre-commit").exists()
     )
+    assert not (linted.root / ".git/doneguard-path").exists()
 
 
-def test_a_commit_is_allowed_with_a_warning_when_doneguard_is_not_on_path(linted):
+def commit_from_an_editor(project):
+    """The command for a commit whose PATH has neither doneguard nor the checks' tools."""
+    project.sh("mkdir ../bin")
+    for name in ("git", "cat"):
+        (project.root / "../bin" / name).symlink_to(shutil.which(name))
+    return f"PATH='{project.root.parent}/bin' git commit -am work 2>&1"
+
+
+@pytest.mark.parametrize("place", [".", "../linked"])
+def test_the_git_hook_works_from_an_editor_whose_path_lacks_doneguard(linted, place):
+    linted.sh("git worktree add -q ../linked")
     linted.run("init", "git")
-    linted.write({"a.txt": "BAD\n"}).sh("mkdir ../bin")
-    assert "not checked" in linted.sh(f"PATH=../bin '{shutil.which('git')}' commit -am work 2>&1")
+    command = commit_from_an_editor(linted.write({f"{place}/a.txt": "BAD\n"}))
+    assert "a.txt:1: BAD" in linted.sh(f"cd {place} && ! {command}")
+
+
+def test_a_commit_is_allowed_with_a_warning_when_doneguard_is_gone(linted, bin_folder, tmp_path):
+    own = shutil.copytree(bin_folder, tmp_path / "installed")
+    path = os.environ["PATH"].replace(str(bin_folder), str(own))
+    linted.run("init", "git", env={"PATH": path})
+    shutil.rmtree(own)
+    assert "not checked" in linted.sh(commit_from_an_editor(linted.write({"a.txt": "BAD\n"})))
 
 
 @pytest.mark.parametrize("place", [".", "../linked"])

@@ -13,7 +13,7 @@ from conftest import LINT, ROOT, unavailable
 
 needs = pytest.mark.needs
 
-RELEASE = "d68c227"
+RELEASES = ("d68c227", "df1333f")
 CONFIG = ".doneguard.conf"
 SETTINGS = ".claude/settings.local.json"
 # Every line that runs a command notes it in ~/runs.
@@ -36,13 +36,13 @@ class Cart(unittest.TestCase):
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", params=RELEASES)
 def released(request, tmp_path_factory, bin_folder):
     """Holds the release's `doneguard`, as bin_folder holds today's."""
-    argv = ["git", "show", f"{RELEASE}:doneguard.py"]
+    argv = ["git", "show", f"{request.param}:doneguard.py"]
     shown = subprocess.run(argv, cwd=ROOT, capture_output=True)
     if shown.returncode:
-        unavailable(request.config, f"needs commit {RELEASE}; fetch the whole history")
+        unavailable(request.config, f"needs commit {request.param}; fetch the whole history")
     folder = tmp_path_factory.mktemp("released")
     (folder / "doneguard.py").write_bytes(shown.stdout)
     subprocess.run([sys.executable, "-m", "py_compile", folder / "doneguard.py"], check=True)

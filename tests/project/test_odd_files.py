@@ -1,9 +1,10 @@
 """Odd names, links, special files, and files that can't be read or written."""
 
+import json
 import os
 
 import pytest
-from conditions import BAD, CONFIG, LINE, as_user, needs_permissions
+from conditions import BAD, CONFIG, LINE, as_user, needs_permissions, with_prelude
 from conftest import LINT, unavailable
 
 
@@ -163,3 +164,60 @@ def test_a_command_that_the_locale_can_not_express_is_a_clear_error(repo):
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = repo.write({CONFIG: "* | . | command | echo café\n"}).run("check", env=env)
     assert done.returncode == 2 and "PYTHONUTF8=1" in done.stderr
+
+
+# A disk that ignores case, as macOS's does
+
+
+IGNORE_CASE = """
+import builtins, io
+list_folder, exact = os.listdir, os.lstat
+def on_disk(path):
+    try:
+        exact(path)
+        return path
+    except OSError:
+        folder, name = os.path.split(path)
+    if not name or not folder:
+        return path
+    folder = on_disk(folder)
+    try:
+        name = next(one for one in list_folder(folder) if one.lower() == name.lower())
+    except (OSError, StopIteration):
+        pass
+    return os.path.join(folder, name)
+def loose(call):
+    def loosely(path=".", *more, **options):
+        return call(on_disk(path) if isinstance(path, str) else path, *more, **options)
+    return loosely
+import shutil, subprocess
+for name in "stat lstat open listdir scandir access readlink mkdir".split():
+    setattr(os, name, loose(getattr(os, name)))
+builtins.open = io.open = loose(io.open)
+start = subprocess.Popen.__init__
+def start_loosely(self, argv, cwd, **options):
+    start(self, argv, cwd=on_disk(cwd), **options)
+subprocess.Popen.__init__ = start_loosely
+"""
+
+
+@pytest.mark.parametrize("move", ["Shop/Cart.py Shop/cart.py", "Shop moved && git mv moved shop"])
+def test_a_rename_in_case_alone_that_breaks_an_import_is_blocked(repo, move):
+    env = with_prelude(repo, IGNORE_CASE)
+    test = "import unittest\n{}\nclass Test(unittest.TestCase):\n    def test_it(self): pass\n"
+    repo.write({"test_total.py": test.format("import Shop.Cart"), "test_other.py": test.format("")})
+    line = "*.py | . | tests name=unit | python3 -B -m unittest\n"
+    repo.commit({CONFIG: line, "Shop/Cart.py": "TOTAL = 1\n"}).start(env=env)
+    repo.sh(f"git config core.ignoreCase true && git mv {move}")
+    assert "No module named" in repo.blocked(env=env)
+    repo.write({CONFIG: "Shop/Cart.py | . | command name=old | true\n"})
+    assert repo.check(env=env)["old"]["status"] == "passed", "the old name counts as changed"
+
+
+def test_a_payload_may_spell_the_folder_in_another_case(linted):
+    env = with_prelude(linted, IGNORE_CASE)
+    linted.sh(f"mkdir api && git mv {CONFIG} lint.py a.txt api")
+    payload = json.dumps({"session_id": "s1", "cwd": f"{linted.root.parent}/PROJECT/API"})
+    linted.commit().run("start", stdin=payload, env=env)
+    done = linted.write({"api/a.txt": "BAD\n"}).run("verify", stdin=payload, env=env)
+    assert "a.txt:1: BAD" in done.stdout

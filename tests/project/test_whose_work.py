@@ -303,10 +303,11 @@ def task(kind, status="running"):
     return {"id": "t1", "type": kind, "status": status, "description": "Work"}
 
 
-def test_a_stop_that_waits_for_a_subagent_is_silent_and_uses_no_attempt(linted):
+@pytest.mark.parametrize("kind", ["subagent", "workflow", "teammate"])
+def test_a_stop_that_waits_for_another_agent_is_silent_and_uses_no_attempt(linted, kind):
     turn(linted, "echo BAD > a.txt")
     for _ in range(3):
-        assert linted.allowed(background_tasks=[task("shell"), task("subagent")]) == ""
+        assert linted.allowed(background_tasks=[task("shell"), task(kind)]) == ""
     assert blocks(linted, background_tasks=[]) == 3
 
 

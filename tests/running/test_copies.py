@@ -246,3 +246,20 @@ def test_the_copy_is_removed_and_the_project_is_left_alone(generated, home):
     assert generated.sh(survey) == before
     (copy,) = set((home / "places").read_text().splitlines()) - {str(generated.root)}
     assert not os.path.exists(copy)
+
+
+@pytest.mark.parametrize("own, default", [("sha1", "sha256"), ("sha256", "sha1")])
+def test_a_copy_has_the_projects_history_whatever_hash_is_the_default(folder, own, default):
+    folder.sh(f"git init -q --object-format={own}")
+    line = "* | . | command name=log copy=yes | git log --format=%s && git status -s\n"
+    folder.commit({".doneguard.conf": line, "a.txt": ""}, "first").write({"a.txt": "edited\n"})
+    check = folder.check(env={"GIT_DEFAULT_HASH": default})["log"]
+    assert (check["status"], check["output"].split()) == ("passed", ["first", "M", "a.txt"])
+
+
+def test_a_repository_of_another_owner_is_checked_if_variables_call_it_safe(linted):
+    env = {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_COUNT": "1"}
+    env.update(GIT_CONFIG_KEY_0="safe.directory", GIT_CONFIG_VALUE_0="*")
+    linted.write({"a.txt": "BAD\n"}).sh("git add a.txt")
+    result = linted.write({"a.txt": "good\n"}).check("--staged", env=env)
+    assert "a.txt:1: BAD" in result["lint"]["output"]

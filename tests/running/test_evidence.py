@@ -268,7 +268,7 @@ def test_with_a_database_ci_is_set(repo):
     result = repo.write(
         {CONFIG: "* | . | redis | -\n* | . | e2e name=browser | echo CI=$CI\n"}
     ).check()
-    assert result["browser"]["output"] == "CI=1"
+    assert result["browser"]["output"] == "CI=true"
 
 
 @playwright

@@ -1,5 +1,7 @@
 """`doctor`: what each line and hook needs, what is missing, and the command that mends it."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -201,3 +203,33 @@ def test_a_copy_from_a_checkout_or_a_url_asks_nobody(folder, index):
     )
     assert "not from a package index" in installed_doctor(folder, "INSTALLER", "direct_url.json")
     assert index.asked == []
+
+
+@pytest.mark.parametrize(
+    "name, command, own, wanted, said",
+    [
+        ("node", "node --test", "v20.11.1", "22.x", "is 20 here, and 22 in CI"),
+        ("node", "node --test", "v22.3.0", "22.11.0", ""),
+        ("python", "pytest", "Python 3.9.6", "3.10", "is 3.9 here, and 3.10 in CI"),
+        ("python", "pytest", "Python 3.9.6", "3.x", ""),
+    ],
+)
+def test_a_runtime_that_ci_has_in_another_version_is_named(repo, name, command, own, wanted, said):
+    workflow = f"""
+        on: push
+        jobs:
+          test:
+            runs-on: ubuntu-latest
+            steps:
+              - uses: actions/setup-{name}@v5
+                with:
+                  {name}-version: "{wanted}"
+              - run: {command}
+    """
+    repo.write(
+        {CONFIG: f"* | . | tests name=t | {command}\n", ".github/workflows/ci.yml": workflow}
+    )
+    repo.write({f"../bin/{one}": f"#!/bin/sh\necho {own}\n" for one in ("node", "python3")})
+    repo.sh("chmod +x ../bin/*")
+    done = repo.run("doctor", env={"PATH": f"{repo.root.parent}/bin:{os.environ['PATH']}"})
+    assert re.findall(rf"(?m)^[^✓✗] {name} +(.*)", done.stdout) == [said] * bool(said)

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from conftest import Project
 
 needs = pytest.mark.needs
 
@@ -82,9 +83,15 @@ def test_the_hook_runs_beside_theirs_survives_a_reinstall_and_goes_again(linted,
 
 
 @needs("npm:husky")
-def test_a_colleague_without_doneguard_can_commit(linted, bin_folder, monkeypatch):
+def test_an_editor_is_checked_and_a_colleague_without_doneguard_can_commit(
+    linted, bin_folder, monkeypatch
+):
     linted.with_node_modules().sh("node node_modules/husky/bin.js")
     assert linted.run("init", "git").returncode == 0
-    assert not commit(linted, "BAD\n")[0]
     monkeypatch.setenv("PATH", linted.sh("echo $PATH").strip().replace(f"{bin_folder}:", ""))
-    assert commit(linted, "BAD\n")[0]
+    assert "a.txt:1: BAD" in commit(linted, "BAD\n")[1]
+    linted.sh("git reset -q && git checkout -q a.txt")
+    linted.commit().sh("git clone -q . ../colleague && mv node_modules ../colleague")
+    colleague = Project(linted.root.with_name("colleague"))
+    colleague.sh("node node_modules/husky/bin.js && grep doneguard .husky/pre-commit")
+    assert commit(colleague, "BAD\n")[:2] == (True, "")

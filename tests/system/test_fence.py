@@ -16,10 +16,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from conditions import CONFIG, MB, capped, is_free, wait_until_idle, wrapped
+from conditions import CONFIG, MB, capped, is_free, wait_until_idle, with_prelude, wrapped
 from conftest import OPTIONS, state, unavailable, wait_for
 
-from doneguard import FILES, NETWORK, PORTS, SOCKETS, can_fence, landlock_version
+from doneguard import (
+    FILES,
+    NETWORK,
+    PORTS,
+    SOCKETS,
+    Fence,
+    _sandbox_profile,
+    can_fence,
+    landlock_version,
+)
 
 needs = pytest.mark.needs
 
@@ -252,7 +261,7 @@ def test_a_copy_cannot_write_in_the_project(trying, run_on, machine, way):
         "append": "open(real + '/same.py', 'a')",
         "truncate": "os.truncate(real + '/out/kept', 5)",
         "remove": "write(real, 'out/gone'); os.remove(real + '/out/gone')",
-        "rename": "os.rename(real + '/out/kept', real + '/out/kept')",
+        "rename": "a = real + '/out/kept'; os.rename(a, a + '2'); os.rename(a + '2', a)",
         "git": "write(real, '.git/note')",
     }
     harmless = {
@@ -742,6 +751,89 @@ def test_doctor_says_what_an_older_kernel_lacks(repo, run_on, machine):
 def test_the_probe_finds_what_the_version_of_landlock_promises(kind):
     """Otherwise a broken fence would only skip the tests above."""
     assert sys.platform != "linux" or can_fence(kind) == (landlock_version() >= SINCE[kind])
+
+
+# --- macOS ---
+
+
+def test_the_probe_finds_every_fence_where_sandbox_exec_works():
+    """Otherwise a profile that macOS rejects would only skip the tests above."""
+    if sys.platform == "darwin":
+        plain = ["/usr/bin/sandbox-exec", "-p", "(version 1)(allow default)", "/usr/bin/true"]
+        if subprocess.run(plain).returncode:
+            unavailable(OPTIONS["config"], "needs to run outside any sandbox")
+        assert [kind for kind in (FILES, NETWORK, PORTS, SOCKETS) if not can_fence(kind)] == []
+
+
+def test_the_profile_has_each_rule_and_its_exceptions_come_after_it():
+    odd = '/p/"größe"\\\x1b{}.py'
+    fence = Fence(("/p",), ("/p/out",), (odd,), frozenset([6379, 5432]), ("/s",), offline=True)
+    assert _sandbox_profile(fence).split("\n") == [
+        "(version 1)",
+        "(allow default)",
+        '(allow process-exec (with no-sandbox) (literal "/bin/ps"))',
+        '(deny file-write* (subpath "/p"))',
+        '(allow file-write* (subpath "/p/out"))',
+        '(deny file-read-data process-exec (literal "/p/\\"größe\\"\\\\\x1b{}.py"))',
+        '(deny network-outbound (remote tcp "*:5432"))',
+        '(deny network-outbound (remote tcp "*:6379"))',
+        '(deny network-outbound (remote unix-socket (path-literal "/s")))',
+        "(deny network*)",
+    ]
+
+
+UNFENCED = 'printf %s "$2" > "$HOME/profile"; shift 2; exec "$@"'
+NESTED = "echo 'sandbox-exec: sandbox_apply: Operation not permitted' >&2; exit 71"
+
+
+@pytest.fixture
+def as_macos(repo, bin_folder):
+    """The variables under which a script, if there is one, stands in for sandbox-exec."""
+
+    def variables(script, is_trusted=False):
+        if script:
+            repo.write({"../sandbox-exec": f"#!/bin/sh\n{script}\n"}).sh("chmod +x ../sandbox-exec")
+        prelude = [
+            f"sys.path.insert(0, {str(bin_folder)!r})",
+            "import doneguard",
+            "sys.platform, doneguard._kernel = 'darwin', None",
+            f"doneguard._SANDBOX_EXEC = {str(repo.root.parent / 'sandbox-exec')!r}",
+            "doneguard.can_fence = lambda kind: True" * is_trusted,
+        ]
+        return with_prelude(repo, "\n".join(prelude))
+
+    return variables
+
+
+ON_A_COPY = {**config("command name=it copy=yes | cat a.txt"), "a.txt": "old\n"}
+
+
+@pytest.mark.parametrize("script", [UNFENCED, NESTED, ""], ids=["no effect", "nested", "missing"])
+def test_a_sandbox_that_fails_the_probe_is_not_used(repo, as_macos, script):
+    env = as_macos(script)
+    repo.commit(ON_A_COPY).write({"a.txt": "new\n"})
+    assert repo.check(env=env)["it"]["output"] == "new"
+    said = repo.run("doctor", env=env).stdout
+    assert len(re.findall("fence +none for", said)) == 4 and "refuses" not in said
+
+
+def test_the_profile_of_a_copy_names_the_project_by_its_real_path(repo, as_macos):
+    env = as_macos(UNFENCED, is_trusted=True)
+    repo.commit(ON_A_COPY).write({"a.txt": "staged\n"}).sh("git add a.txt; ln -s project ../link")
+    repo.write({"a.txt": "new\n"})
+    assert repo.check("--staged", cwd="../link", env=env)["it"]["output"] == "staged"
+    profile = repo.read("../home/profile")
+    assert f'(deny file-write* (subpath "{repo.root}"))' in profile
+    assert f'(literal "{repo.root}/a.txt")' in profile and "network" not in profile
+    assert "sandbox-exec refuses files" in repo.run("doctor", env=env).stdout
+
+
+def test_more_files_than_a_profile_can_hold_are_no_failure(repo, as_macos):
+    repo.commit(ON_A_COPY).write({"a.txt": "staged\n"}).sh("git add a.txt")
+    repo.write({f"{'d' * 250}/{n:0250}": "" for n in range(120)})
+    env = as_macos("echo 'sandbox-exec: length exceeds maximum' >&2; exit 65", is_trusted=True)
+    check = repo.check("--staged", env=env)["it"]
+    assert check["status"] == "skipped" and "120 files differ" in check["reason"]
 
 
 # --- YAML aliases ---

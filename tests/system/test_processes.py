@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from conditions import BAD, CONFIG, LINE, is_free, with_stop_timeout
+from conditions import BAD, CONFIG, LINE, is_free, with_prelude, with_stop_timeout
 from conftest import wait_for
 
 import doneguard
@@ -47,9 +47,28 @@ def calls(project):
     return [json.loads(line) for line in project.read("../calls").splitlines()]
 
 
-def test_a_command_runs_under_sh_with_ci_set_and_no_input(folder):
+@pytest.mark.parametrize("given", ["", "true"])
+def test_a_command_runs_under_sh_with_ci_set_and_no_input(folder, given):
     with_line(folder, 'command name=c | cat; echo "ci=$CI" | tr c C')
-    assert folder.check(stdin="typed\n", env={"CI": ""})["c"]["output"] == "Ci=1"
+    assert folder.check(stdin="typed\n", env={"CI": given})["c"]["output"] == "Ci=true"
+
+
+# macOS takes the loader's variables away from its own programs, such as /bin/sh.
+PROTECTED_SHELL = """
+import subprocess
+os.environ["DYLD_LIBRARY_PATH"] = "/opt/it's a $lib"
+start = subprocess.Popen.__init__
+def without_them(self, argv, **options):
+    options["env"] = {k: v for k, v in options["env"].items() if not k.startswith("DYLD_")}
+    start(self, argv, **options)
+subprocess.Popen.__init__ = without_them
+"""
+
+
+def test_a_command_gets_the_variables_that_macos_takes_from_its_shell(folder):
+    with_line(folder, 'command name=c | echo "$DYLD_LIBRARY_PATH"')
+    result = folder.check(env=with_prelude(folder, PROTECTED_SHELL))
+    assert result["c"]["output"] == "/opt/it's a $lib"
 
 
 def test_a_command_that_signals_its_own_group_fails_and_does_not_take_doneguard_with_it(folder):
