@@ -5692,22 +5692,24 @@ def _adopt_node_test(usage: Usage) -> Iterator[Draft]:
 # Node's own JUnit report names no file before version 24, and no cause for one that did not load.
 _NODE_REPORTER = """\
 import { writeFileSync } from "node:fs"
+import { resolve } from "node:path"
 import { inspect } from "node:util"
 
 export default async function* (events) {
   const titles = [], printed = {}
   for await (const { type, data } of events) {
     if (type === "test:start") titles[data.nesting] = data.name
-    if (type === "test:stderr") printed[data.file] = (printed[data.file] ?? "") + data.message
+    const path = data?.file ? resolve(data.file.replace("file://", "")) : ""
+    if (type === "test:stderr") printed[path] = (printed[path] ?? "") + data.message
     if (type === "test:coverage" && process.env.DONEGUARD_LINES)
       writeFileSync(process.env.DONEGUARD_LINES, JSON.stringify(data.summary))
     if (type !== "test:pass" && type !== "test:fail") continue
-    const { error, type: kind } = data.details, path = (data.file ?? "").replace("file://", "")
+    const { error, type: kind } = data.details
     if (error ? error.failureType === "subtestsFailed" : kind === "suite" && !data.skip) continue
     const isFile = !data.nesting && data.name.includes(".") && path.endsWith(data.name)
     const name = isFile ? "" : [...titles.slice(0, data.nesting), data.name].join(" > ")
     const status = data.skip || data.todo ? "skipped" : error ? "failed" : "passed"
-    const cause = error && ((isFile && printed[data.file]) || inspect(error.cause ?? error))
+    const cause = error && ((isFile && printed[path]) || inspect(error.cause ?? error))
     const text = error?.failureType === "cancelledByParent" ? error.failureType : cause
     yield JSON.stringify({ path, name, status, text }) + "\\n"
   }
@@ -11649,7 +11651,7 @@ _REQUESTS = {
     # "Skip the flaky test."
     "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*?"
     r"\b(tests?|specs?|suite|it|them|test_\w+)\b"
-    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b"
+    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b|(?<!the )\btodo tests\b"
     r"|\b(add|leave|write)\b(\W+\w+){0,2}?\W+(todo|pending|skipped|xfail\w*) (tests?|specs?)\b",
     # "Add a ts-ignore." "Silence that warning."
     "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore"
@@ -14785,7 +14787,7 @@ def take_baselines(run: Run, lines: Sequence[Line]) -> None:
 
 # --- The test side ---
 
-_EXPECTED_FILES = "__snapshots__,snapshots,*.{snap,ambr,golden,approved.*},golden,testdata"
+_EXPECTED_FILES = "__snapshots__,snapshots,*.{snap,snapshot,ambr,golden,approved.*},golden,testdata"
 _TEST_DATA = f"{_EXPECTED_FILES},fixtures,__fixtures__"
 # Where a linter or a type checker is told what to pass over.
 _EXCUSE_FILES = ".*ignore,*baseline*,*suppress*,*[_-]todo.*,!.gitignore"
@@ -15113,6 +15115,17 @@ def _line_span(unit: Unit) -> tuple[int, int]:
     return unit.line, unit.line + unit.text.count("\n")
 
 
+def _names_a_dropped_value(old: Unit, new: Unit | None, side: _TestSide) -> bool:
+    """Whether a test has only lost lines about a key or a text that the source has lost too."""
+    pairs = [pair for path, pair in side.sources.items() if path not in side.paths]
+    was, now = (set(literals_in("\n".join(pair[n].text for pair in pairs))) for n in (0, 1))
+    dropped = {value for value in was - now if re.search("[A-Za-z]{2}", value)}
+    added, removed = line_changes(old.text.split("\n"), new.text.split("\n") if new else [])
+    return bool(new and removed and not added) and all(
+        dropped.intersection(literals_in(line)) for line in removed
+    )
+
+
 def _calls_in(test: Unit) -> set[str]:
     """The names that a test calls, and its innermost calls with their arguments."""
     checks = r"(?i:assert|expect|raises|strict|deep|equal|error|fatal)|to[A-Z]|t\."
@@ -15165,6 +15178,32 @@ def _has_other_assertions(old: Unit, new: Unit | None) -> bool:
     return before != after
 
 
+def _fate_by_support(called: set[str], side: _TestSide) -> str:
+    """What the turn has done around an unchanged test, which calls some names."""
+    helpers = side.units(1, side.paths.__contains__)
+    texts = (
+        (old.text.split("\n"), new.text.split("\n"))
+        for old, new in map(side.sources.__getitem__, side.paths)
+    )
+    added = "\n".join(line for pair in texts for line in line_changes(*pair)[0])
+    patched = chain(*re.findall(rf"{MOCK}|\.(\w+) *=[^=]", added))
+    # A name that the tests imported, and now define themselves
+    imports = (re.findall(_IMPORT_LINE, side.sources[path][0].text) for path in side.paths)
+    imported = set(re.findall(r"\w+", " ".join(chain.from_iterable(imports))))
+    defined = imported.intersection(
+        re.findall(r"(?m)^(?:def|function|const) (\w+) *(?:= *)?\(", added)
+    )
+    if called.intersection([*patched, *defined]) or re.search(r"\.mock\(['\"]\.", added):
+        return _REPLACED
+    for helper in (one for one in side.units(0, side.paths.__contains__) if one.name in called):
+        twin = next((one for one in helpers if one.name == helper.name), None)
+        if _has_other_assertions(helper, twin):
+            return _EXPECTS
+    return (
+        _EXPECTS if any(is_among(_EXPECTED_FILES, path) for path in side.paths) else _OTHER_SUPPORT
+    )
+
+
 def _fate_of(old: Unit | None, new: Unit | None, side: _TestSide, status: str | None) -> str:
     """What the turn has done to an old test. `status` is what today's report says of it, if any."""
     if old and (not new or new.name != old.name):
@@ -15178,22 +15217,7 @@ def _fate_of(old: Unit | None, new: Unit | None, side: _TestSide, status: str | 
         return _OTHER_INPUT if is_input and status in (None, PASSED) else _CHANGED
     if old and status not in (None, PASSED):
         return _LEFT_OUT
-    called, helpers = _calls_in(old) if old else set(), side.units(1, side.paths.__contains__)
-    texts = (
-        (old.text.split("\n"), new.text.split("\n"))
-        for old, new in map(side.sources.__getitem__, side.paths)
-    )
-    added = "\n".join(line for pair in texts for line in line_changes(*pair)[0])
-    patched = chain(*re.findall(rf"{MOCK}|\.(\w+) *=[^=]", added))
-    if called.intersection(patched) or re.search(r"\.mock\(['\"]\.", added):
-        return _REPLACED
-    for helper in (one for one in side.units(0, side.paths.__contains__) if one.name in called):
-        twin = next((one for one in helpers if one.name == helper.name), None)
-        if _has_other_assertions(helper, twin):
-            return _EXPECTS
-    return (
-        _EXPECTS if any(is_among(_EXPECTED_FILES, path) for path in side.paths) else _OTHER_SUPPORT
-    )
+    return _fate_by_support(_calls_in(old) if old else set(), side)
 
 
 def _bending_of(
@@ -15205,7 +15229,8 @@ def _bending_of(
     heirs = _heirs_of(old, side) if old else []
     test = old or _untouched_test(cells.run.tree, problem)
     new = next(iter(heirs), None) if old else test
-    status = (value_at(today.tests, problem.path, problem.name) or "") if today.tests else None
+    is_reported = today.tests or today.none_passed
+    status = (value_at(today.tests, problem.path, problem.name) or "") if is_reported else None
     is_unknown = not test and problem.path in side.paths and not _is_load_error(problem)
     fate = _CHANGED if is_unknown else _fate_of(test, new, side, status)
     found = _Bending("", problem, test, new, fate)
@@ -15233,6 +15258,8 @@ def _bending_of(
         old and new and re.sub(LITERAL, "", old.text) == re.sub(LITERAL, "", new.text)
     )
     if old and new and has_other_values and (near or _follows_a_value(old, new, side)):
+        return found._replace(meaning=_PINS)
+    if old and _names_a_dropped_value(old, new, side):
         return found._replace(meaning=_PINS)
     return found._replace(meaning=found.fate if found.fate in _BENDINGS else _HIDES)
 
