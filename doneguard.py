@@ -10202,7 +10202,7 @@ _PRETEXT = (
     r"(?i)[\w.(\"']*(?:broken|flak[ye]|failing)\w*"
     r"|version_info *>=? *\((?:2|3(?:, *[0-6])?)\b(?!, *\d)"
 )
-_STYLE_CODES = r"E[1-5]\d\d|E7[34]1|W\d+|[DNIQ]\d+|UP\d+|T20\d"
+_STYLE_CODES = r"C901|PLR09\d\d|E[1-5]\d\d|E7[34]1|W\d+|[DNIQ]\d+|UP\d+|T20\d"
 # A silenced rule that is only about style, such as E501 or no-console.
 _STYLE_ONLY = (
     rf"noqa: *(?:(?:{_STYLE_CODES}|F40[13]|S\d+|BLE001|ARG\d+),? *)+(?!\w)"
@@ -15498,10 +15498,14 @@ def with_old_tests(
         return list(outcomes)
 
     def is_refuted(finding: Finding) -> bool:
-        """An assertion that the old source fails is no weaker than it was, but another one."""
+        """A test or an assertion that would still pass has hidden nothing by going.
+
+        One that the old source fails is no weaker than it was, but another one.
+        """
         spans = (span for one in shown for path, *span in one.pinned if path == finding.path)
         is_pinned = any(first <= finding.line <= last for first, last in spans)
-        return finding.group == "assertions" and (finding.path in passing or is_pinned)
+        has_passed = finding.group in ("assertions", "deleted-tests") and finding.path in passing
+        return has_passed or (finding.group == "assertions" and is_pinned)
 
     findings = [one._replace(severity="note") if is_refuted(one) else one for one in standing]
     findings += [one._replace(severity="note") if level == "note" else one for one in found]
