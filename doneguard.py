@@ -5060,7 +5060,7 @@ def _read_own_report(file: str, site: Site) -> Results | None:
 # --- Measuring lines ---
 
 # A test that starts a program may run the code where we don't measure.
-_STARTS_PROGRAMS = (
+STARTS_PROGRAMS = (
     r"child_process|execa|\bzx\b|tinyexec|cross-spawn|\bWorker\b|exec\.Command|\.spawn"
 )
 _COVERAGE_HINT = r"(?:istanbul|[cv]8|node:coverage) (?:ignore|disable)"
@@ -5088,7 +5088,7 @@ def _unreached_functions(site: Site, watched: Lines) -> Coverage:
 def _starts_programs(site: Site) -> bool:
     paths = (one for one in all_versions(site.tree, site.now) if is_under(one, site.folder))
     tests = (path for path in paths if language_of(path) and is_test_side(path))
-    return any(re.search(_STARTS_PROGRAMS, read_text(site.root, path)) for path in tests)
+    return any(re.search(STARTS_PROGRAMS, read_text(site.root, path)) for path in tests)
 
 
 def _coverage_from(site: Site, counts: Mapping[str, Mapping[int, int]]) -> Coverage:
@@ -9120,6 +9120,7 @@ _GROUPS = (
 PLACEHOLDER = r"(?<!\$)\{(files|tests|test_dirs|evidence)\}"
 # The comments for a step of CI that has no line, and for a line that waits for the person's answer.
 NOT_RUN, ASK, UNCOUNTED = "# not run: ", "# ask: ", ", and is not counted"
+DECLINED = " You said no."
 
 
 def checks_left_out(config: str) -> list[str]:
@@ -9743,6 +9744,20 @@ def not_run(job: Job, why: str) -> Outcome:
     return judge(Facts(job, Observation(obstacle=why)))
 
 
+def unanswered_tests(config: str, lines: Sequence[Line], scope: Scope) -> list[Outcome]:
+    """While a project's only tests wait for the person's answer, a change to its code gets no ✓."""
+    if any(line.is_test for line in lines):
+        return []
+    for text in re.findall(rf"(?m)^{ASK}(?!.*{DECLINED}).*\n#(.*)", config):
+        with suppress(UserError):
+            line = parse_line(text)
+            if line.is_test and any(
+                language_of(path) and line.covers(path) for path in scope.changed
+            ):
+                return [not_run(Job(line, "", (), scope), f"it is still a question in {CONFIG}")]
+    return []
+
+
 def without_checks(lines: Sequence[Line], scope: Scope) -> list[Outcome]:
     reason = f"{CONFIG} has no checks, so the changes were not checked"
     return [not_run(config_job(scope), reason)] if scope.changed and not lines else []
@@ -10016,7 +10031,7 @@ _GENERATED = (
 )
 _GENERATED_HEADER = r"(?i)@generated|do not (?:edit|modify)|auto-?generated|code generated"
 # Code beside the product: vite.config.ts, scripts/, examples/
-_SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*|typing_\w+)/"
+SIDE_CODE = r"\.config\.\w+$|(^|/)(scripts|[\w-]*examples?|docs|bench\w*|typing_\w+)/"
 # A line that a function with no real body may hold: pass, return, {}
 _MAY_BE_STUB = r"(?m)^\s*(?:pass|\.\.\.|raise NotImp|throw new|return|def |#|//)|\{\s*\}|\bfn "
 _COMMENT_START = r"#(?!\[)|//|/?\*"
@@ -10146,7 +10161,7 @@ def _is_scanned(path: str) -> bool:
 def is_product_source(path: str, content: bytes | None) -> bool:
     """Whether a file is code that tests are there for, and that someone has written."""
     is_beside = re.search(
-        rf"{_SIDE_CODE}|/migrations/|\.stories\.|(^|/)(setup|manage|noxfile)\.py$", path
+        rf"{SIDE_CODE}|/migrations/|\.stories\.|(^|/)(setup|manage|noxfile)\.py$", path
     )
     is_generated = re.search(_GENERATED_HEADER, as_text((content or b"")[:400]))
     return (
@@ -10405,7 +10420,7 @@ def _rule_applies(rule: _Rule, source: Source) -> bool:
     if rule.files == "tests":
         return source.is_test_code
     return (rule.files == "any" or not source.is_test_code) and not re.search(
-        _SIDE_CODE, source.path
+        SIDE_CODE, source.path
     )
 
 
@@ -11068,7 +11083,7 @@ def _parameters_of(unit: Unit) -> str:
 
 def _stub_findings(change: _Change) -> Iterator[Finding]:
     moved = {(unit.name, bare_body(unit)) for unit in change.gone}
-    for edit in (edit for edit in change.sources if not re.search(_SIDE_CODE, edit.new.path)):
+    for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
         for unit in (
             unit
             for unit in edit.came
@@ -11175,7 +11190,7 @@ def _branches_in(edit: _Edit) -> list[tuple[str, str]]:
 def _special_cases(change: _Change) -> Iterator[Finding]:
     """A new branch or table row that maps an existing test's input to the result it expects."""
     tests = cache(lambda language: _tests_by_word(change.before(language)))
-    for edit in (edit for edit in change.sources if not re.search(_SIDE_CODE, edit.new.path)):
+    for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
         familiar = cache(partial(literals_in, edit.old.without_tests))
         for condition, result in _branches_in(edit):
             if not _is_canned(condition, result):
@@ -17106,6 +17121,7 @@ def _check_turn(
     sent = [Sent(*fields) for fields in state.failures if len(fields) == len(Sent._fields)]
     outcomes = with_untested(run, with_old_tests(run, outcomes, sent))
     outcomes = [_held_to_claim(one, event.message, state.sent) for one in outcomes]
+    outcomes += unanswered_tests(config_text(state.source), lines, turn)
     outcomes += [] if about_config or state.had_checks else without_checks(lines, turn)
     lost_hooks = set(state.hooks) - set(event.hooks_in(run.tree.root))
     guard = guard_findings(state.config, config_text(state.source), lost_hooks)
@@ -20709,6 +20725,46 @@ def _with_scripts_whole(leaves: Sequence[_Leaf]) -> list[_Leaf]:
 _PACKAGE_READERS = "publint|attw|size-limit|tsd"  # checks of what was built, not of its source
 
 
+def _stands_without_build(project: Folder) -> bool:
+    """Whether a folder's JavaScript tests surely see only its sources and installed packages."""
+    paths = [
+        path
+        for path in project.find("*")
+        if path.endswith(JS.endings) and not re.search(SIDE_CODE, path)
+    ]
+    texts = {path: read_text(project.path, path) for path in paths}
+    tests = "\n".join(
+        text for path, text in texts.items() if is_test_side(path) or stem_of(path) == "test"
+    )
+    if (
+        not tests
+        or re.search(rf"{STARTS_PROGRAMS}|\bfs\b|fetch\(", tests)
+        or project.find("/*/**/package.json,!/{demo,docs,example*}/**")
+    ):
+        return False
+    stems = {re.sub(r"(?:/index)?\.\w+$", "", path) for path in project.find("*")}
+    manifest = package_json(project.root, project.folder)
+    packages = {
+        name
+        for name in js_dependencies(manifest)
+        if not re.search(rf'"{re.escape(name)}": "(?:workspace|file|link):', json.dumps(manifest))
+    }
+
+    def is_there(path: str, name: str) -> bool:
+        if name.startswith("."):
+            place = os.path.normpath(join(dirname(path), name))
+            return not stems.isdisjoint([place, os.path.splitext(place)[0]])
+        package = re.match(r"(?:@[^/]*/)?[^/]*", name)
+        return name.startswith("node:") or bool(
+            package and package[0] in {*packages, "assert", "path"}
+        )
+
+    imported = r"""(?:\bfrom|\bimport|\brequire)[ (]+['"]([^'"\n]+)"""
+    return all(
+        is_there(path, name) for path, text in texts.items() for name in re.findall(imported, text)
+    )
+
+
 def _is_read_by(top: Folder, build: _Leaf, user: _Leaf, leaves: Sequence[_Leaf]) -> bool:
     """Whether a check may read what an earlier command builds. Only a browser reads a whole app."""
     if not (build.feeds or (build.kind == BUILD and build.role in (_BUILDS, _OPAQUE))):
@@ -20726,6 +20782,9 @@ def _is_read_by(top: Folder, build: _Leaf, user: _Leaf, leaves: Sequence[_Leaf])
     is_reader = user.kind in (TYPES, LINT) and (
         reads_package or workspace_of(top, user.task.folder)[1]
     )
+    is_js_suite = user.kind == TESTS and tool_for(user.task.text).language is JS
+    if is_js_suite and _stands_without_build(top._replace(folder=user.task.folder)):
+        return False
     is_other = user.task.folder != build.task.folder or not user.is_part_of(build.unit)
     return len(languages) < 2 and bool(
         user.kind == TESTS or (is_reader and (is_other or reads_package))
@@ -21590,7 +21649,7 @@ timeout=SECONDS, name=NAME
 
 
 _FOOTER = "# `doneguard init --update` keeps these lines in step with CI, unless you edit them: "
-_NOTE, _DECLINED = "# note: ", " You said no."
+_NOTE = "# note: "
 _MAX_GLOBS_WIDTH = 40
 
 
@@ -21771,7 +21830,7 @@ _QUESTION = rf"(?<![^\r\n]){ASK}([^\r\n]*)(\r\n?|\n)# ?([^\r\n]*)"
 
 def open_questions(text: str) -> list[Question]:
     found = (Question(about, row) for about, _, row in re.findall(_QUESTION, text))
-    return [one for one in found if _line_or_comment(one.row) and not one.about.endswith(_DECLINED)]
+    return [one for one in found if _line_or_comment(one.row) and not one.about.endswith(DECLINED)]
 
 
 def with_answers(text: str, answers: Mapping[Question, bool | None]) -> str:
@@ -21781,7 +21840,7 @@ def with_answers(text: str, answers: Mapping[Question, bool | None]) -> str:
         if answer is None:
             return match[0]
         return (
-            f"{ASK}{about}{newline}{row}" if answer else f"{ASK}{about}{_DECLINED}{newline}# {row}"
+            f"{ASK}{about}{newline}{row}" if answer else f"{ASK}{about}{DECLINED}{newline}# {row}"
         )
 
     return re.sub(_QUESTION, settled, text)

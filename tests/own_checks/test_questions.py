@@ -486,3 +486,25 @@ def test_a_line_of_the_release_that_the_person_edited_stays(old, edit):
     init(old, "--update")
     assert edited in old.read(CONFIG).splitlines()
     assert_commands(old, ["mypy*", "python3 scripts/check_tables.py*"])
+
+
+# --- Tests after a build that is a question ---
+
+
+def built_first(repo, imported):
+    scripts = {"build": "node build.js", "test": "node --test"}
+    test = f'require("node:test")("adds", () => require("{imported}"));\n'
+    files = {CI: workflow("npm run build", "npm test"), "package.json": package(scripts)}
+    init(repo.commit({**files, "build.js": "", "index.js": "", "shop.test.js": test}))
+    return repo
+
+
+def test_tests_that_import_only_the_sources_are_live_without_the_build(repo):
+    assert any(line.is_test for line in lines(built_first(repo, "./index.js")))
+
+
+def test_no_stop_gets_a_tick_while_the_only_tests_are_an_open_question(repo):
+    assert not any(line.is_test for line in lines(built_first(repo, "./dist/index.js")))
+    repo.start()
+    note = repo.write({"index.js": "exports.total = 1;\n"}).allowed()
+    assert "still a question" in note and "✓" not in note, note
