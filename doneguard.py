@@ -4210,10 +4210,12 @@ _TEST_SUPPORT = (
     "conftest.py,test,tests,__tests__,spec,e2e,__mocks__,testing,playground,*{S,.s}etupTests.*"
     ",{jest,vitest}.setup.*"
 )
+# The folders of editors and CI services. Other hidden ones, such as .cargo, may steer a build.
+_TOOLING = ".vscode,.idea,.zed,.devcontainer,.github,.gitlab,.gitea,.forgejo,.circleci,.buildkite"
 # Files that no test reads unless some source names them, or they lie among the tests.
 _INERT = (
     "*.md,*.mdx,*.rst,*.adoc,*.png,*.jpg,*.gif,*.svg,*.ico,*.log,LICENSE*,CHANGE*,AUTHORS*"
-    ",CODEOWNERS,Dockerfile,docs,.*,*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
+    f",CODEOWNERS,Dockerfile,docs,.*,{_TOOLING},*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
 )
 
 
@@ -5626,7 +5628,12 @@ _VITEST = Tool(
         everything=(),
         leaves_out="--exclude={}/**",
         spares=partial(_without_js_coverage, "--coverage.enabled=false"),
-        caches=("node_modules/.vite", "node_modules/.vite-temp"),
+        caches=(
+            "node_modules/.vite",
+            "node_modules/.vite-temp",
+            "node_modules/.vitest",
+            "node_modules/.vitest-cache",
+        ),
         failures=(
             # ` FAIL  a.test.ts > cart > adds`. Tests with the same error share one text.
             _Failure(
@@ -11931,7 +11938,7 @@ def _may_be_data(
     if not all(is_inert(language, path) for path in others):
         return True
     parts = ((basename(one), basename(dirname(one)), os.path.splitext(one)[1]) for one in others)
-    wanted = set(chain.from_iterable(parts)) - {""}
+    wanted = set(chain(*parts, _tooling_folders(others))) - {""}
     for path in sources if others else ():
         if not re.search(r"(^|/)(setup|conf|noxfile)\.py$|\.config\.", path):
             # "greet.md", "../prompts/" and f"{name}.md" each name something. A URL does not.
@@ -11939,6 +11946,10 @@ def _may_be_data(
             if not wanted.isdisjoint(re.split(r"[/*} ]|%s", " ".join(texts))):
                 return True
     return any(" " in name for name in wanted) and _is_any_named(tree, sources, others)
+
+
+def _tooling_folders(paths: Iterable[str]) -> set[str]:
+    return {part for path in paths for part in path.split("/")} & set(split_globs(_TOOLING))
 
 
 def _is_any_named(tree: Tree, sources: Iterable[str], paths: Iterable[str]) -> bool:
@@ -12157,6 +12168,23 @@ def _importing_folders(
                 yield folder
 
 
+def _tooling_readers(
+    tree: Tree, now: Snapshot, language: Language, changed: Iterable[str]
+) -> Iterator[str]:
+    """The source that may read a changed file of an editor or of CI, from whatever package.
+
+    An ending alone is a sign only in a test, since much other source names `.json`.
+    """
+    paths = [path for path in changed if is_among(_TOOLING, path) and is_inert(language, path)]
+    folders = _tooling_folders(paths)
+    for path in all_versions(tree, now) if paths else ():
+        if path.endswith(language.endings) and not is_among(_TOOLING, path):
+            text = read_text(tree.root, path)
+            is_suspect = is_test_side(path) or any(folder in text for folder in folders)
+            if is_suspect and _may_be_data(tree, language, [path], paths):
+                yield path
+
+
 def _users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> set[str]:
     """The line's folders that depend on changed source in another folder."""
     if not line.folder or line.reads_single_files or FORMAT_CHECK in line.tool.kinds:
@@ -12165,8 +12193,14 @@ def _users_of_changes(tree: Tree, now: Snapshot, line: Line, scope: Scope) -> se
     in_use = [line.tool.language] if line.tool.language else map(language_of, changed)
     found: set[str] = set()
     for language in {one.name: one for one in in_use if one}.values():
+        readers = list(_tooling_readers(tree, now, language, changed))
+        homes = folders_of(tree, now, line) if readers else set()
+        for path in readers:
+            found.update([one for one in path_and_parents(path) if one in homes][:1])
         sources = [
-            p for p in changed if not is_inert(language, p) and not is_among(language.tests, p)
+            path
+            for path in (*changed, *readers)
+            if not is_inert(language, path) and not is_among(language.tests, path)
         ]
         if line.folder[0] != "@":
             sources = [path for path in sources if not is_under(path, line.folder)]
@@ -12323,7 +12357,8 @@ def _shell_script(line: Line, call: Call, folder: str, report: Report | None = N
 # --- Copies ---
 
 _DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn", "deps", "Pods")
-_MODULE_CACHES = {".vite", ".vite-temp", ".cache", ".tmp"}  # what tools keep in node_modules
+# What tools keep in node_modules.
+_MODULE_CACHES = {".vite", ".vite-temp", ".vitest", ".vitest-cache", ".cache", ".tmp"}
 # Ignored files that checks and editors write, and that no check reads.
 _IGNORED_OUTPUTS = (
     "*.log,*.py[co],*.tsbuildinfo,.coverage,.coverage.*,coverage,coverage.*,htmlcov,.nyc_output"
@@ -12795,9 +12830,8 @@ class _Receipt(Record):
     passed: int = 0
     skipped: int = 0
     tests: Mapping[str, Mapping[str, str]] = {}  # those of the changed files
-    rest: Mapping[
-        str, Sequence[str]
-    ] = {}  # files that an early run has left, with their failed tests
+    # The files that an early run has left, with how the tests in doubt ended there.
+    rest: Mapping[str, Mapping[str, str]] = {}
     coverage: Sequence[Lines] = ()
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
@@ -12943,7 +12977,11 @@ def _changed_tests(job: Job, seen: Observation) -> dict[str, Mapping[str, str]]:
 
 
 def _leave_receipt(
-    run: Run, outcome: Outcome, began: float, installed: str, rest: Mapping[str, Sequence[str]] = {}
+    run: Run,
+    outcome: Outcome,
+    began: float,
+    installed: str,
+    rest: Mapping[str, Mapping[str, str]] = {},
 ) -> None:
     """A stop has no time to look at every file again, so it leaves that to whoever reads the
     receipt.
@@ -14189,7 +14227,7 @@ class _Habits(Record):
     """What earlier runs have shown of a job's tests, whatever the content."""
 
     skipped: Sequence[str] = ()  # they are skipped without the fence too
-    fenced: Sequence[str] = ()  # they fail only behind the fence
+    fenced: Sequence[str] = ()  # they fail or skip only behind the fence
     seconds: float = 0  # of the run with the most files,
     files: int = 0  # which had so many
 
@@ -14218,15 +14256,15 @@ def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: flo
         save_sealed(path, habits._asdict())
 
 
-def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, list[str]]:
+def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, dict[str, str]]:
     """The files in which a fenced run may have failed or skipped a test only for the fence."""
     known = set(_habits_of(run, job)[1].skipped)
-    rest: dict[str, list[str]] = {}
+    rest: dict[str, dict[str, str]] = {}
     for path, tests in seen.tests.items():
-        failed = [name for name in tests if tests[name] == FAILED]
-        skipped = {f"{path}::{name}" for name in tests if tests[name] == SKIPPED}
-        if failed or (run.fence != NO_FENCE and skipped - known):
-            rest[path] = failed
+        for name, status in tests.items():
+            is_new_skip = status == SKIPPED and f"{path}::{name}" not in known
+            if status == FAILED or (is_new_skip and run.fence != NO_FENCE):
+                rest.setdefault(path, {})[name] = status
     return rest
 
 
@@ -14336,7 +14374,10 @@ def _run_slices(run: Run, job: Job, call: Call, place: _Place, files: Sequence[s
         outcome = rejudged(_run_and_judge(run, timed, part, place, is_slice=True), job=job)
         slices.append(outcome)
         seconds, waiting = time.monotonic() - began, waiting[size:]
-        if outcome.status in _HAS_PASSED and _is_undisturbed(run, job, run.now.time, NEVER):
+        # With no report, a test that the fence has made skip would go unseen.
+        is_seen = not run.is_early or run.fence == NO_FENCE or outcome.facts.now.tests
+        has_passed = is_seen and outcome.status in _HAS_PASSED
+        if has_passed and _is_undisturbed(run, job, run.now.time, NEVER):
             finished.update(
                 set(part.files)
                 - set(_left_by_fence(run, job, outcome.facts.now) if run.is_early else ())
@@ -14350,6 +14391,8 @@ def _run_slices(run: Run, job: Job, call: Call, place: _Place, files: Sequence[s
             break
         room = _SLICE if run.is_early else end - time.monotonic()
         size = max(1, min(4 * size, int(room * size / seconds / 2)))
+    if run.is_early and not finished.issuperset(files):
+        return not_run(job, "an early run has left some files")  # its last slice tells too little
     outcome = _joined_slices(job, slices, len(finished.intersection(files)), len(files))
     if outcome.status == PASSED and slices:
         save_sealed(path, progress._replace(spent=0)._asdict())
@@ -14398,18 +14441,18 @@ def _joined_coverage(parts: Sequence[Coverage]) -> Coverage:
 def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) -> Outcome:
     """Run the files that an early run has left.
 
-    A test that failed there and passes alone may fail beside others. So the whole call runs, until
-    that has once shown that the fence was the cause.
+    A test that failed or was skipped there, and passes alone, may fail beside others. So the whole
+    call runs, until that has once shown that the fence was the cause.
     """
     outcome = _run_and_judge(
         run, job, Call(job.line.command, tuple(early.rest), subset=True), place
     )
-    failed = {f"{path}::{name}" for path, names in early.rest.items() for name in names}
     path, habits = _habits_of(run, job)
-    now = outcome.facts.now
+    now, then = outcome.facts.now, Observation(tests=early.rest)
+    doubted = _test_ids(then, FAILED) | (_test_ids(then, SKIPPED) - _test_ids(now, SKIPPED))
     if outcome.status not in _HAS_PASSED or set(now.tests) - set(early.rest):
         return outcome
-    if failed - _test_ids(now, FAILED) <= set(habits.fenced):
+    if doubted - _test_ids(now, FAILED) <= set(habits.fenced):
         now = now._replace(
             passed=now.passed + early.passed,
             skipped=now.skipped + early.skipped,
@@ -14419,7 +14462,7 @@ def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) ->
         now = now._replace(none_passed=not now.passed, coverage=coverage)
         return rejudged(outcome, now=now, idle="")
     outcome = _run_and_judge(run, job, call, place)
-    fenced = {*habits.fenced, *(failed & _test_ids(outcome.facts.now, PASSED))}
+    fenced = {*habits.fenced, *(doubted & _test_ids(outcome.facts.now, PASSED))}
     save_sealed(path, _habits_of(run, job)[1]._replace(fenced=sorted(fenced))._asdict())
     return outcome
 

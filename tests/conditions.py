@@ -6,9 +6,12 @@ import os
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
-from conftest import state, wait_for
+from conftest import OPTIONS, state, unavailable, wait_for
+
+from doneguard import FILES, NETWORK, can_fence
 
 CONFIG = ".doneguard.conf"
 LINE = "*.txt | . | files name=lint | python3 lint.py\n"
@@ -59,6 +62,33 @@ def wait_until_idle():
             lock.read_text() and is_free(lock) for lock in state().glob("*/trees/*/locks/baseline")
         )
     )
+
+
+def has_ended(pid):
+    try:
+        os.kill(pid, 0)
+        return sys.platform == "linux" and ") Z " in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return True
+
+
+def require_fence():
+    if not (can_fence(FILES) and can_fence(NETWORK)):
+        unavailable(OPTIONS["config"], "needs a kernel that can fence an early run")
+
+
+def after_tool(project, **fields):
+    """Call the hook that follows a tool, and wait until the process that it leaves has ended."""
+
+    def newest():
+        return {path.read_text() for path in state().glob("*/trees/*/locks/early.newest")}
+
+    earlier = newest()
+    assert project.hook("hook", "early", **fields) == {}
+    wait_for(lambda: newest() - earlier)
+    (pid,) = newest()
+    wait_for(lambda: has_ended(int(pid)), 180)
+    return project
 
 
 def said(reply):

@@ -129,6 +129,25 @@ def test_every_agent_has_a_case():
     )
 
 
+AFTER_EDITS = {
+    **dict.fromkeys(("claude", "codex", "qwen", "droid"), "PostToolUse-edit"),
+    "gemini": "AfterTool-edit",
+    "copilot": "postToolUse-edit",
+}
+
+
+@pytest.mark.parametrize("agent", AFTER_EDITS)
+def test_an_agents_payload_after_an_edit_starts_the_checks_in_silence(linted, home, agent):
+    line = "*.txt | . | files name=lint early=yes | touch ~/ran; python3 lint.py\n"
+    begin(linted.commit({".doneguard.conf": line}), agent)
+    start, (edit,) = CALLS[agent][0], captured(agent, AFTER_EDITS[agent])
+    edit.update((key, start[key]) for key in ("session_id", "sessionId") if key in start)
+    stdin = json.dumps(edit).replace(SHOP, str(linted.root))
+    done = linted.write({"a.txt": "good\n"}).run("hook", "early", "--agent", agent, stdin=stdin)
+    assert (done.returncode, done.stderr, shape(done.stdout)) == (0, "", REPLIES[agent][2])
+    wait_for((home / "ran").exists)
+
+
 @pytest.mark.parametrize("agent", CALLS)
 def test_an_agent_gets_its_own_form_of_a_block_a_note_and_an_allow(linted, agent):
     block, note, allow = REPLIES[agent]

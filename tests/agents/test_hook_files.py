@@ -140,6 +140,44 @@ def test_init_writes_the_documented_entry_and_a_timeout_on_every_hook(linted, ag
     assert "doneguard start" in text and text.count('"timeout') == text.count('"doneguard ')
 
 
+# The event after a tool, and the tools that must start the checks. None means no matcher.
+EARLY_HOOKS = {
+    "claude": ("PostToolUse", "Edit Write Bash"),
+    "codex": ("PostToolUse", "apply_patch Bash"),
+    "gemini": ("AfterTool", "write_file replace run_shell_command"),
+    "copilot": ("postToolUse", None),
+    "droid": ("PostToolUse", "Create Edit Execute"),
+    "qwen": ("PostToolUse", "write_file edit run_shell_command"),
+    "cursor": ("afterFileEdit", None),
+    "devin": ("PostToolUse", "edit write exec"),
+}
+
+
+@pytest.mark.parametrize("agent", FILES)
+def test_init_hooks_the_tools_that_may_edit(linted, agent):
+    ok(linted, "init", agent)
+    text = linted.read(FILES[agent][0])
+    assert text.count("doneguard hook early") == (agent in EARLY_HOOKS)
+    if agent in EARLY_HOOKS:
+        event, tools = EARLY_HOOKS[agent]
+        (entry,) = doneguard.value_at(json.loads(text), *FILES[agent][1:-1], event)
+        assert "doneguard hook early" in str(entry) and ("matcher" in entry) == bool(tools)
+        assert not tools or set(tools.split()) <= set(entry["matcher"].split("|"))
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_init_replaces_an_early_hook_that_misses_the_shell_and_keeps_its_neighbour(linted, agent):
+    path = FILES[agent][0]
+    ok(linted, "init", agent)
+    settings = json.loads(linted.read(path))
+    (entry,) = settings["hooks"]["PostToolUse"]
+    released = {**entry, "matcher": entry["matcher"].partition("|Bash")[0]}  # as 0.2.0 wrote it
+    settings["hooks"]["PostToolUse"] = [released, THEIRS]
+    ok(linted.write({path: json.dumps(settings, indent=2)}), "init", agent)
+    assert json.loads(linted.read(path))["hooks"]["PostToolUse"] == [THEIRS, entry]
+    assert "Wrote" not in ok(linted, "init", agent)
+
+
 @pytest.mark.parametrize("target", [*FILES, *PLUGINS, "rules", "all"])
 def test_a_second_init_changes_nothing_and_uninstall_leaves_nothing(linted, target):
     before = contents(linted)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 
 import pytest
-from conditions import wrapped
+from conditions import require_fence, wrapped
 from conftest import ROOT, Project, is_installed, state, unavailable
 from rigs import real_agents
 
@@ -288,3 +288,17 @@ def test_an_edit_starts_the_checks_before_the_stop(linted, play, home, agent):
     (stop,) = json.loads(linted.run("incident", "--json").stdout)["stops"]
     assert [check["cached"] for check in stop["checks"]] == [True]
     assert (home / "runs").read_text() == "\n"
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_a_shell_edit_starts_the_tests_before_the_stop(repo, play, agent):
+    require_fence()
+    test = "import shop, unittest\nclass T(unittest.TestCase):\n    def test(self): shop.RATE\n"
+    line = "*.py | . | tests name=unit | python3 -m unittest {tests}\n"
+    repo.commit({".doneguard.conf": line, "shop.py": "RATE = 2\n", "test_shop.py": test})
+    assert repo.run("init", agent).returncode == 0
+    has_begun = f"grep -qs slots {state()}/*/trees/*/locks/early"
+    wait = f"for n in $(seq 300); do {has_begun} && break; sleep 0.2; done"
+    play(agent, repo, [{"shell": "echo 'RATE = 3' > shop.py"}, {"shell": wait}])
+    (stop,) = json.loads(repo.run("incident", "--json").stdout)["stops"]
+    assert [(check["status"], check["cached"]) for check in stop["checks"]] == [("passed", True)]

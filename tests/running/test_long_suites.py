@@ -2,6 +2,9 @@
 
 import re
 
+import pytest
+from conditions import after_tool, require_fence, with_prelude
+
 CONFIG = ".doneguard.conf"
 SHOP = "RATE = 2\n\n\ndef total(a):\n    return a * RATE\n"
 REWORDED = {"shop.py": SHOP.replace("a * RATE", "RATE * a")}
@@ -45,3 +48,62 @@ def test_an_old_failure_that_needs_another_file_before_it_stays_old(repo):
     for change in ({}, {"test_z.py": f"# The last.\n{last}"}):
         repo.write({**REWORDED, **change})
         assert repo.check("--base", "HEAD")["pytest"]["status"] == "old"
+
+
+# It sleeps while ~/slow exists, and ends in a check of its own.
+NOTING = """\
+import pathlib, time, pytest, shop
+HOME = pathlib.Path.home()
+def test_it():
+    with open(HOME / ".cache/ran", "a") as ran:
+        print(__name__, file=ran)
+    time.sleep(100 * (HOME / "slow").exists())
+    {}
+"""
+FENCED = "try: (HOME / 'written').touch()\n    except OSError: pytest.skip('read-only')\n    "
+
+
+@pytest.mark.parametrize(
+    ("bodies", "is_broken"),
+    [(["pass", "pass"], False), (["assert shop.RATE == 2", FENCED], True)],
+    ids=["passing", "a failure and then a skip"],
+)
+def test_an_early_run_adds_to_the_slices(repo, bodies, is_broken):
+    require_fence()
+    tests = {f"test_{number}.py": NOTING.format(body) for number, body in enumerate(bodies)}
+    repo.write({"../home/slow": "", "../home/.cache/ran": ""})
+    repo.commit({CONFIG: LONG.format(6), "shop.py": SHOP, **tests}).start()
+    repo.write({"shop.py": SHOP.replace("2", "3")})
+    assert repo.check()["pytest"]["status"] == "skipped"
+    after_tool(repo.write({"../home/slow": None, "../home/.cache/ran": ""}))
+    assert sorted(repo.read("../home/.cache/ran").split()) == ["test_0", "test_1"]
+    repo.write({"../home/.cache/ran": ""})
+    if is_broken:
+        assert "test_0.py::test_it" in repo.blocked()
+    else:
+        assert "✓ pytest" in repo.allowed() and repo.read("../home/.cache/ran") == ""
+
+
+def test_the_likeliest_file_of_a_long_suite_runs_first_and_its_pass_is_not_enough(repo):
+    tests = {f"t/test_{name}.txt": f"{name}.txt" for name in ("cart", "price", "shop", "tax")}
+    script = "for file; do echo $file >> ~/ran; ! grep broken $(cat $file) || exit 1; done\n"
+    line = "* | . | tests name=suite | sh run.sh {tests}\n"
+    sources = dict.fromkeys(tests.values(), "fine\n")
+    repo.commit({CONFIG: line, "run.sh": script, "../home/ran": "", **tests, **sources})
+    # Each file that has run puts the clock on by ten seconds.
+    env = with_prelude(
+        repo,
+        "real, ran = time.monotonic, os.path.expanduser('~/ran')\n"
+        "time.monotonic = lambda: real() + 10 * open(ran).read().count('\\n')\n",
+    )
+
+    def check(change):
+        before = len(repo.read("../home/ran"))
+        status = repo.write(change).check(env=env)["suite"]["status"]
+        return status, repo.read("../home/ran")[before:].split()
+
+    assert check({"tax.txt": "new\n"}) == ("passed", sorted(tests))
+    status, ran = check({"tax.txt": "broken\n"})
+    assert (status, set(ran)) == ("failed", {"t/test_tax.txt"})
+    status, ran = check({"tax.txt": "broken\n", "cart.txt": "new\n"})
+    assert status == "failed" and "t/test_tax.txt" in ran
