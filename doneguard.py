@@ -6190,10 +6190,6 @@ def pinned_requirement(project: Folder, venv: str, name: str) -> str:
     return f"{name}=={versions[0]}" if versions and not declared else name
 
 
-def _python_lacks(module: str) -> str:
-    return rf"^\S*python[\d.]*: No module named {module}\b.*"
-
-
 def _propose_ruff(project: Folder) -> Iterator[str]:
     own_file = project.above("ruff.toml") or project.above(".ruff.toml")
     configured = own_file or _python_settings(project.path, "ruff") is not None
@@ -6227,7 +6223,6 @@ _RUFF = Tool(
     flags_after=r"ruff\S* +check",
     env={"RUFF_NO_CACHE": "true"},
     errors=(_ARROW_ERROR,),
-    missing=_python_lacks("ruff"),
 )
 
 
@@ -6279,7 +6274,6 @@ _BLACK = Tool(
     adds="--check",
     adopt=_adopt_unless_excluding,
     errors=(r"^would reformat (?P<path>.*)",),
-    missing=_python_lacks("black"),
     fixer=_Fixer(rewrites=r"^(?!.* --check)", mend=(" --check", "")),
 )
 _ISORT = Tool(
@@ -6297,9 +6291,24 @@ _ISORT = Tool(
     drops="--(?:check(?:-only)?|diff|df|color|filter-files|recursive)|-c|-rc",
     adds="--check-only --filter-files",
     errors=(r"^ERROR: (?P<path>.*?) (?P<message>Imports are incorrectly sorted.*)",),
-    missing=_python_lacks("isort"),
     fixer=_Fixer(rewrites=r"^(?!.* (?:--check|-c\b))", mend=(" --check-only", "")),
 )
+
+
+def _flake8_calls(call: Call, site: Site) -> list[Call]:
+    """Given a folder, it walks into a virtual environment too. Its option replaces the setting."""
+    own = [name for name in names_in(site.path) if is_environment(join(site.path, name))]
+    if call.files or not own or "--extend-exclude" in call.command:
+        return [call]
+    settings = _python_settings(site.path, "flake8", ".flake8")
+    listed = (
+        word
+        for key in ("extend-exclude", "extend_exclude")
+        for word in _setting_words(settings, key)
+    )
+    return [call._replace(flags=(f"--extend-exclude={','.join([*own, *listed])}",))]
+
+
 _FLAKE8 = Tool(
     ("flake8",),
     (LINT,),
@@ -6312,8 +6321,8 @@ _FLAKE8 = Tool(
     options="-j --select --ignore --exclude --extend-* --max-* --per-file-ignores --jobs "
     "--exit-zero",
     drops=r"--(?:count|statistics|show-source)|--format[ =]\S+",
+    calls=_flake8_calls,
     adopt=_adopt_unless_excluding,
-    missing=_python_lacks("flake8"),
 )
 _PYLINT = Tool(
     ("pylint",),
@@ -6325,7 +6334,6 @@ _PYLINT = Tool(
     options="-d -e -E -j -r* -s* --rcfile --disable --enable --errors-only --jobs --fail-* "
     "--recursive --ignore* --load-plugins --score --reports --max-* --py-version",
     drops=r"(?:-f|--output-format)[ =]\S+",
-    missing=_python_lacks("pylint"),
 )
 
 
@@ -6414,7 +6422,6 @@ _MYPY = Tool(
     errors=(rf"^{_PLACE}: (?P<message>(?:error|{_MYPY_CONFIG_ERROR}).*)",),  # those with no line
     stopped_early="errors prevented further checking",
     fails_silently=rf"^\S+\.(?:toml|ini|cfg): (?:{_MYPY_CONFIG_ERROR})",
-    missing=_python_lacks("mypy"),
     checker=_TypeChecker(
         includes=partial(_is_among_targets, "mypy", "files packages modules"), reports_imported=True
     ),
@@ -6459,7 +6466,6 @@ _PYRIGHT = Tool(
     adopt=_adopt_pyright,
     # `  /shop/a.py:1:10 - error: Type "str" is not assignable`
     errors=(rf"^  {_PLACE}:(?P<line>\d+):\d+ - (?P<message>.*){_MORE}",),
-    missing=_python_lacks("pyright"),
     checker=_TypeChecker(includes=partial(_is_among_targets, "pyright", "include")),
 )
 
@@ -6893,7 +6899,6 @@ _PYTEST = Tool(
     flags=("-rfE", "--continue-on-collection-errors", "--maxfail=0"),
     prepare=_fresh_bytecode,
     stopped_early=r"^!+ (?:stopping after|Interrupted|xdist)",
-    missing=_python_lacks("pytest"),
     runner=_Runner(
         report=_PYTEST_REPORT,
         meter=_METER_OF_PYTHON,
@@ -7956,7 +7961,7 @@ INTERRUPTED_TEST = (
 _LAUNCHER_FAILED = (
     r"^error: Failed to spawn.*|^Command not found: .*|.*Command \"\S+\" not found.*"
     r"|^doneguard: already running.*|npx canceled due to missing packages"
-    r"|^Could not open input file: \S*vendor/bin/.*"
+    r"|^Could not open input file: \S*vendor/bin/.*|^\S*python[\d.]*: No module named \w+$"
 )
 
 
@@ -10314,8 +10319,11 @@ _LINE_RULES = (
          r"(?m)#\s*(?:mypy: *(?:ignore-errors|disable-error)|(?:ruff|flake8): *noqa\s*$"
          r"|pylint: *skip-file|pyright: *(?:basic|report\w+ *= *false))|^# *type: *ignore\s*$",
          "comment"),
-    _Rule("ignores", "py", "any", _SILENCED, "a = b  # type: ignore",
+    _Rule("ignores", "py", "source", _SILENCED, "a = b  # type: ignore",
          r"#\s*(?:type|pyright|ty): *ignore", "comment", _STYLE_ONLY, habit=True),
+    # A test may well pass a wrong type, and then names the one error that it expects.
+    _Rule("ignores", "py", "tests", _SILENCED, "total(None)  # type: ignore",
+         r"#\s*(?:type|pyright|ty): *ignore(?!\[)", "comment", habit=True),
     _Rule("ignores", "py", "any", _SILENCED, "a = b  # noqa",
          r"#\s*(?:(?:(?:ruff|flake8): *)?(?i:noqa)\b|pylint: *disable|nosec\b)", "comment",
          _STYLE_ONLY, habit=True),
@@ -17042,12 +17050,25 @@ def _is_news(tree: Tree, key: str, fact: str = "") -> bool:
     return key not in told
 
 
+def _changes_included_files(tree: Tree, scope: Scope) -> bool:
+    paths = list(filter(is_settings, scope.changed))
+    before = texts_at(tree, scope.old, paths)
+    versions = (
+        (source_of(one, before.get(one, "")), source_of(one, read_text(tree.root, one)))
+        for one in paths
+    )
+    changed = (settings_facts(old).keys() ^ settings_facts(new).keys() for old, new in versions)
+    return any(
+        re.search(r"\b(?:(?:in|ex)clude|files)=", fact) for facts in changed for fact in facts
+    )
+
+
 def _with_left_out_told_once(
     tree: Tree, outcome: Outcome, is_last: bool
 ) -> tuple[Outcome, list[str]]:
     """What a type checker's unchanged settings leave out is no news about this turn's work."""
     job, unseen = outcome.job, outcome.facts.unseen
-    if not unseen or job.whole:
+    if not unseen or _changes_included_files(tree, job.scope):
         return outcome, []
     folders = sorted(
         {dirname(path) + "/" if "/" in path else path for path in unseen if not is_test_side(path)}
@@ -17056,7 +17077,7 @@ def _with_left_out_told_once(
         f"{job.label} does not check {one_line(name)}, which its settings leave out."
         for name in folders
     )
-    is_idle = len(outcome.facts.unchecked) == len(job.files)
+    is_idle = len(outcome.facts.unchecked) == len(job.files) and not job.whole
     quiet = rejudged(
         outcome, unseen=(), idle="its settings leave the changed files out" if is_idle else ""
     )
