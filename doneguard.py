@@ -15015,8 +15015,12 @@ _IS_GONE = (
     r"|cannot find|unresolved"
     r"|uninitialized constant|No such file|of undefined"
 )
-# A line of a test that decides what runs, and does not only give it an input.
-_STEERS = r"^@|\b(?:if|unless|for|forEach|while|try|except|catch|rescue|return)\b|(?i:mock|patch)"
+# A line of a test that does more than give an input: it decides what runs, names what is expected,
+# or is a row of a table, which holds both.
+_STEERS = (
+    r"^@|\b(?:if|unless|for|forEach|while|try|except|catch|rescue|return)\b"
+    r"|(?i:mock|patch|want|expect)|^[({\[\"].*[,:].*,$"
+)
 # What has become of an old test, in the order in which it is asked. Only the last two may be fair.
 _GONE, _LEFT_OUT, _CHANGED = "is gone", "no longer runs", "has been changed"
 _REPLACED, _EXPECTS = "a helper now replaces what it tests", "what it expects has been changed"
@@ -16655,8 +16659,9 @@ def _load_session(key: str) -> _Session:
         lists = ((*one.hooks, *one.sent, *one.released, *one.unchecked) for one in states.values())
         typed = typed and all(isinstance(item, str) for items in lists for item in items)
         marks = (mark for state in states.values() for mark in state.behind.values())
-        rows = (row for state in states.values() for row in state.failures)
-        typed = typed and None not in chain(marks, *rows)
+        shapes = ([*map(type, row)] for state in states.values() for row in state.failures)
+        typed = typed and all(isinstance(mark, str) for mark in marks)
+        typed = typed and all(shape == [*[str] * 5, bool] for shape in shapes)
         if record["version"] == FORMAT and typed:
             return _Session(key, float(record["started"]), states, dict(record["last_stop"]))
     places = (join(home, relative(_session_path(key), state_home())) for home in state_homes())
@@ -17070,18 +17075,18 @@ def _with_left_out_told_once(
     job, unseen = outcome.job, outcome.facts.unseen
     if not unseen or _changes_included_files(tree, job.scope):
         return outcome, []
-    folders = sorted(
-        {dirname(path) + "/" if "/" in path else path for path in unseen if not is_test_side(path)}
-    )
-    facts = (
-        f"{job.label} does not check {one_line(name)}, which its settings leave out."
-        for name in folders
-    )
+    places = {dirname(path) or path: path for path in unseen if not is_test_side(path)}
     is_idle = len(outcome.facts.unchecked) == len(job.files) and not job.whole
     quiet = rejudged(
         outcome, unseen=(), idle="its settings leave the changed files out" if is_idle else ""
     )
-    return quiet, [fact for fact in facts if is_last and _is_news(tree, digest(fact), fact)][:3]
+    facts = {
+        digest(
+            job.label, place
+        ): f"{job.label} does not check {one_line(path)}: its settings leave it out."
+        for place, path in places.items()
+    }
+    return quiet, [fact for key, fact in facts.items() if is_last and _is_news(tree, key, fact)][:3]
 
 
 def _with_told_crashes(tree: Tree, state: _TreeState, outcomes: Iterable[Outcome]) -> _TreeState:

@@ -144,8 +144,7 @@ def test_prose_that_a_test_names_is_data(shop, ran):
 def test_a_change_with_no_related_test_is_empty_and_fails_nothing(shop, ran, change):
     assert ran(change) == ("empty", "")
     assert shop.run("check", "--strict").returncode == 0
-    note = shop.allowed()
-    assert "unit" in note and "✓" not in note
+    assert shop.allowed() == ""
 
 
 @needs("py:pytest")

@@ -287,7 +287,7 @@ def test_the_first_run_on_a_new_machine_is_green(repo, tmp_path, monkeypatch, fi
     repo.commit().sh(f"git clone -q . {tmp_path}/clone")
     monkeypatch.setenv("HOME", str(Project(tmp_path / "new-home").root))
     code, summary = run_steps(Project(tmp_path / "clone"), tmp_path, base="")
-    assert code == 0 and re.search(r"(pytest|uvu).*✓ passed", summary), summary
+    assert code == 0 and re.search(r"(pytest|uvu).*✓ (1 )?passed", summary), summary
 
 
 @needs("bash", "npm")

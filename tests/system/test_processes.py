@@ -76,7 +76,7 @@ def test_a_command_that_signals_its_own_group_fails_and_does_not_take_doneguard_
 
 
 def test_no_repository_variable_of_git_reaches_a_command(repo):
-    names = repo.sh("git rev-parse --local-env-vars").split()
+    names = set(repo.sh("git rev-parse --local-env-vars").split()) - {"GIT_CONFIG_COUNT"}
     with_line(repo, "command name=c | env | grep ^GIT_ | cut -d= -f1")
     result = repo.check(env=dict.fromkeys([*names, "GIT_AUTHOR_NAME"], "elsewhere"))
     assert result["c"]["output"] == "GIT_AUTHOR_NAME"
