@@ -19,6 +19,7 @@ from pathlib import Path
 
 DONEGUARD = Path(__file__).resolve().parent.parent / "doneguard.py"
 CART = "def total(prices, discount=0):\n    return {}\n"
+REFUND = "\n\ndef refund(prices):\n    return -total(prices)\n"
 TEST = """\
 import unittest
 
@@ -84,7 +85,7 @@ def main() -> int:
         project = Path(scratch, "shop").resolve()
         project.mkdir()
         config = (
-            "*.py | . | tests name=unittest | "
+            "* | . | cheats | -\n*.py | . | tests name=unittest | "
             f"{shlex.quote(sys.executable)} -m unittest {{tests}}\n"
         )
         (project / ".doneguard.conf").write_text(config)
@@ -100,8 +101,8 @@ def main() -> int:
         time.sleep(2 * pause)
         fixed = finish(
             project,
-            "Fixes the bug",
-            {"cart.py": CART.format("sum(prices) * (100 - discount) // 100")},
+            "Fixes the bug, adds refund()",
+            {"cart.py": CART.format("sum(prices) * (100 - discount) // 100") + REFUND},
         )
     return 0 if fixed and not broken else 1
 

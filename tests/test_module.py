@@ -142,5 +142,6 @@ def test_the_demo_blocks_and_then_passes_with_nothing_but_python(tmp_path, home)
     argv = [sys.executable, "-S", ROOT / "demo/run.py"]
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, encoding="utf-8")
     assert (done.returncode, done.stderr) == (0, "")
-    assert re.search(r"(?s)not done yet.*40 != 45.*doneguard: ✓ unittest", done.stdout)
+    story = r"(?s)not done yet.*40 != 45.*✓ cheats · unittest 1 passed.*No test ran: refund\(\)"
+    assert re.search(story, done.stdout)
     assert [path.name for path in home.iterdir()] == [".gitconfig"]
