@@ -4211,11 +4211,11 @@ _TEST_SUPPORT = (
     ",{jest,vitest}.setup.*"
 )
 # The folders of editors and CI services. Other hidden ones, such as .cargo, may steer a build.
-_TOOLING = ".vscode,.idea,.zed,.devcontainer,.github,.gitlab,.gitea,.forgejo,.circleci,.buildkite"
+TOOLING = ".vscode,.idea,.zed,.devcontainer,.github,.gitlab,.gitea,.forgejo,.circleci,.buildkite"
 # Files that no test reads unless some source names them, or they lie among the tests.
 _INERT = (
     "*.md,*.mdx,*.rst,*.adoc,*.png,*.jpg,*.gif,*.svg,*.ico,*.log,LICENSE*,CHANGE*,AUTHORS*"
-    f",CODEOWNERS,Dockerfile,docs,.*,{_TOOLING},*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
+    f",CODEOWNERS,Dockerfile,docs,.*,{TOOLING},*.tsbuildinfo,!.env*,!.*rc,!.*rc.*"
 )
 
 
@@ -11957,7 +11957,7 @@ def _may_be_data(
 
 
 def _tooling_folders(paths: Iterable[str]) -> set[str]:
-    return {part for path in paths for part in path.split("/")} & set(split_globs(_TOOLING))
+    return {part for path in paths for part in path.split("/")} & set(split_globs(TOOLING))
 
 
 def _is_any_named(tree: Tree, sources: Iterable[str], paths: Iterable[str]) -> bool:
@@ -12183,10 +12183,10 @@ def _tooling_readers(
 
     An ending alone is a sign only in a test, since much other source names `.json`.
     """
-    paths = [path for path in changed if is_among(_TOOLING, path) and is_inert(language, path)]
+    paths = [path for path in changed if is_among(TOOLING, path) and is_inert(language, path)]
     folders = _tooling_folders(paths)
     for path in all_versions(tree, now) if paths else ():
-        if path.endswith(language.endings) and not is_among(_TOOLING, path):
+        if path.endswith(language.endings) and not is_among(TOOLING, path):
             text = read_text(tree.root, path)
             is_suspect = is_test_side(path) or any(folder in text for folder in folders)
             if is_suspect and _may_be_data(tree, language, [path], paths):
@@ -12366,7 +12366,11 @@ def _shell_script(line: Line, call: Call, folder: str, report: Report | None = N
 
 _DEPENDENCY_FOLDERS = ("node_modules", ".venv", "venv", "vendor", ".yarn", "deps", "Pods")
 # What tools keep in node_modules.
-_MODULE_CACHES = {".vite", ".vite-temp", ".vitest", ".vitest-cache", ".cache", ".tmp"}
+_MODULE_CACHES = {
+    ".cache",
+    ".tmp",
+    *(basename(one) for tool in TOOLS for one in tool.runner.caches),
+}
 # Ignored files that checks and editors write, and that no check reads.
 _IGNORED_OUTPUTS = (
     "*.log,*.py[co],*.tsbuildinfo,.coverage,.coverage.*,coverage,coverage.*,htmlcov,.nyc_output"
