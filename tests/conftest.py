@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,15 @@ MODULES = ROOT / "tests/tools/node_modules"
 PAYLOADS = ROOT / "tests/payloads"
 DEBIAN_JARS = Path("/usr/share/maven-repo")
 OPTIONS = {}  # this run's, for the code that has no `request`
+# Slow repeats, for one more tool or agent, of what the other cases of a test show.
+SWEEP = (
+    r"(by_the_valve|refuse_a_bad_commit)\[(?!claude|codex)",
+    r"test_opencode_is_not_sent_back|typescript_project-git URL",
+    r"test_runners\.py.*\[(tap|ava|uvu)\b",
+    r"machine_is_green\[(poetry|pip-with)",
+    r"leads_elsewhere\[.*tsc5|added_one_is_new\[maven|needs_its_migration\[alembic",
+    r"test_gradle_with_no_tests|changes_no_file\[xo|adds_to_the_slices\[passing",
+)
 
 
 def pytest_addoption(parser):
@@ -30,6 +40,11 @@ def pytest_addoption(parser):
         "--core",
         action="store_true",
         help="leave out every test that needs more than Python and git",
+    )
+    parser.addoption(
+        "--sweep",
+        action="store_true",
+        help="also run the slow repeats of a test for further tools and agents",
     )
     parser.addoption(
         "--passed",
@@ -78,6 +93,8 @@ def unavailable(config, reason):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--core"):
         items[:] = [item for item in items if not item.get_closest_marker("needs")]
+    if not config.getoption("--sweep"):
+        items[:] = [item for item in items if not re.search("|".join(SWEEP), item.nodeid)]
     record = config.getoption("--passed")
     if record and record.exists():
         passed = set(record.read_text("utf-8").splitlines())

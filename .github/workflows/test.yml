@@ -37,7 +37,7 @@ jobs:
       - run: python3 doneguard.py check --all --strict --only cheats --only ruff --only format --only mypy
   everything:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 50
     container:
       image: debian:12
       # The rigs make namespaces and start a Docker engine, whose data can't lie on an overlay.
@@ -63,3 +63,5 @@ jobs:
           init-shell: none
           generate-run-shell: false
       - run: .ci/run
+      - run: source .ci/env && tests/run --all --sweep tests/agents tests/languages tests/setup
+        shell: bash

@@ -206,9 +206,8 @@ def test_no_wrapper_or_web_server_is_left_after_a_signal(site, port, ending):
 
 @playwright
 def test_no_wrapper_or_web_server_is_left_after_a_timeout(site, port):
-    result = site.write(
-        {"a.spec.ts": IMPORT + HANGS, CONFIG: E2E.replace("e2e", "e2e timeout=4")}
-    ).check()
+    site.commit({"a.spec.ts": IMPORT + HANGS, CONFIG: E2E.replace("e2e", "e2e timeout=4")})
+    result = site.write({"a.spec.ts": f"// Still slow.\n{IMPORT}{HANGS}"}).check()
     assert (
         result["playwright"]["status"] == "skipped"
         and "timed out" in result["playwright"]["reason"]
