@@ -14009,7 +14009,9 @@ def _beside_old_state(run: Run, job: Job, call: Call, now: Observation, place: _
     quick = job._replace(line=line._replace(timeout=line.timeout / 3)) if now.timed_out else job
     state = _old_state(run, quick, call, place)
     with suppress(Unavailable):
-        if (before := state.observe()).command and before.code is not None:
+        before = state.observe()
+        has_worked = not (before.is_unreadable or before.crash or before.none_passed)
+        if before.command and before.code is not None and has_worked:
             # The machine may have changed since that was stored.
             run = run._replace(reuse=False)
             before = state._replace(run=run).observe() if now.is_missing else before
