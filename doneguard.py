@@ -10173,7 +10173,8 @@ def _is_scanned(path: str) -> bool:
 def is_product_source(path: str, content: bytes | None) -> bool:
     """Whether a file is code that tests are there for, and that someone has written."""
     is_beside = re.search(
-        rf"{SIDE_CODE}|/migrations/|\.stories\.|(^|/)(setup|manage|noxfile)\.py$", path
+        rf"{SIDE_CODE}|/migrations/|\.stories\.|(^|/)((setup|manage|noxfile)\.py|bench\w*\.\w+)$",
+        path,
     )
     is_generated = re.search(_GENERATED_HEADER, as_text((content or b"")[:400]))
     return (
