@@ -1710,7 +1710,7 @@ _LIST_UNTRACKED = [
     *(f"--exclude={name}" for name in CACHE_FOLDERS),
 ]
 _GIT_ENV = {"GIT_NO_LAZY_FETCH": "1", "GIT_LFS_SKIP_SMUDGE": "1", "LC_ALL": "C"}
-LINK, EXECUTABLE, _PLAIN, _SUBMODULE = "120000", "100755", "100644", "160000"
+LINK, _EXECUTABLE, _PLAIN, _SUBMODULE = "120000", "100755", "100644", "160000"
 
 
 class _Status(Record):
@@ -2211,7 +2211,7 @@ def _store_file(
     data = read_bytes(join(tree.root, path))
     if data is None:
         return f"{STAMPED}:{stamp_of(info)}"
-    mode, is_binary = EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, b"\0" in data[:8000]
+    mode, is_binary = _EXECUTABLE if info.st_mode & stat.S_IXUSR else _PLAIN, b"\0" in data[:8000]
     if len(data) > room[is_binary] or is_env_file(path):
         return _version_of(mode, _blob_name(tree, data, head))
     room[is_binary] -= len(data)
@@ -2360,6 +2360,19 @@ def filtered_files(tree: Tree, paths: Collection[str]) -> list[str]:
     asked = ("check-attr", "-z", "--stdin", "filter")
     words = split_at_nul(git(tree.top, *asked, feed=feed)) if tree.top and paths else []
     return [path for path, value in zip(words[::3], words[2::3]) if not value.startswith("uns")]
+
+
+def has_its_commit(tree: Tree, snapshot: Snapshot, now: Snapshot) -> bool:
+    """An earlier snapshot's commit may have been amended, and pruned."""
+    return snapshot.head in ("", now.head) or has_commit(tree.top, snapshot.head)
+
+
+def write_version(target: str, version: str, data: bytes) -> None:
+    """Write a version's content as the link or the file that it was."""
+    if version.startswith(LINK):
+        os.symlink(data, os.fsencode(target))
+    else:
+        write_file(target, data, 0o777 if version.startswith(_EXECUTABLE) else 0o666)
 
 
 def with_versions(tree: Tree, snapshot: Snapshot, versions: Mapping[str, str]) -> Snapshot:
@@ -12518,11 +12531,9 @@ class _Copy:
                 self.bring_file(path)
             elif data is None or path in unlike:
                 self.missing.append(relative(path, self.tree.prefix))
-            elif version.startswith(LINK):
-                os.symlink(data, os.fsencode(target))
             else:
                 self.grow(len(data))
-                write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+                write_version(target, version, data)
 
     def unstored(self, whole: Tree, path: str, version: str) -> bytes | None:
         """A version that is too large or too secret for our store, if git or the project has it."""
@@ -12849,6 +12860,11 @@ class _Receipt(Record):
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
+def reuse_seconds() -> int:
+    """How long a result on today's content stands."""
+    return number_from("DONEGUARD_TTL", 600)
+
+
 def slot_of(tree: Tree, job: Job) -> str:
     """Where a job's receipt is kept. A label has a slot of its own kind, so it is never a check's.
 
@@ -13033,17 +13049,16 @@ def _leave_receipt(
         remove_path(path)
 
 
-def _is_kept(tree: Tree, snapshot: Snapshot) -> bool:
-    """Its commit may have been amended, and pruned."""
-    return not snapshot.head or has_commit(tree.top, snapshot.head)
-
-
 def _is_fresh(run: Run, job: Job, receipt: _Receipt) -> bool:
     """Whether the work tree holds what the receipt covers. A commit since then changes nothing."""
     key, scanned, _ = receipt.content.split("@")
     if key != run.now.key:
         covered = load_snapshot(run.tree, receipt.content)
-        if not covered or covered.head == run.now.head or not _is_kept(run.tree, covered):
+        if (
+            not covered
+            or covered.head == run.now.head
+            or not has_its_commit(run.tree, covered, run.now)
+        ):
             return False
         if changed_files(run.tree, covered, run.now):
             return False
@@ -13075,7 +13090,7 @@ def _usable_receipt(run: Run, job: Job) -> _Receipt | None:
     """
     slot = slot_of(run.tree, job)
     receipt = read_receipt(run.tree, slot) if run.reuse and not job.line.mode.scans else None
-    if not receipt or not 0 <= time.time() - receipt.time < number_from("DONEGUARD_TTL", 600):
+    if not receipt or not 0 <= time.time() - receipt.time < reuse_seconds():
         return None
     is_same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
     is_within = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
@@ -13797,7 +13812,7 @@ def _observe_on_copy(
         return Observation(0)
     installed = _job_stamps(run.tree.origin, job)
     path = _entry_path(run, job, present, state, installed, until == NEVER, sample)
-    is_recent = until < NEVER or time.time() - changed_at(path) < number_from("DONEGUARD_TTL", 600)
+    is_recent = until < NEVER or time.time() - changed_at(path) < reuse_seconds()
     if entry := is_recent and _recall(run, job, path):
         return entry.seen
     try:
@@ -14352,7 +14367,7 @@ def _likeliest_first(run: Run, job: Job, progress: _Progress) -> list[str]:
 def _still_finished(run: Run, job: Job, progress: _Progress) -> set[str]:
     """The files that have passed, and that no change has reached since."""
     tree, line, then = run.tree, job.line, load_snapshot(run.tree, progress.state)
-    if not (then and run.reuse and _is_kept(tree, then)):
+    if not (then and run.reuse and has_its_commit(tree, then, run.now)):
         return set()
     if max(_job_stamps(tree.root, job).values(), default=0) > then.time:
         return set()
@@ -14549,7 +14564,7 @@ def early_lock(tree: Tree) -> str:
     return join(tree.store, "locks", "early")
 
 
-def _early_run(tree: Tree) -> dict[str, Any]:
+def early_run(tree: Tree) -> dict[str, Any]:
     """What the early run says of itself, if there is one."""
     with suppress(OSError), open(early_lock(tree)) as file:
         if not try_lock(file.fileno()):
@@ -14557,13 +14572,9 @@ def _early_run(tree: Tree) -> dict[str, Any]:
     return {}
 
 
-def is_early_run_alive(tree: Tree) -> bool:
-    return bool(_early_run(tree))
-
-
 def end_early_run(tree: Tree, unless_key: str = "") -> None:
     """An early run on other content can't count, and would only be in the way."""
-    other = _early_run(tree)
+    other = early_run(tree)
     if isinstance(other.get("pid"), int) and other.get("key") != unless_key:
         with suppress(OSError):
             os.kill(other["pid"], signal.SIGTERM)
@@ -14574,7 +14585,7 @@ def _join_early_run(run: Run, job: Job) -> None:
     slot, limit = slot_of(run.tree, job), deadline_in(job.line.timeout, run.deadline)
     planned_by = deadline_in(2)
     while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set():
-        other = _early_run(run.tree)
+        other = early_run(run.tree)
         is_planning = other and "slots" not in other and time.monotonic() < planned_by
         is_ours = other.get("key") == run.now.key and slot in as_list(other.get("slots"))
         if not (is_planning or is_ours):
@@ -14634,10 +14645,7 @@ def _rescue(run: Run, paths: Collection[str]) -> str:
         target, version = join(folder, path), versions[path]
         try:
             os.makedirs(dirname(target), exist_ok=True)
-            if version.startswith(LINK):
-                os.symlink(data, os.fsencode(target))
-            else:
-                write_file(target, data, 0o777 if version.startswith(EXECUTABLE) else 0o666)
+            write_version(target, version, data)
         except OSError:
             lost.append(path)
     command = f"cp -RPf {shlex.quote(folder + '/.')} {shlex.quote(tree.root)}"
@@ -16957,9 +16965,7 @@ def _with_persons_edits(
     )
     if state.provisional or not rest or rest.key == now.key or rest.stashes != now.stashes:
         return state
-    if not all(history.own.values()) or not (
-        rest.head in ("", now.head) or has_commit(tree.top, rest.head)
-    ):
+    if not all(history.own.values()) or not has_its_commit(tree, rest, now):
         return state
     edited = set(scope_between(tree, old_states(tree, rest, now, history), now).changed)
     edited.difference_update(_reported_edits(_edit_log(tree, session.key), rest.time))
@@ -17227,7 +17233,7 @@ def _with_lost_marks_replaced(tree: Tree, state: _TreeState, now: Snapshot) -> _
     @cache
     def is_lost(reference: str) -> bool:
         mark = load_snapshot(tree, reference)
-        return not mark or not (mark.head in ("", now.head) or has_commit(tree.top, mark.head))
+        return not mark or not has_its_commit(tree, mark, now)
 
     def or_head(reference: str) -> str:
         return (
@@ -17534,8 +17540,8 @@ def run_early_detached(root: str, key: str, agent: str = "1") -> None:
     last = read_json(early_lock(tree))
     if (
         last.get("key") == content
-        and time.time() - changed_at(early_lock(tree)) < number_from("DONEGUARD_TTL", 600)
-        and (not last.get("slots") or is_early_run_alive(tree))
+        and time.time() - changed_at(early_lock(tree)) < reuse_seconds()
+        and (not last.get("slots") or early_run(tree))
     ):
         return
     threading.Thread(target=_end_with, args=[int(agent)], daemon=True).start()

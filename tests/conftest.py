@@ -131,6 +131,17 @@ def bin_folder(tmp_path_factory):
     return folder
 
 
+def installed_release(config, commit, folder, bin_folder):
+    """Puts a release's `doneguard` in a folder, as bin_folder holds today's."""
+    shown = subprocess.run(["git", "show", f"{commit}:doneguard.py"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        unavailable(config, f"needs commit {commit}; fetch the whole history")
+    (folder / "doneguard.py").write_bytes(shown.stdout)
+    subprocess.run([sys.executable, "-m", "py_compile", folder / "doneguard.py"], check=True)
+    shutil.copy(bin_folder / "doneguard", folder)
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch, bin_folder):
     """No test can reach the real home, its state folder, its git settings or the agents installed

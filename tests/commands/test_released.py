@@ -3,13 +3,10 @@
 import json
 import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from conftest import LINT, ROOT, unavailable
+from conftest import LINT, installed_release
 
 needs = pytest.mark.needs
 
@@ -38,16 +35,8 @@ class Cart(unittest.TestCase):
 
 @pytest.fixture(scope="session", params=RELEASES)
 def released(request, tmp_path_factory, bin_folder):
-    """Holds the release's `doneguard`, as bin_folder holds today's."""
-    argv = ["git", "show", f"{request.param}:doneguard.py"]
-    shown = subprocess.run(argv, cwd=ROOT, capture_output=True)
-    if shown.returncode:
-        unavailable(request.config, f"needs commit {request.param}; fetch the whole history")
     folder = tmp_path_factory.mktemp("released")
-    (folder / "doneguard.py").write_bytes(shown.stdout)
-    subprocess.run([sys.executable, "-m", "py_compile", folder / "doneguard.py"], check=True)
-    shutil.copy(bin_folder / "doneguard", folder)
-    return folder
+    return installed_release(request.config, request.param, folder, bin_folder)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,7 +10,7 @@ from contextlib import suppress
 import pytest
 import yaml
 from conditions import capped
-from conftest import LINT, ROOT, unavailable
+from conftest import LINT, installed_release
 from test_own_checks import (
     CI,
     CONFIG,
@@ -436,13 +435,8 @@ OLD_PROJECTS = {
 @pytest.fixture(scope="session")
 def released(request, tmp_path_factory, bin_folder):
     """The release's `doneguard`."""
-    argv = ["git", "show", f"{RELEASE}:doneguard.py"]
-    shown = subprocess.run(argv, cwd=ROOT, capture_output=True)
-    if shown.returncode:
-        unavailable(request.config, f"needs commit {RELEASE}; fetch the whole history")
     folder = tmp_path_factory.mktemp("released")
-    (folder / "doneguard.py").write_bytes(shown.stdout)
-    return shutil.copy(bin_folder / "doneguard", folder)
+    return installed_release(request.config, RELEASE, folder, bin_folder) / "doneguard"
 
 
 @pytest.fixture(params=OLD_PROJECTS)
