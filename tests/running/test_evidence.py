@@ -106,9 +106,8 @@ def test_the_shop_scene_sends_back_both_failures_with_a_screenshot(
     assert Path(re.search("Screenshot: (.*)", blocked)[1]).read_bytes().startswith(PNG)
     assert "$28.5" in Path(re.search("Page snapshot: (.*)", blocked)[1]).read_text()
     server = r"\(postgres [\d.]+\)"
-    assert re.search(
-        rf"✓ cheats · tsc · postgres {server} · migrate {server} · vitest · playwright", allowed
-    )
+    tests = "vitest 1 passed · playwright 1 passed"
+    assert re.search(rf"✓ cheats · tsc · postgres {server} · migrate {server} · {tests}", allowed)
     shop = Project(next(short_temp.glob("shop-*/shop")))
     assert "npm run -s db:migrate && npm run -s db:seed" in shop.read(CONFIG)
     failed, passed = runs(shop)
