@@ -379,19 +379,25 @@ def file_lock(path: str, deadline: float) -> Iterator[None]:
         with suppress(OSError):
             os.makedirs(dirname(path), exist_ok=True)
             file = stack.enter_context(open(path, "a"))
-            while not try_lock(file.fileno()):
+            while not _try_lock(file.fileno()):
                 if time.monotonic() > deadline:
                     raise Unavailable("another doneguard run held it up until the deadline")
                 time.sleep(0.01)
         yield
 
 
-def try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def is_locked(path: str) -> bool:
+    with suppress(OSError), open(path) as file:
+        return not _try_lock(file.fileno())
+    return False
 
 
 def timestamp() -> str:
@@ -867,6 +873,7 @@ def _toml_value(cursor: _Cursor) -> Any:
     return items if opener[0] == "[" else table
 
 
+@cache
 def toml_object(text: str) -> dict[str, Any]:
     """The tables of a TOML text, with every scalar as a text; empty if it does not parse."""
     cursor = _Cursor(text)
@@ -1447,8 +1454,8 @@ def can_fence(kind: str) -> bool:
     import socket
 
     with suppress(OSError), scratch_folder() as folder, ExitStack() as stack:
-        file, address = join(folder, "file"), join(folder, "s")
-        write_file(file, "")
+        address = join(folder, "s")
+        write_file(join(folder, "file"), "")
         listener = stack.enter_context(socket.socket())
         if kind == PORTS:
             listener.bind(("127.0.0.1", 0))
@@ -1456,9 +1463,10 @@ def can_fence(kind: str) -> bool:
             stack.enter_context(socket.socket(socket.AF_UNIX)).bind(address)
         port = listener.getsockname()[1]
         by_port = f"socket().connect(('127.0.0.1', {port}))"
-        by_file = ["open('new', 'w')", "os.truncate('file', 0)", "open('file')"]
+        # A rule is made for each neighbour of a closed path, and a temporary one may have many.
+        by_file = ["open('new', 'w')", "os.truncate('file', 0)", "open('/dev/zero')"]
         fence, attempts = {
-            FILES: (Fence(read_only=(folder,), hidden=(file,)), by_file),
+            FILES: (Fence(("/",), (os.devnull,), hidden=("/dev/zero",)), by_file),
             NETWORK: (Fence(offline=True), [by_port, "socket(AF_UNIX).bind('s')"]),
             PORTS: (Fence(ports=frozenset([port])), [by_port]),
             SOCKETS: (Fence(sockets=(address,)), ["socket(AF_UNIX).connect('s')"]),
@@ -1913,24 +1921,26 @@ def has_commit(top: str, commit: str) -> bool:
     return bool(top and git_line(top, "rev-parse", "--verify", "--quiet", commit + "^{commit}"))
 
 
-def _commit_files(top: str, commit: str, paths: Collection[str] | None = None) -> dict[str, str]:
-    """The version in a commit of these paths, or of all, looking into submodules."""
-    if not commit or (paths is not None and not paths):
-        return {}
-    named = list(paths) if paths and len(paths) < 200 else []
-    named += {
-        above
-        for path in named
-        for above in path_and_parents(dirname(path))
-        if above and exists(join(top, above, ".git"))
-    }
+@cache
+def _commit_listing(top: str, commit: str, named: tuple[str, ...]) -> Mapping[str, str]:
     found = {}
     for record in split_at_nul(git(top, "ls-tree", "-r", "-z", commit, "--", *named, check=False)):
         mode, _, blob, path = record.replace("\t", " ", 1).split(" ", 3)
         if mode != _SUBMODULE:
             found[path] = _version_of(mode, blob)
         elif exists(join(top, path, ".git")):
-            found.update(_with_prefix(path, _commit_files(join(top, path), blob)))
+            found.update(_with_prefix(path, _commit_listing(join(top, path), blob, ())))
+    return found
+
+
+def _commit_files(top: str, commit: str, paths: Collection[str] | None = None) -> Mapping[str, str]:
+    """The version in a commit of these paths, or of all, looking into submodules."""
+    if not commit or (paths is not None and not paths):
+        return {}
+    named = paths if paths and len(paths) < 200 else ()
+    folders = {above for path in named for above in path_and_parents(dirname(path)) if above}
+    submodules = (folder for folder in folders if exists(join(top, folder, ".git")))
+    found = _commit_listing(top, commit, tuple(sorted([*named, *submodules])))
     return found if paths is None else {path: found[path] for path in paths if path in found}
 
 
@@ -1979,7 +1989,8 @@ def _parse_raw_diff(output: bytes) -> dict[str, list[str]]:
     return found
 
 
-def _git_blobs(top: str, blobs: Collection[str]) -> dict[str, bytes]:
+@cache
+def _git_blobs(top: str, blobs: frozenset[str]) -> Mapping[str, bytes]:
     """The content of those objects that exist and are within the size limit."""
     feed = "".join(blob + "\n" for blob in blobs).encode()
     sizes = _run_git(top, ["cat-file", "--batch-check"], {}, feed, check=False).out
@@ -2300,7 +2311,7 @@ def contents_of(tree: Tree, versions: Mapping[str, str]) -> dict[str, bytes]:
         if tree.top and blob not in found:
             wanted.setdefault(work_tree_top(dirname(join(tree.origin, path))), set()).add(blob)
     for top, missing in wanted.items():
-        found.update(_git_blobs(top, missing))
+        found.update(_git_blobs(top, frozenset(missing)))
     return {path: found[blob] for path, blob in blobs.items() if blob in found}
 
 
@@ -3802,10 +3813,9 @@ class Language(Record):
     copy_env: Callable[[Site], Mapping[str, str]] | None = None  # for any command in a copy
     # The variables with which tests import this checkout. Raises Unavailable if there are none.
     own_source: Callable[[Site], Mapping[str, str]] | None = None
-    loaded_unseen: str = (
-        ""  # globs for the files that a runner loads, although nothing imports them
-    )
-    prepare: Callable[[Site], AbstractContextManager[dict[str, str]]] | None = None  # see Tool
+    loaded_unseen: str = ""  # globs for the files that a runner loads, although none imports them
+    # Makes its caches safe for whatever runs its code.
+    prepare: Callable[[Site], AbstractContextManager[dict[str, str]]] | None = None
 
 
 _DATA_FOLDERS = (
@@ -4506,7 +4516,8 @@ def bare_body(unit: Unit) -> str:
     return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
 
 
-def units_in(source: Source) -> list[Unit]:
+@cache
+def units_in(source: Source) -> Sequence[Unit]:
     with suppress(SyntaxError, ValueError, RecursionError):
         return changed_units(source_of(source.path), source)[1]
     return []
@@ -4801,9 +4812,8 @@ class _Meter(Record):
     start: Callable[[Site, Lines, str], tuple[Sequence[str], Mapping[str, str]] | None]
     read: Callable[[Site, Lines, str], Coverage]
     unreached: Callable[[Site, Lines], Coverage]  # for files that no test loads
-    lacks: Callable[[str], str] | None = (
-        None  # the package that it needs, if a folder has not got it
-    )
+    lacks: Callable[[str], str] | None = None  # the package that it needs, if a folder has not
+    traces: str = "(?!)"  # a pattern for what it puts into the code, which a test may fail on
 
 
 class _Runner(Record):
@@ -5561,6 +5571,9 @@ def _read_jest_report(file: str, site: Site) -> Results | None:
     return Results(cases) if report else None
 
 
+_COUNTER = r"\bcov_[a-z\d]{6,}\b"  # Istanbul's, which a test meets if it reads a function's text
+
+
 def _measurable_js(site: Site, watched: Lines, option: str) -> list[str] | None:
     """The option for each file. The project's own list of files stands, and so does its floor."""
     settings = _js_runner_settings(site)[1]
@@ -5632,7 +5645,7 @@ _VITEST = Tool(
     flags_after=r"vitest\S*(?: +(?:related|run)\b)?",
     runner=_Runner(
         report=_VITEST_REPORT,
-        meter=_Meter(_measure_vitest, _read_lcov, _unreached_functions, _vitest_lacks),
+        meter=_Meter(_measure_vitest, _read_lcov, _unreached_functions, _vitest_lacks, _COUNTER),
         collects=_named_like(JS.tests),
         loads=_js_setup_files,
         defies_selection=_has_own_test_names,
@@ -5678,7 +5691,7 @@ _JEST = Tool(
     flags=("--passWithNoTests",),
     runner=_Runner(
         report=Report(_read_jest_report, f'--json --outputFile="${REPORT}"', "--outputFile"),
-        meter=_Meter(_measure_jest, _read_lcov, _unreached_functions),
+        meter=_Meter(_measure_jest, _read_lcov, _unreached_functions, traces=_COUNTER),
         collects=_named_like(JS.tests),
         loads=_js_setup_files,
         defies_selection=_has_own_test_names,
@@ -6910,7 +6923,6 @@ _PYTEST = Tool(
     r"|--(?:tb|color|durations|maxfail|basetemp|junit-?xml|html|splits|group|report-log)[ =]\S+",
     adopt=_adopt_pytest,
     flags=("-rfE", "--continue-on-collection-errors", "--maxfail=0"),
-    prepare=_fresh_bytecode,
     stopped_early=r"^!+ (?:stopping after|Interrupted|xdist)",
     runner=_Runner(
         report=_PYTEST_REPORT,
@@ -6990,7 +7002,6 @@ _UNITTEST = Tool(
     mode="tests",
     options="-s -t -p -k --start-directory --top-level-directory --pattern --buffer",
     drops="-[vfb]+|--(?:verbose|failfast)",
-    prepare=_fresh_bytecode,
     runner=_Runner(
         report=_UNITTEST_REPORT,
         meter=_METER_OF_PYTHON,
@@ -9228,6 +9239,10 @@ class Line(Record):
     @property
     def reads_single_files(self) -> bool:
         return self.mode.appends_files and not self.is_test
+
+    def level_of(self, group: str) -> str:
+        """The highest severity that it gives a group of shortcuts; "" if it looks for none."""
+        return parse_groups(self.command)[0].get(group, "") if self.mode.scans else ""
 
     def covers(self, path: str) -> bool:
         in_folder = self.folder.startswith("@") or is_under(path, self.folder)
@@ -12241,8 +12256,7 @@ def plan(tree: Tree, now: Snapshot, lines: Iterable[Line], scope: Scope) -> list
 def _plan_each(tree: Tree, now: Snapshot, asked: Sequence[tuple[Line, Scope]]) -> list[Job]:
     """The jobs, in the config's order. A database line is there whenever a job below it is."""
     jobs: list[Job] = []
-    scans = (parse_groups(line.command)[0] for line, _ in asked if line.mode.scans)
-    measures = any(UNTESTED in groups for groups in scans)
+    measures = any(line.level_of(UNTESTED) for line, _ in asked)
     databases: tuple[Line, ...] = ()
     prerequisites: tuple[Line, ...] = ()
     connected: tuple[Line, ...] = ()
@@ -12860,9 +12874,9 @@ class _Receipt(Record):
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
-def reuse_seconds() -> int:
-    """How long a result on today's content stands."""
-    return number_from("DONEGUARD_TTL", 600)
+def _is_recent(moment: float) -> bool:
+    """Whether a result on today's content still stands, by its age."""
+    return 0 <= time.time() - moment < number_from("DONEGUARD_TTL", 600)
 
 
 def slot_of(tree: Tree, job: Job) -> str:
@@ -13090,7 +13104,7 @@ def _usable_receipt(run: Run, job: Job) -> _Receipt | None:
     """
     slot = slot_of(run.tree, job)
     receipt = read_receipt(run.tree, slot) if run.reuse and not job.line.mode.scans else None
-    if not receipt or not 0 <= time.time() - receipt.time < reuse_seconds():
+    if not receipt or not _is_recent(receipt.time):
         return None
     is_same = (tuple(receipt.files), receipt.whole) == (job.files, job.whole)
     is_within = set(job.files) <= set(receipt.files) and receipt.whole >= job.whole
@@ -13210,6 +13224,67 @@ def capture(run: Run, label: str, argv: Sequence[str]) -> int:
     return code
 
 
+# --- Watched lines ---
+
+_MAX_MEASURED = 200  # changed files; a larger change is not measured
+
+
+@cache
+def _new_lines(before: str, after: str) -> Sequence[int]:
+    from difflib import SequenceMatcher
+
+    known, lines = (list(map(str.strip, text.split("\n"))) for text in (before, after))
+    steps = SequenceMatcher(None, known, lines).get_opcodes()
+    return [
+        at + 1 for kind, _, _, start, end in steps if kind != "equal" for at in range(start, end)
+    ]
+
+
+def _changed_lines(run: Run, scope: Scope, paths: Collection[str]) -> Lines:
+    """The lines of some files that are new or differ. Those of a moved file are not."""
+    earlier = {new: path for path, new in renamed_files(run.tree, scope.old, scope.changed).items()}
+    before = texts_at(run.tree, scope.old, [earlier.get(one, one) for one in paths])
+    found = {
+        path: _new_lines(before.get(earlier.get(path, path), ""), read_text(run.tree.root, path))
+        for path in paths
+    }
+    return {path: lines for path, lines in found.items() if lines}
+
+
+def _watched_lines(run: Run, job: Job) -> Lines:
+    """The changed lines of the product's source that a job's tests are measured on."""
+    language = job.line.tool.language
+    if not (job.measures and language and job.line.tool.runner.meter and _report_of(job.line)):
+        return {}
+    own = (path for path in job.files if path.endswith(language.endings))
+    paths = [
+        path for path in own if is_product_source(path, read_bytes(join(run.tree.root, path), MB))
+    ]
+    return _changed_lines(run, job.scope, paths) if 0 < len(paths) <= _MAX_MEASURED else {}
+
+
+def _unreached(run: Run, job: Job) -> Coverage:
+    """No test imports the changed files, so none has run them, if we could have seen it."""
+    meter, site = job.line.tool.runner.meter, site_of(run, job)
+    watched = _watched_lines(run, job)
+    if not (meter and watched):
+        return Coverage()
+    with scratch_folder() as folder:
+        return meter.unreached(site, watched) if meter.start(site, watched, folder) else Coverage()
+
+
+def _joined_coverage(parts: Sequence[Coverage]) -> Coverage:
+    """A line is missed only if each of some runs has measured it, and missed it."""
+    paths = [path for path in parts[0].missed if all(path in part.missed for part in parts)]
+    exact = (path for path in paths if all(path in part.ran for part in parts))
+    ran = {path: sorted({line for part in parts for line in part.ran[path]}) for path in exact}
+    missed = {
+        path: sorted(set.intersection(*(set(part.missed[path]) for part in parts)))
+        for path in paths
+    }
+    return Coverage(ran, missed)
+
+
 # --- Observing ---
 
 ACTIVE = "DONEGUARD_ACTIVE"  # holds the project's root while one of its checks runs
@@ -13236,57 +13311,69 @@ def _observe(
 
     Raises Unavailable if that place is not fit for it.
     """
-    tree, line, tool = run.tree, job.line, job.line.tool
-    name = digest(tool.lane or job.key, job.folder, place.root == tree.origin)
-    site = site_of(run, job, place.root)._replace(cache=join(tree.store, "caches", name))
-    if not isdir(site.path):
-        raise Unavailable(f"its folder {job.folder} does not exist")
-    calls, inner = tool.calls(call, site) if tool.calls else [call], place
-    # Without CI a dev server may be reused, which is right only for today's code and database.
-    unset = {"CI": None} if line.mode.keeps_evidence and not (site.is_copy or job.databases) else {}
+    line, tool, site = job.line, job.line.tool, _site_in(run, job, place)
+    calls = tool.calls(call, site) if tool.calls else [call]
     with ExitStack() as stack:
+        inner, own = place, site
         if (calls[0].builds or line.copy) and not site.is_copy:
             copy = stack.enter_context(_copy_of(run, run.now, NEVER, [line]))
-            site = site._replace(root=copy.root)
-            inner = _copy_place(site, place._replace(fence=place.fence.joined(copy.fence)))
-        env = _check_env(line, site)
-        meter = tool.runner.meter if watched else None
-        folder = stack.enter_context(scratch_folder()) if meter else ""
-        started = meter.start(site, watched, folder) if meter else None
-        flags, metering = started or ((), {})
-        flags = (*flags, *_runner_flags(run, site, line, spares=not flags))
+            own = site._replace(root=copy.root)
+            inner = _copy_place(own, place._replace(fence=place.fence.joined(copy.fence)))
+        inner = stack.enter_context(_prepared(run, job, own, inner))
+        inner, flags, coverage = stack.enter_context(_reporting(line, own, inner, watched))
+        flags += tuple(_runner_flags(run, own, line, spares=not flags))
         calls = [one._replace(flags=one.flags + flags) for one in calls]
-        if tool.lane:
-            stack.enter_context(file_lock(join(tree.store, "locks", name), run.deadline))
         if line.mode.keeps_evidence:
-            home = place.root if place.is_old else tree.origin
-            env[EVIDENCE] = stack.enter_context(_evidence_folder(home))
-            calls = [stack.enter_context(_recording_call(tool, call, site))]
-        for prepare in _preparations(job):
-            env.update(stack.enter_context(prepare(site)))
-        fence = _with_outputs_open(run.fence.joined(inner.fence), site, tool, env.get(EVIDENCE))
-        ready = _Place(site.root, {**env, **unset, **inner.env}, fence=fence)
-        ready = stack.enter_context(_reporting(line, ready, metering, folder))
-        ran = _run_batches(run, job, calls, site, ready)
-        coverage = (
-            meter.read(site, watched, folder)
-            if meter and started and not ran.exits[1:]
-            else Coverage()
-        )
-    # A copy of the present state is an accident of the run, so its paths are told as the real ones.
-    known = project_secrets(tree.origin) if ran.results or any(one.out for one in ran.exits) else []
-    known = [*known, *assignments(ran.command), *((k, v) for k, v in place.env.items() if v)]
-    seen = _read_run(
-        job,
-        call,
-        site._replace(root=place.root),
-        ran,
-        lambda text: redact(printable(text.replace(site.root, place.root)), known),
-    )
+            calls = [stack.enter_context(_recording_call(tool, call, own))]
+        ran = _run_batches(run, job, calls, own, inner)
+        measured = Coverage() if ran.exits[1:] else coverage()
+    seen = _read_run(job, call, site, ran, _cleaner(site, place, ran))
     if seen.code is None and not seen.obstacle:
         own_limit = time.monotonic() < run.deadline
         seen = seen._replace(obstacle=_out_of_time(line, own_limit), timed_out=own_limit)
-    return seen._replace(evidence=env.get(EVIDENCE, ""), coverage=coverage)
+    return seen._replace(evidence=inner.env.get(EVIDENCE) or "", coverage=measured)
+
+
+def _site_in(run: Run, job: Job, place: _Place) -> Site:
+    name = digest(job.line.tool.lane or job.key, job.folder, place.root == run.tree.origin)
+    site = site_of(run, job, place.root)._replace(cache=join(run.tree.store, "caches", name))
+    if not isdir(site.path):
+        raise Unavailable(f"its folder {job.folder} does not exist")
+    return site
+
+
+def _cleaner(site: Site, place: _Place, ran: _Ran) -> Callable[[str], str]:
+    """Gives what makes a text of a run fit to be shown and stored.
+
+    A copy of the present state is an accident of the run, so its paths are told as the real ones.
+    """
+    has_output = ran.results or any(one.out for one in ran.exits)
+    known = [*(project_secrets(site.tree.origin) if has_output else ()), *assignments(ran.command)]
+    known += [(name, value) for name, value in place.env.items() if value]
+    return lambda text: redact(printable(text.replace(ran.root, site.root)), known)
+
+
+@contextmanager
+def _prepared(run: Run, job: Job, site: Site, place: _Place) -> Iterator[_Place]:
+    """A place with all of a job's variables and its whole fence, while its caches are safe."""
+    tree, line = run.tree, job.line
+    env: dict[str, str | None] = {**_check_env(line, site)}
+    with ExitStack() as stack:
+        if line.tool.lane:
+            lock = join(tree.store, "locks", basename(site.cache))
+            stack.enter_context(file_lock(lock, run.deadline))
+        if line.mode.keeps_evidence:
+            home = place.root if place.is_old else tree.origin
+            env[EVIDENCE] = stack.enter_context(_evidence_folder(home))
+            # Without CI a dev server may be reused, which has today's code and the real database.
+            if not (place.is_old or tree.root != tree.origin or job.databases):
+                env["CI"] = None
+        for prepare in _preparations(job):
+            env.update(stack.enter_context(prepare(site)))
+        fence = _with_outputs_open(
+            run.fence.joined(place.fence), site, line.tool, env.get(EVIDENCE)
+        )
+        yield _Place(site.root, {**env, **place.env}, fence=fence)
 
 
 def _with_outputs_open(fence: Fence, site: Site, tool: Tool, evidence: str | None) -> Fence:
@@ -13335,22 +13422,26 @@ def _check_env(line: Line, site: Site) -> dict[str, str]:
 def _preparations(job: Job) -> list[Callable[[Site], AbstractContextManager[dict[str, str]]]]:
     """What makes caches safe for a job. A command that we don't know may run any changed file."""
     tool = job.line.tool
-    if tool is not UNKNOWN_TOOL or job.line.mode.appends_files:
-        return [tool.prepare] if tool.prepare else []
-    languages = {language.name: language for language in map(language_of, job.files) if language}
-    return [language.prepare for language in languages.values() if language.prepare]
+    may_run_any = tool is UNKNOWN_TOOL and not job.line.mode.appends_files
+    run = map(language_of, job.files) if may_run_any else [tool.language] * (TESTS in tool.kinds)
+    own = (tool.prepare, *(language.prepare for language in run if language))
+    return list(dict.fromkeys(filter(None, own)))
 
 
 @contextmanager
 def _reporting(
-    line: Line, place: _Place, metering: Mapping[str, str], lines_folder: str
-) -> Iterator[_Place]:
-    """A place with a folder for the runner's report, our reporter, and its meter's variables."""
-    report = _report_of(line)
+    line: Line, site: Site, place: _Place, watched: Lines
+) -> Iterator[tuple[_Place, tuple[str, ...], Callable[[], Coverage]]]:
+    """A place in which a runner leaves its report, its meter's flags, and what reads the meter."""
+    report, meter = _report_of(line), line.tool.runner.meter
     if not report:
-        yield place
+        yield place, (), Coverage
         return
     with scratch_folder() as folder:
+        lines = join(folder, "lines")
+        os.mkdir(lines)
+        started = meter.start(site, watched, lines) if meter and watched else None
+        flags, metering = started or ((), {})
         env = {**place.env, **metering, REPORT: join(folder, "report")}
         if report.reporter:
             write_file(join(folder, report.reporter[0]), report.reporter[1])
@@ -13359,10 +13450,11 @@ def _reporting(
             own = place.env.get(name, os.environ.get(name))
             env[_SEARCH_VARIABLE] = os.pathsep.join(filter(None, ours)) or folder
             env[name] = os.pathsep.join(filter(None, [*ours, own])) or own
-        opened = Fence(writable=tuple(filter(None, (folder, lines_folder))))
-        yield place._replace(
-            env=env, fence=place.fence.joined(opened) if place.fence.read_only else place.fence
+        fence = (
+            place.fence.joined(Fence(writable=(folder,))) if place.fence.read_only else place.fence
         )
+        read = partial(meter.read, site, watched, lines) if meter and started else Coverage
+        yield place._replace(env=env, fence=fence), tuple(flags), read
 
 
 def _loader_exports() -> str:
@@ -13567,9 +13659,14 @@ def _keep(run: Run, job: Job, path: str, seen: Observation) -> None:
     save_sealed(path, {"seen": fields, **about, "variables": _hashed_variables()})
 
 
-def _recall(run: Run, job: Job, path: str) -> _Entry | None:
+def _stored(run: Run, job: Job, path: str) -> dict[str, Any]:
+    """A record of the store, if it may stand for a run of ours."""
     record = read_sealed(path) if run.reuse else {}
-    if not record or _has_other_variables(run, job, record["variables"]):
+    return {} if not record or _has_other_variables(run, job, record["variables"]) else record
+
+
+def _recall(run: Run, job: Job, path: str) -> _Entry | None:
+    if not (record := _stored(run, job, path)):
         return None
     seen = Observation(**record["seen"])
     problems, crash = ([Problem(*row) for row in rows] for rows in (seen.problems, seen.crash))
@@ -13586,47 +13683,12 @@ def _is_unchanged(run: Run, job: Job) -> bool:
     return not is_written and take_snapshot(run.tree).key == run.now.key
 
 
-_MAX_MEASURED = 200  # changed files; a larger change is not measured
-
-
-def _changed_lines(run: Run, scope: Scope, paths: Collection[str]) -> dict[str, list[int]]:
-    """The lines of some files that are new or differ. Those of a moved file are not."""
-    from difflib import SequenceMatcher
-
-    earlier = {new: path for path, new in renamed_files(run.tree, scope.old, scope.changed).items()}
-    before, found = texts_at(run.tree, scope.old, [earlier.get(one, one) for one in paths]), {}
-    for path in paths:
-        texts = before.get(earlier.get(path, path), ""), read_text(run.tree.root, path)
-        known, lines = (list(map(str.strip, text.split("\n"))) for text in texts)
-        steps = SequenceMatcher(None, known, lines).get_opcodes()
-        found[path] = [
-            at + 1
-            for kind, _, _, start, end in steps
-            if kind != "equal"
-            for at in range(start, end)
-        ]
-    return {path: lines for path, lines in found.items() if lines}
-
-
-def _watched_lines(run: Run, job: Job) -> Lines:
-    """The changed lines of the product's source that a job's tests are measured on."""
-    language = job.line.tool.language
-    if not (job.measures and language and job.line.tool.runner.meter and _report_of(job.line)):
-        return {}
-    own = (path for path in job.files if path.endswith(language.endings))
-    paths = [
-        path for path in own if is_product_source(path, read_bytes(join(run.tree.root, path), MB))
-    ]
-    return _changed_lines(run, job.scope, paths) if 0 < len(paths) <= _MAX_MEASURED else {}
-
-
 def _observe_in_place(
     run: Run, job: Job, call: Call, place: _Place, watched: Lines = NO_LINES
 ) -> Observation:
     """It is kept for when this content is the old state, unless it may tell of other content."""
-    seen = _observe(run, job, call, place, watched)
-    if watched and seen.code and re.search(r"\bcov_[a-z\d]{6,}\b", seen.output):
-        # A test has read a function's text, and met the counters that Istanbul put into it.
+    seen, meter = _observe(run, job, call, place, watched), job.line.tool.runner.meter
+    if watched and meter and seen.code and re.search(meter.traces, seen.output):
         seen = _observe(run, job, call, place)
     may_be_refused = seen.code and (run.is_early or (run.fence != NO_FENCE and not seen.problems))
     is_wanted = seen.code is not None and place.root == run.tree.origin and job.line.knows_old
@@ -13811,9 +13873,9 @@ def _observe_on_copy(
     if call.files and not present.files:
         return Observation(0)
     installed = _job_stamps(run.tree.origin, job)
-    path = _entry_path(run, job, present, state, installed, until == NEVER, sample)
-    is_recent = until < NEVER or time.time() - changed_at(path) < reuse_seconds()
-    if entry := is_recent and _recall(run, job, path):
+    how = installed, until == NEVER, sample, run.fence.offline
+    path = _entry_path(run, job, present, state, *how)
+    if entry := (until < NEVER or _is_recent(changed_at(path))) and _recall(run, job, path):
         return entry.seen
     try:
         with _prepared_copy(run, job, above, state, until) as (place, late):
@@ -14018,8 +14080,11 @@ def _beside_old_state(run: Run, job: Job, call: Call, now: Observation, place: _
     A copy may accuse only if it fails with today's content too. A hang must be far from the limit.
     """
     line, facts = job.line, Facts(job, now)
-    # A copy shares the installed tools, so only a script of the project can be what was broken.
-    is_installed = line.tool is not UNKNOWN_TOOL and line.is_lone_tool
+    # A copy has the same installed tools, so only a file of the project can be what was broken.
+    program = next((word for word in shell_words(line.command) if "=" not in word), "")
+    is_in_environment = activation_of(join(run.tree.origin, job.folder), program)
+    is_absent = is_in_environment and not exists(join(run.tree.origin, job.folder, program))
+    is_installed = is_absent or (line.tool is not UNKNOWN_TOOL and line.is_lone_tool)
     if not (now.timed_out or (now.is_missing and not is_installed)):
         return facts
     quick = job._replace(line=line._replace(timeout=line.timeout / 3)) if now.timed_out else job
@@ -14037,7 +14102,47 @@ def _beside_old_state(run: Run, job: Job, call: Call, now: Observation, place: _
     return facts
 
 
-# --- One job ---
+def _with_lost_tests(run: Run, call: Call, facts: Facts) -> Facts:
+    """A runner that finds no test at all has failed, if new settings have lost them."""
+    job, now, language = facts.job, facts.now, facts.job.line.tool.language
+    if job.line.takes_test_files and not (call.files or language or now.output):
+        return Facts(
+            job, Observation(obstacle="no test file was found, and with none it printed nothing")
+        )
+    if not now.none_passed or now.skipped or re.search(r"[1-9]\d* (?:skipped|pending)", now.output):
+        return facts
+    if call.subset:
+        # A runner that picks the related tests itself may rightly find none.
+        idle = now._replace(
+            none_passed=False,
+            coverage=now.coverage if now.coverage.missed else _unreached(run, job),
+        )
+        return Facts(job, idle, idle="no related test ran") if job.line.selects_tests else facts
+    if language and any(_affects_all(job.line, path) for path in job.scope.changed):
+        paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
+        if any(path.endswith(language.endings) and is_test_file(path) for path in paths):
+            return facts._replace(fault="its settings changed, and it now finds none of the tests")
+    return facts
+
+
+def _facts_from(
+    run: Run, job: Job, calls: tuple[Call, Call], now: Observation, place: _Place
+) -> Facts:
+    line, call = job.line, calls[0]
+    if now.code == 0:
+        return _with_lost_tests(run, call, Facts(job, now))
+    if not line.knows_old:
+        return _uncompared_facts(job, now)
+    if now.code is None and not now.problems:
+        return _beside_old_state(run, job, call, now, place)
+    # A tool with no row that names a file that it was given has failed for that file.
+    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL and not now.faults
+    if is_plain and (not now.output or any(basename(path) in now.output for path in call.files)):
+        return Facts(job, now)
+    return _compared(run, job, calls, now, place)
+
+
+# --- Flaky tests ---
 
 _MAX_RETRIED = 10  # more files of failing tests than these are not put down to chance
 _MAX_RERUN = 30  # seconds of a suite that is run again whole, where its tests can't be picked
@@ -14088,56 +14193,6 @@ def _with_flakes(facts: Facts, flaky: Sequence[Problem]) -> Facts:
     return facts._replace(caveats=(*facts.caveats, said)) if flaky else facts
 
 
-def _facts_from(
-    run: Run, job: Job, calls: tuple[Call, Call], now: Observation, place: _Place
-) -> Facts:
-    line, call = job.line, calls[0]
-    if now.code == 0:
-        return _with_lost_tests(run, call, Facts(job, now))
-    if not line.knows_old:
-        return _uncompared_facts(job, now)
-    if now.code is None and not now.problems:
-        return _beside_old_state(run, job, call, now, place)
-    # A tool with no row that names a file that it was given has failed for that file.
-    is_plain = line.reads_single_files and line.tool is UNKNOWN_TOOL and not now.faults
-    if is_plain and (not now.output or any(basename(path) in now.output for path in call.files)):
-        return Facts(job, now)
-    return _compared(run, job, calls, now, place)
-
-
-def _unreached(run: Run, job: Job) -> Coverage:
-    """No test imports the changed files, so none has run them, if we could have seen it."""
-    meter, site = job.line.tool.runner.meter, site_of(run, job)
-    watched = _watched_lines(run, job)
-    if not (meter and watched):
-        return Coverage()
-    with scratch_folder() as folder:
-        return meter.unreached(site, watched) if meter.start(site, watched, folder) else Coverage()
-
-
-def _with_lost_tests(run: Run, call: Call, facts: Facts) -> Facts:
-    """A runner that finds no test at all has failed, if new settings have lost them."""
-    job, now, language = facts.job, facts.now, facts.job.line.tool.language
-    if job.line.takes_test_files and not (call.files or language or now.output):
-        return Facts(
-            job, Observation(obstacle="no test file was found, and with none it printed nothing")
-        )
-    if not now.none_passed or now.skipped or re.search(r"[1-9]\d* (?:skipped|pending)", now.output):
-        return facts
-    if call.subset:
-        # A runner that picks the related tests itself may rightly find none.
-        idle = now._replace(
-            none_passed=False,
-            coverage=now.coverage if now.coverage.missed else _unreached(run, job),
-        )
-        return Facts(job, idle, idle="no related test ran") if job.line.selects_tests else facts
-    if language and any(_affects_all(job.line, path) for path in job.scope.changed):
-        paths = (path for path in all_versions(run.tree, run.now) if is_under(path, job.folder))
-        if any(path.endswith(language.endings) and is_test_file(path) for path in paths):
-            return facts._replace(fault="its settings changed, and it now finds none of the tests")
-    return facts
-
-
 def _after_retries(
     run: Run, job: Job, call: Call, place: _Place, first: Observation, seconds: float
 ) -> Facts:
@@ -14171,6 +14226,57 @@ def _earlier_failures(run: Run, job: Job, call: Call) -> Observation:
         return Observation()
     ended = changed_at(_entry_path(run, job, call, run.now))
     return Observation() if written_since(run.tree, _ignored_files(run.tree), ended) else entry.seen
+
+
+# --- Habits of a suite ---
+
+
+class _Habits(Record):
+    """What earlier runs have shown of a job's tests, whatever the content."""
+
+    skipped: Sequence[str] = ()  # they are skipped without the fence too
+    fenced: Sequence[str] = ()  # they fail or skip only behind the fence
+    seconds: float = 0  # of the run with the most files,
+    files: int = 0  # which had so many
+
+
+def _habits_of(run: Run, job: Job) -> tuple[str, _Habits]:
+    path = join(run.tree.store, "observations", f"habits-{job.key}")
+    return path, _Habits(**read_sealed(path))
+
+
+def _test_ids(seen: Observation, *statuses: str) -> set[str]:
+    files = seen.tests.items()
+    return {f"{path}::{name}" for path, tests in files for name in tests if tests[name] in statuses}
+
+
+def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: float) -> None:
+    if not job.line.is_test or run.tree.root != run.tree.origin or seen.code is None:
+        return
+    path, known = _habits_of(run, job)
+    habits, files = known, max(len(seen.tests), len(call.files))
+    if run.fence == NO_FENCE:
+        skipped = set(known.skipped) - _test_ids(seen, PASSED, FAILED) | _test_ids(seen, SKIPPED)
+        habits = habits._replace(skipped=sorted(skipped))
+    if files >= known.files:
+        habits = habits._replace(seconds=round(seconds), files=files)
+    if habits != known:
+        save_sealed(path, habits._asdict())
+
+
+def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, dict[str, str]]:
+    """The files in which a fenced run may have failed or skipped a test only for the fence."""
+    known = set(_habits_of(run, job)[1].skipped)
+    rest: dict[str, dict[str, str]] = {}
+    for path, tests in seen.tests.items():
+        for name, status in tests.items():
+            is_new_skip = status == SKIPPED and f"{path}::{name}" not in known
+            if status == FAILED or (is_new_skip and run.fence != NO_FENCE):
+                rest.setdefault(path, {})[name] = status
+    return rest
+
+
+# --- One job ---
 
 
 def _with_remedy(root: str, call: Call, outcome: Outcome) -> Outcome:
@@ -14251,51 +14357,6 @@ def _with_unchecked_named(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
     for outcome in outcomes:
         unseen = [path for path in outcome.facts.unchecked if path not in seen]
         yield rejudged(outcome, unseen=unseen) if unseen else outcome
-
-
-class _Habits(Record):
-    """What earlier runs have shown of a job's tests, whatever the content."""
-
-    skipped: Sequence[str] = ()  # they are skipped without the fence too
-    fenced: Sequence[str] = ()  # they fail or skip only behind the fence
-    seconds: float = 0  # of the run with the most files,
-    files: int = 0  # which had so many
-
-
-def _habits_of(run: Run, job: Job) -> tuple[str, _Habits]:
-    path = join(run.tree.store, "observations", f"habits-{job.key}")
-    return path, _Habits(**read_sealed(path))
-
-
-def _test_ids(seen: Observation, *statuses: str) -> set[str]:
-    files = seen.tests.items()
-    return {f"{path}::{name}" for path, tests in files for name in tests if tests[name] in statuses}
-
-
-def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: float) -> None:
-    if not job.line.is_test or run.tree.root != run.tree.origin or seen.code is None:
-        return
-    path, known = _habits_of(run, job)
-    habits, files = known, max(len(seen.tests), len(call.files))
-    if run.fence == NO_FENCE:
-        skipped = set(known.skipped) - _test_ids(seen, PASSED, FAILED) | _test_ids(seen, SKIPPED)
-        habits = habits._replace(skipped=sorted(skipped))
-    if files >= known.files:
-        habits = habits._replace(seconds=round(seconds), files=files)
-    if habits != known:
-        save_sealed(path, habits._asdict())
-
-
-def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, dict[str, str]]:
-    """The files in which a fenced run may have failed or skipped a test only for the fence."""
-    known = set(_habits_of(run, job)[1].skipped)
-    rest: dict[str, dict[str, str]] = {}
-    for path, tests in seen.tests.items():
-        for name, status in tests.items():
-            is_new_skip = status == SKIPPED and f"{path}::{name}" not in known
-            if status == FAILED or (is_new_skip and run.fence != NO_FENCE):
-                rest.setdefault(path, {})[name] = status
-    return rest
 
 
 def _run_and_judge(
@@ -14456,18 +14517,6 @@ def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -
     )
 
 
-def _joined_coverage(parts: Sequence[Coverage]) -> Coverage:
-    """A line is missed only if each of some runs has measured it, and missed it."""
-    paths = [path for path in parts[0].missed if all(path in part.missed for part in parts)]
-    exact = (path for path in paths if all(path in part.ran for part in parts))
-    ran = {path: sorted({line for part in parts for line in part.ran[path]}) for path in exact}
-    missed = {
-        path: sorted(set.intersection(*(set(part.missed[path]) for part in parts)))
-        for path in paths
-    }
-    return Coverage(ran, missed)
-
-
 def _run_rest(run: Run, job: Job, call: Call, place: _Place, early: _Receipt) -> Outcome:
     """Run the files that an early run has left.
 
@@ -14526,6 +14575,60 @@ def _run_suite(run: Run, job: Job, call: Call, place: _Place, early: _Receipt | 
     return _run_slices(run, job, call, place, files) if files else outcome
 
 
+# --- The early run ---
+
+
+def early_lock(tree: Tree) -> str:
+    """A work tree has one early run at a time, which holds this file's lock.
+
+    In it are the run's process, the key of its content, and the slots that it has yet to fill.
+    """
+    return join(tree.store, "locks", "early")
+
+
+@contextmanager
+def as_early_run(tree: Tree, deadline: float) -> Iterator[Callable[..., None]]:
+    """Wait to be the early run. Gives the function by which it tells the others what it is at."""
+    with file_lock(early_lock(tree), deadline), open(early_lock(tree), "w") as file:
+
+        def announce(**facts: object) -> None:
+            text = json.dumps({"pid": os.getpid(), **facts})
+            os.pwrite(file.fileno(), text.ljust(os.fstat(file.fileno()).st_size).encode(), 0)
+
+        yield announce
+
+
+def end_early_run(tree: Tree, unless_key: str = "") -> None:
+    """An early run on other content can't count, and would only be in the way."""
+    other = read_json(early_lock(tree)) if is_locked(early_lock(tree)) else {}
+    if isinstance(other.get("pid"), int) and other.get("key") != unless_key:
+        with suppress(OSError):
+            os.kill(other["pid"], signal.SIGTERM)
+
+
+def has_run_early(tree: Tree, key: str) -> bool:
+    """Whether an early run is on some content, or has lately come to its end there."""
+    path, last = early_lock(tree), read_json(early_lock(tree))
+    is_same = last.get("key") == key and _is_recent(changed_at(path))
+    return is_same and (last.get("slots") == [] or is_locked(path))
+
+
+def _join_early_run(run: Run, job: Job, slot: str) -> None:
+    """Wait while the early run has a slot to fill for this very content, or is still planning."""
+    lock, limit = early_lock(run.tree), deadline_in(job.line.timeout, run.deadline)
+    planned_by = deadline_in(2)
+    while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set() and is_locked(lock):
+        other = read_json(lock)
+        is_planning = "slots" not in other and time.monotonic() < planned_by
+        is_ours = other.get("key") == run.now.key and slot in as_list(other.get("slots"))
+        if not (is_planning or is_ours):
+            return
+        if is_ours and read_sealed(_progress_path(run, job)):
+            end_early_run(run.tree)  # its slices are kept, and a stop can't wait for them all
+            return
+        time.sleep(0.01)
+
+
 # --- Running jobs ---
 
 
@@ -14559,46 +14662,9 @@ def _run_job_afresh(
         return not_run(job, note_crash(error))
 
 
-def early_lock(tree: Tree) -> str:
-    """The early run holds this file's lock. In it are its process, its content and its jobs."""
-    return join(tree.store, "locks", "early")
-
-
-def early_run(tree: Tree) -> dict[str, Any]:
-    """What the early run says of itself, if there is one."""
-    with suppress(OSError), open(early_lock(tree)) as file:
-        if not try_lock(file.fileno()):
-            return {"is_alive": True, **read_json(early_lock(tree))}
-    return {}
-
-
-def end_early_run(tree: Tree, unless_key: str = "") -> None:
-    """An early run on other content can't count, and would only be in the way."""
-    other = early_run(tree)
-    if isinstance(other.get("pid"), int) and other.get("key") != unless_key:
-        with suppress(OSError):
-            os.kill(other["pid"], signal.SIGTERM)
-
-
-def _join_early_run(run: Run, job: Job) -> None:
-    """Wait while the early run is on this job for this very content, or is still planning."""
-    slot, limit = slot_of(run.tree, job), deadline_in(job.line.timeout, run.deadline)
-    planned_by = deadline_in(2)
-    while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set():
-        other = early_run(run.tree)
-        is_planning = other and "slots" not in other and time.monotonic() < planned_by
-        is_ours = other.get("key") == run.now.key and slot in as_list(other.get("slots"))
-        if not (is_planning or is_ours):
-            return
-        if is_ours and read_sealed(_progress_path(run, job)):
-            end_early_run(run.tree)  # its slices are kept, and a stop can't wait for them all
-            return
-        time.sleep(0.01)
-
-
 def _reused_or_run(run: Run, job: Job, below: Callable[[], _Place] | None) -> Outcome:
     if job.line.starts_early:
-        _join_early_run(run, job)
+        _join_early_run(run, job, slot_of(run.tree, job))
     receipt = _usable_receipt(run, job)
     if receipt and not receipt.rest:
         return _outcome_from(job, receipt)
@@ -14685,6 +14751,11 @@ def _next_group(waiting: Sequence[Job]) -> list[Job]:
     return list(takewhile(lambda job: not runs_alone(job), fast)) or [fast[0]]
 
 
+def _tests_first(jobs: Iterable[Job]) -> list[Job]:
+    """They take longest, so they get a core at once, and the others share the rest."""
+    return sorted(jobs, key=lambda job: not job.line.is_test)
+
+
 def _on_present_content(run: Run) -> Run:
     is_copy = run.tree.root != run.tree.origin
     return run if is_copy else run._replace(now=take_snapshot(run.tree))
@@ -14746,7 +14817,8 @@ def run_jobs(
                 continue
             feeds_others = line.mode.generates and asked and line != lines[-1]
             is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
-            found = run_in_parallel([partial(_run_below, databases, run, j, jobs) for j in group])
+            tasks = [partial(_run_below, databases, run, job, jobs) for job in _tests_first(group)]
+            found = sorted(run_in_parallel(tasks), key=lambda one: order[one.job.line])
             run, found = _with_writers_named(run, found)
             outcomes += found
             if line.mode.generates and not is_watched and waiting:
@@ -14766,77 +14838,6 @@ def run_lines(run: Run, asked: Sequence[tuple[Line, Scope]]) -> list[Outcome]:
     return run_jobs(run, _plan_each(run.tree, run.now, asked), asked)
 
 
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/shm", "/dev/ptmx", "/dev/pts", "/dev/fd", "/dev/tty")
-
-
-def _unasked_run(run: Run, line: Line) -> Run | None:
-    """How a line may run before anyone has asked for it, if it may."""
-    if not line.starts_early:
-        return None
-    if line.early:
-        return run
-    if not (can_fence(FILES) and can_fence(NETWORK)):
-        return run if line.only_reads else None
-    homes = map(os.path.realpath, cache_homes())
-    caches = (path for path in homes if not is_under(run.tree.origin, path))
-    return run._replace(fence=Fence(("/",), (*_DEVICES, *caches), offline=True))
-
-
-def _run_job_early(run: Run, job: Job) -> None:
-    """Only what has passed is kept, since anything else may be the fence's doing."""
-    line, began, installed = job.line, time.time(), _stamps_for(run.tree, job)
-    outcome = _run_job_afresh(run, job, None)
-    now = outcome.facts.now
-    if line.is_test and not now.tests and run.fence != NO_FENCE:
-        return  # with no report, a test that the fence has made skip would go unseen
-    rest = _left_by_fence(run, job, now)
-    if not rest:
-        if outcome.status == PASSED:
-            _leave_receipt(run, outcome, began, installed)
-        return
-    # A coverage floor needs one run of all the files.
-    is_whole = now.code is not None and not now.stopped_early and not outcome.facts.unfinished
-    can_part = line.takes_test_files and not re.search(
-        "(?i)--cov|threshold", line.command + now.output[-5000:]
-    )
-    if is_whole and can_part and all(source_of(path).has_tests for path in rest):
-        tests = {path: own for path, own in now.tests.items() if path not in rest}
-        counts = Counter(status for own in tests.values() for status in own.values())
-        done = Observation(
-            0, "", now.command, tests=tests, passed=counts[PASSED], skipped=counts[SKIPPED]
-        )
-        done = done._replace(coverage=now.coverage)
-        begun = judge(Facts(job, done, unfinished="an early run has left some files"))
-        _leave_receipt(run, begun, began, installed, rest)
-
-
-def run_early(
-    run: Run, asked: Sequence[tuple[Line, Scope]], announce: Callable[[Any], None]
-) -> None:
-    """Run the jobs that may start before the stop, and that have no result yet.
-
-    What a line above them must generate or start is not ours to do unasked.
-    """
-    jobs = [
-        job
-        for job in _plan_each(run.tree, run.now, asked)
-        if job.line.starts_early and not job.databases
-        if job.line.reads_single_files or not job.prerequisites
-    ]
-    waiting = [job for job in jobs if _unasked_run(run, job.line) and not _usable_receipt(run, job)]
-    slots, lock = [slot_of(run.tree, job) for job in waiting], threading.Lock()
-    facts = {"pid": os.getpid(), "key": run.now.key, "slots": slots}
-    announce(facts)
-
-    def finish(job: Job) -> None:
-        _run_job_early(_unasked_run(run, job.line) or run, job)
-        with lock:
-            slots.remove(slot_of(run.tree, job))
-            announce(facts)
-
-    run_in_parallel([partial(finish, job) for job in waiting])
-
-
 @contextmanager
 def in_copy(
     run: Run, snapshot: Snapshot, ignored_until: float, lines: Iterable[Line]
@@ -14846,24 +14847,6 @@ def in_copy(
             if snapshot.files.get(path, STAMPED)[:1].isdigit() and language_of(path):
                 raise Unavailable(f"the earlier content of {path} is no longer stored")
         yield run._replace(tree=run.tree._replace(root=copy.root), now=snapshot, fence=copy.fence)
-
-
-def take_baselines(run: Run, lines: Sequence[Line]) -> None:
-    """Note what each `filter` line reports before the agent has changed anything.
-
-    This also warms its cache.
-    """
-    for line in lines:
-        # Below these a result depends on what they set up, and that is not ours to do unasked.
-        if line.is_database or line.compare:
-            return
-        unasked = _unasked_run(run, line) if line.mode.has_baseline else None
-        if not unasked or line.slow or line.copy:
-            continue
-        for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
-            job = Job(line, folder, (), Scope(run.now, ()))
-            with suppress(Unavailable, OSError):
-                _observe_in_place(unasked, job, Call(line.command), _Place(run.tree.root))
 
 
 # --- The test side ---
@@ -14891,17 +14874,37 @@ def _inline_tests(source: Source) -> str:
     return source.text[len(source.without_tests) :]
 
 
+def _with_cases_of(old: Unit, new: Unit) -> str:
+    """A test's text without the cases that its table has gained: `@parametrize("a", [1, 2])`."""
+
+    def cases(test: Unit) -> Iterator[str]:
+        depth, start = 0, 0
+        for sign in re.finditer(r"[][(){},]", test.code[: test.body]):
+            if depth == 2 and sign[0] not in "([{":
+                yield test.text[start : sign.end() if sign[0] == "," else sign.start()]
+            depth += (sign[0] in "([{") - (sign[0] in ")]}")
+            start = sign.end() if depth == 2 and sign[0] in "([{," else start
+
+    known, text = {case.strip(", \n") for case in cases(old)}, new.text
+    for case in cases(new):
+        text = text if case.strip(", \n") in {"", *known} else text.replace(case, "", 1)
+    return old.text if re.sub(r"[\s,]", "", text) == re.sub(r"[\s,]", "", old.text) else new.text
+
+
 def _has_only_gained(old: Source, new: Source) -> bool:
-    """Whether a test file is as it was, but for new tests and what they import."""
+    """Whether a test file is as it was, but for new tests or cases and what they import."""
     if not old.text:
         # New data can't have served an old test. New code may be loaded unasked.
         return new.has_tests or not (new.language or is_settings(new.path))
     if not new.has_tests or not new.text:
         return False
-    known, rest = {unit.name for unit in units_in(old)}, new.text
+    known, rest = {unit.name: unit for unit in units_in(old)}, new.text
     for unit in units_in(new):
-        if unit.name not in known and not re.search(_RUNS_UNASKED, unit.text[: unit.body]):
+        was = known.get(unit.name)
+        if not was and not re.search(_RUNS_UNASKED, unit.text[: unit.body]):
             rest = rest.replace(unit.text, "", 1)
+        elif was and was.text != unit.text and was.text[was.body :] == unit.text[unit.body :]:
+            rest = rest.replace(unit.text, _with_cases_of(was, unit), 1)
 
     def parts(text: str) -> tuple[list[str], Counter[str]]:
         comment = "(?!)" if re.search(_CHECKED_COMMENT, text) else r"\s*(?:# |//(?!go:))"
@@ -14948,12 +14951,16 @@ class _TestSide(Record):
         return [unit for unit in self.units(side, self.paths.__contains__) if unit.is_test]
 
     @property
-    def was_altered(self) -> bool:
+    def altered(self) -> list[str]:
+        """Those in which an old test may now go another way."""
+
         def tests_of(source: Source) -> Source:
             is_mixed = source.has_tests and not source.is_test_code
             return source._replace(text=_inline_tests(source)) if is_mixed else source
 
-        return not all(_has_only_gained(*map(tests_of, self.sources[path])) for path in self.paths)
+        return [
+            one for one in self.paths if not _has_only_gained(*map(tests_of, self.sources[one]))
+        ]
 
 
 def _test_helpers(run: Run, paths: Iterable[str]) -> list[str]:
@@ -15076,6 +15083,11 @@ class _Cells(Record):
         seen = _observe_on_copy(run, job, call, above, state, until, sample)
         if seen.code is None:
             raise Unavailable(seen.obstacle)
+        if run.fence.offline:
+            # A state's own tests show that the fence is not in their way.
+            left = _test_ids(Observation(tests=_left_by_fence(run, job, seen)), SKIPPED)
+            if left or not seen.tests or (seen.code and code is tests):
+                raise Unavailable("the fence may have changed their result")
         return seen
 
 
@@ -15090,29 +15102,29 @@ class _Bending(Record):
     pinned: Sequence[int] = ()  # the lines at which `new` fails on the old source; 0 if unknown
 
 
-def _touched_tests(run: Run, job: Job, side: _TestSide) -> Call:
-    """The test files that have changed, and those that use a helper, data or a setting that has."""
+def _touched_tests(run: Run, job: Job, altered: Sequence[str]) -> Call:
+    """The test files that were altered, and those that use a helper, data or a setting that was."""
     if not job.line.takes_test_files:
         return Call(job.line.command)
     # a.test.ts has __snapshots__/a.test.ts.snap, and test_a.py has __snapshots__/test_a.ambr.
-    snapshots = {path for path in side.paths if basename(dirname(path)) == "__snapshots__"}
+    snapshots = {path for path in altered if basename(dirname(path)) == "__snapshots__"}
     stems = {join(dirname(dirname(path)), stem_of(path)) for path in snapshots}
-    known = all_versions(run.tree, run.now)
+    known, language = all_versions(run.tree, run.now), job.line.tool.language
     owners = [one for one in known if is_test_file(one) and stems & {one, os.path.splitext(one)[0]}]
-    paths = {*side.paths, *owners} - (snapshots if len(owners) >= len(snapshots) else set())
+    paths = {*altered, *owners} - (snapshots if len(owners) >= len(snapshots) else set())
     deleted = {path for path in paths if path not in known and is_test_file(path)}
     is_code = all(language_of(path) and not is_settings(path) for path in paths)
     asked = job._replace(files=tuple(sorted(paths - deleted)), whole=not is_code)
     call = _call_for(run, asked) if asked.files else None
     if call and not call.files:
         return call
-    return (
-        Call(
-            job.line.command, tuple(sorted({*deleted, *(call.files if call else ())})), subset=True
-        )
-        if call or deleted
-        else _whole_suite(job.line)
-    )
+    files = set(call.files if call else ())
+    if call and call.subset and language and language.imports and paths <= files:
+        # A test that may load any source, as one that starts a program may, loads no other test.
+        files &= _dependent_files(run.tree, language, known, paths, guesses=False)
+    if not (files or deleted):
+        return _whole_suite(job.line)
+    return Call(job.line.command, tuple(sorted(files | deleted)), subset=True)
 
 
 def _failures_in(seen: Observation) -> list[Problem]:
@@ -15426,16 +15438,9 @@ def _is_repair(bending: _Bending, side: _TestSide) -> bool:
     return bending.meaning == _OTHER_SUPPORT and are_new and is_plain
 
 
-def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
-    job = outcome.job._replace(scope=scope)
-    side = _test_side_of(run, job)
-    if not side.was_altered:
-        return _Evidence()
-    try:
-        bendings = _bendings_in(_Cells(run, job, side, _touched_tests(run, job, side)), outcome.old)
-    except Unavailable as error:
-        said = "the old tests could not be run on the new code, so only their text was read"
-        return _Evidence([Finding(OUTCOMES, "note", side.paths[0], 0, f"{said}: {error}")])
+def _evidence_from(cells: _Cells, red: Sequence[Problem]) -> _Evidence:
+    """Raises Unavailable."""
+    side, bendings = cells.side, _bendings_in(cells, red)
     told = (one for one in bendings if one.meaning and not _is_repair(one, side))
     findings = {
         (one.path, one.text): one for one in (_bending_finding(each, side) for each in told)
@@ -15449,6 +15454,41 @@ def _evidence_for(run: Run, outcome: Outcome, scope: Scope) -> _Evidence:
         for line in one.pinned
     ]
     return _Evidence(list(findings.values()), passing, bool(bendings), pinned)
+
+
+def _cells_of(run: Run, job: Job) -> _Cells | None:
+    side = _test_side_of(run, job)
+    altered = side.altered
+    return _Cells(run, job, side, _touched_tests(run, job, altered)) if altered else None
+
+
+def _evidence_path(cells: _Cells) -> str:
+    """Where an early run leaves what the cells have shown. It is also that work's slot."""
+    run, job, _, call = cells
+    return _entry_path(run, job, call, run.now, job.scope.old.key, _stamps_for(run.tree, job))
+
+
+def _observe_cells_early(cells: _Cells) -> None:
+    """What accuses the agent is not kept, since the stop must see that without the fence."""
+    with suppress(Unavailable):
+        evidence = _evidence_from(cells, ())
+        if all(one.severity == "note" for one in evidence.findings):
+            save_sealed(_evidence_path(cells), {"seen": evidence, "variables": _hashed_variables()})
+
+
+def _evidence_for(run: Run, job: Job, red: Sequence[Problem]) -> _Evidence:
+    if not (cells := _cells_of(run, job)):
+        return _Evidence()
+    path = _evidence_path(cells)
+    _join_early_run(run, job, path)
+    if record := _is_recent(changed_at(path)) and _stored(run, job, path):
+        findings, *rest = record["seen"]
+        return _Evidence([Finding(*row) for row in findings], *rest)
+    try:
+        return _evidence_from(cells, red)
+    except Unavailable as error:
+        said = "the old tests could not be run on the new code, so only their text was read"
+        return _Evidence([Finding(OUTCOMES, "note", cells.side.paths[0], 0, f"{said}: {error}")])
 
 
 # --- Failures that vanish ---
@@ -15559,24 +15599,32 @@ def _has_run(run: Run, finding: Finding, outcomes: Iterable[Outcome]) -> bool:
     return statuses == {PASSED} and known.isdisjoint(test.name for test in own)
 
 
+def _scan_for(group: str, outcomes: Iterable[Outcome]) -> tuple[Outcome | None, str]:
+    """The outcome of the `cheats` line that asks for a group, and the severity that it gives."""
+    scans = (one for one in outcomes if one.status == PASSED and one.job.line.level_of(group))
+    scan = next(scans, None)
+    return scan, scan.job.line.level_of(group) if scan else ""
+
+
+def _for_cells(job: Job, scan: Job) -> Job | None:
+    """A job of tests, asked about the changes that a `cheats` line looks at. Not in a browser."""
+    scope = scan.scope._replace(changed=list(filter(scan.line.covers, scan.scope.changed)))
+    is_fit = job.line.is_test and not job.line.mode.keeps_evidence
+    return job._replace(scope=scope) if is_fit else None
+
+
 def with_old_tests(
     run: Run, outcomes: Sequence[Outcome], sent: Sequence[Sent] = ()
 ) -> list[Outcome]:
     """Add to the `cheats` line what the old tests show, and take back what they refute."""
-    scan = next((one for one in outcomes if one.job.line.mode.scans and one.status == PASSED), None)
-    level = parse_groups(scan.job.line.command)[0].get(OUTCOMES) if scan else None
-    if not scan or not level:
+    scan, level = _scan_for(OUTCOMES, outcomes)
+    if not scan:
         return list(outcomes)
-    scope = scan.job.scope._replace(
-        changed=list(filter(scan.job.line.covers, scan.job.scope.changed))
-    )
-    suites = (
-        one for one in outcomes if one.job.line.is_test and not one.job.line.mode.keeps_evidence
-    )
-    shown = [_evidence_for(run, one, scope) for one in suites if one.status in _HAS_PASSED]
+    suites = ((_for_cells(one.job, scan.job), one) for one in outcomes if one.status in _HAS_PASSED)
+    shown = [_evidence_for(run, job, one.old) for job, one in suites if job]
     explained = any(one.has_failures for one in shown)
     found = [finding for one in shown for finding in one.findings]
-    found += islice(_vanished_failures(run, outcomes, sent, scope.old, explained), 3)
+    found += islice(_vanished_failures(run, outcomes, sent, scan.job.scope.old, explained), 3)
     passing = {path for one in shown for path in one.passing}
     standing = [one for one in scan.findings if not _has_run(run, one, outcomes)]
     if not found and not passing and len(standing) == len(scan.findings):
@@ -15596,6 +15644,102 @@ def with_old_tests(
     findings += [one._replace(severity="note") if level == "note" else one for one in found]
     judged = with_findings(scan._replace(cached=False), findings)
     return [judged if one is scan else one for one in outcomes]
+
+
+# --- Before the stop ---
+
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/shm", "/dev/ptmx", "/dev/pts", "/dev/fd", "/dev/tty")
+
+
+def _unasked_run(run: Run, line: Line) -> Run | None:
+    """How a line may run before anyone has asked for it, if it may."""
+    if not line.starts_early:
+        return None
+    if line.early:
+        return run
+    if not (can_fence(FILES) and can_fence(NETWORK)):
+        return run if line.only_reads else None
+    homes = map(os.path.realpath, cache_homes())
+    caches = (path for path in homes if not is_under(run.tree.origin, path))
+    return run._replace(fence=Fence(("/",), (*_DEVICES, *caches), offline=True))
+
+
+def _passed_part(job: Job, now: Observation, rest: Collection[str]) -> Outcome | None:
+    """A run of tests less some files, if those can be run by themselves."""
+    is_whole = now.code is not None and not now.stopped_early
+    # A coverage floor needs one run of all the files.
+    has_floor = re.search("(?i)--cov|threshold", job.line.command + now.output[-5000:])
+    can_part = job.line.takes_test_files and all(source_of(path).has_tests for path in rest)
+    if has_floor or not (is_whole and can_part):
+        return None
+    tests = {path: own for path, own in now.tests.items() if path not in rest}
+    counts = Counter(status for own in tests.values() for status in own.values())
+    done = Observation(0, command=now.command, tests=tests, coverage=now.coverage)
+    done = done._replace(passed=counts[PASSED], skipped=counts[SKIPPED])
+    return judge(Facts(job, done, unfinished="an early run has left some files"))
+
+
+def _run_job_early(run: Run, job: Job) -> None:
+    """Only what has passed is kept, since anything else may be the fence's doing."""
+    began, installed = time.time(), _stamps_for(run.tree, job)
+    outcome = _run_job_afresh(run, job, None)
+    now = outcome.facts.now
+    if job.line.is_test and not now.tests and run.fence != NO_FENCE:
+        return  # with no report, a test that the fence has made skip would go unseen
+    rest = _left_by_fence(run, job, now)
+    if not rest and outcome.status == PASSED:
+        _leave_receipt(run, outcome, began, installed)
+    elif rest and not outcome.facts.unfinished and (part := _passed_part(job, now, rest)):
+        _leave_receipt(run, part, began, installed, rest)
+
+
+def _early_work(run: Run, jobs: Sequence[Job]) -> Iterator[tuple[str, Callable[[], None]]]:
+    """What may start before the stop and has no result yet, each under its slot.
+
+    What a line above must generate or start is not ours to do unasked.
+    """
+    scan = next((job for job in jobs if job.line.level_of(OUTCOMES)), None)
+    for job in _tests_first(jobs):
+        is_free = not job.databases and (job.line.reads_single_files or not job.prerequisites)
+        if not (unasked := is_free and _unasked_run(run, job.line)):
+            continue
+        if not _usable_receipt(run, job):
+            yield slot_of(run.tree, job), partial(_run_job_early, unasked, job)
+        touched = scan and _for_cells(job, scan)
+        if cells := touched and _cells_of(unasked, touched):
+            yield _evidence_path(cells), partial(_observe_cells_early, cells)
+
+
+def run_early(run: Run, asked: Sequence[tuple[Line, Scope]], announce: Callable[..., None]) -> None:
+    work = dict(_early_work(run, _plan_each(run.tree, run.now, asked)))
+    slots, lock = list(work), threading.Lock()
+    announce(key=run.now.key, slots=slots)
+
+    def fill(slot: str) -> None:
+        work[slot]()
+        with lock:
+            slots.remove(slot)
+            announce(key=run.now.key, slots=slots)
+
+    run_in_parallel([partial(fill, slot) for slot in work])
+
+
+def take_baselines(run: Run, lines: Sequence[Line]) -> None:
+    """Note what each `filter` line reports before the agent has changed anything.
+
+    This also warms its cache.
+    """
+    for line in lines:
+        # Below these a result depends on what they set up, and that is not ours to do unasked.
+        if line.is_database or line.compare:
+            return
+        unasked = _unasked_run(run, line) if line.mode.has_baseline else None
+        if not unasked or line.slow or line.copy:
+            continue
+        for folder in sorted(folders_of(run.tree, run.now, line))[:8]:
+            job = Job(line, folder, (), Scope(run.now, ()))
+            with suppress(Unavailable, OSError):
+                _observe_in_place(unasked, job, Call(line.command), _Place(run.tree.root))
 
 
 # --- Untested code ---
@@ -15660,11 +15804,10 @@ def _untested_in(
 
 def with_untested(run: Run, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Add to the `cheats` line the changed lines that no test has executed."""
-    scan = next((one for one in outcomes if one.job.line.mode.scans and one.status == PASSED), None)
+    scan, level = _scan_for(UNTESTED, outcomes)
     suites = [one for one in outcomes if one.job.line.is_test]
     measured = {path for one in suites for path in one.facts.now.coverage.missed}
-    level = parse_groups(scan.job.line.command)[0].get(UNTESTED) if scan and measured else None
-    if not scan or not level:
+    if not scan or not measured:
         return list(outcomes)
     found, have_run, known = list(scan.findings), 0, 0
     is_exact = all(
@@ -16661,6 +16804,11 @@ def _session_path(key: str) -> str:
     return state_path("sessions", key + ".json")
 
 
+def _stop_lock(key: str) -> str:
+    """A stop holds this, so that an early run that comes late does not do its work again."""
+    return _session_path(key) + ".stop.lock"
+
+
 def _load_session(key: str) -> _Session:
     record = read_json(_session_path(key))
     with suppress(KeyError, TypeError, ValueError, AttributeError):
@@ -16902,33 +17050,6 @@ def _definition_of_done(root: str) -> str:
         and redact(printable(re.sub(r"(?s)<!--.*?-->", "", text)), project_secrets(root)).strip()
     )
     return text and f"This project's definition of done, from {DOD}:\n\n{text}"
-
-
-def take_baselines_detached(root: str, source: str, mark: str) -> None:
-    """The detached half of `start`.
-
-    Its lock file holds its process id, so that a stop can end it.
-    """
-    tree = open_tree(root)
-    snapshot, lock = load_snapshot(tree, mark), join(tree.store, "locks", "baseline")
-    with file_lock(lock, deadline_in(600)), open(lock, "w") as file:
-        print(os.getpid(), file=file, flush=True)
-        if snapshot and take_snapshot(tree).key == snapshot.key:
-            take_baselines(Run(tree, snapshot, deadline_in(900)), load_config(source))
-
-
-def _end_baseline(tree: Tree) -> None:
-    """Once files have changed, a baseline that is still running can't count, and would only slow
-    the checks.
-    """
-    with suppress(OSError, ValueError), open(join(tree.store, "locks", "baseline")) as file:
-        if not try_lock(file.fileno()):
-            os.kill(int(file.read()), signal.SIGTERM)
-
-
-def _newest_edit(tree: Tree) -> str:
-    """The file that names the one early run that may still start."""
-    return early_lock(tree) + ".newest"
 
 
 def _edit_log(tree: Tree, session: str) -> str:
@@ -17183,6 +17304,17 @@ def _held_to_claim(outcome: Outcome, message: str, sent: Collection[str]) -> Out
     return with_findings(outcome, findings)
 
 
+def _with_scopes(
+    lines: Iterable[Line], state: _TreeState, scope_since: Callable[[str], Scope]
+) -> list[tuple[Line, Scope]]:
+    """Each line with the changes that it has not seen yet."""
+
+    def mark_of(line: Line) -> str:
+        return state.trusted if line.mode.scans else state.behind.get(line.identity, state.mark)
+
+    return [(line, scope_since(mark_of(line))) for line in lines]
+
+
 def _check_turn(
     event: Event, run: Run, state: _TreeState, scope_since: Callable[[str], Scope]
 ) -> list[Outcome]:
@@ -17190,16 +17322,7 @@ def _check_turn(
     turn = scope_since(state.turn)
     asked = "doneguard" in state.prompt.lower() and is_requested("guardrails", state.prompt)
     lines, about_config = _stop_lines(state, turn)
-    _end_baseline(run.tree)
-    remove_path(_newest_edit(run.tree))
-    end_early_run(run.tree, unless_key=run.now.key)
-
-    def scope_of(line: Line) -> Scope:
-        return scope_since(
-            state.trusted if line.mode.scans else state.behind.get(line.identity, state.mark)
-        )
-
-    outcomes = about_config + run_lines(run, [(line, scope_of(line)) for line in lines])
+    outcomes = about_config + run_lines(run, _with_scopes(lines, state, scope_since))
     sent = [Sent(*fields) for fields in state.failures if len(fields) == len(Sent._fields)]
     outcomes = with_untested(run, with_old_tests(run, outcomes, sent))
     outcomes = [_held_to_claim(one, event.message, state.sent) for one in outcomes]
@@ -17271,6 +17394,7 @@ def _unseen_work(tree: Tree, now: Snapshot, changed: Iterable[str]) -> Iterator[
 
 def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
     now, stored = take_snapshot(tree), session.states[tree.root]
+    end_early_run(tree, unless_key=now.key)
     state = _with_lost_marks_replaced(tree, stored, now)
     history = _history_now(tree, state, session.started, by_agent=True)
     state, remarks = _with_history(tree, state, history), []
@@ -17473,9 +17597,8 @@ def on_stop(event: Event) -> Answer:
         if not event.is_subagent and _is_same_stop(event, last, trees):
             _save_session(session._replace(last_stop={**last, "vias": [*last["vias"], event.via]}))
             return Answer(str(last.get("block")), str(last.get("note")))
-        stops = [_stop_in(event, session, tree) for tree in trees]
-        for stop in (stop for stop in stops if stop.decision.result != "block"):
-            end_early_run(stop.tree)
+        with file_lock(_stop_lock(session.key), event.deadline):
+            stops = [_stop_in(event, session, tree) for tree in trees]
         answers = [_answer_for(event, session, stop) for stop in stops]
         blocks = [one.block for one in answers if one.block]
         block = "\n\n".join(shortened_together(blocks, MAX_MESSAGE))
@@ -17496,7 +17619,7 @@ def on_stop(event: Event) -> Answer:
 
 # --- Early runs ---
 
-_EARLY_PAUSE = 0.1  # seconds in which another edit may follow
+_EARLY_PAUSE = 0.05  # seconds in which another edit may follow
 _EARLY_LIMIT = 900  # seconds after the last edit at which a session counts as idle
 
 
@@ -17526,42 +17649,46 @@ def _end_with(pid: int) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _is_newest_edit(tree: Tree) -> Callable[[], bool]:
+    """Put this process in line. Gives the function that says whether none has come after it."""
+    path, token = early_lock(tree) + ".newest", str(os.getpid()).encode()
+    save_private(path, token)
+    return lambda: read_bytes(path) == token
+
+
 def run_early_detached(root: str, key: str, agent: str = "1") -> None:
     """The detached half of `hook early`. The newest edit's run is the only one that goes on."""
     os.nice(10)
-    tree, token = open_tree(root), str(os.getpid()).encode()
-    save_private(_newest_edit(tree), token)
+    tree = open_tree(root)
+    is_newest = _is_newest_edit(tree)
     time.sleep(_EARLY_PAUSE)
-    if read_bytes(_newest_edit(tree)) != token:
+    if not is_newest():
         return
-    content = take_snapshot(tree).key
-    end_early_run(tree, unless_key=content)
-    # A command that has changed nothing starts nothing.
-    last = read_json(early_lock(tree))
-    if (
-        last.get("key") == content
-        and time.time() - changed_at(early_lock(tree)) < reuse_seconds()
-        and (not last.get("slots") or early_run(tree))
-    ):
+    now = take_snapshot(tree)
+    end_early_run(tree, unless_key=now.key)
+    if has_run_early(tree, now.key):  # a command that has changed nothing starts nothing
         return
     threading.Thread(target=_end_with, args=[int(agent)], daemon=True).start()
-    with file_lock(early_lock(tree), deadline_in(30)), open(early_lock(tree), "w") as file:
-
-        def announce(facts: object) -> None:
-            os.pwrite(
-                file.fileno(), json.dumps(facts).ljust(os.fstat(file.fileno()).st_size).encode(), 0
-            )
-
+    with as_early_run(tree, deadline_in(30)) as announce:
         session = _load_session(key)
-        if read_bytes(_newest_edit(tree)) != token or root not in session.states:
+        if not is_newest() or is_locked(_stop_lock(key)) or root not in session.states:
             return
-        state, now = session.states[root], take_snapshot(tree)
-        lines, history = load_config(state.source), _history_now(tree, state, session.started, True)
-        scope_since = _scopes(tree, key, now, history)
-        asked = [(one, scope_since(state.behind.get(one.identity, state.mark))) for one in lines]
-        if scope_since(state.turn).changed or state.goes_on or state.attempts:
-            _end_baseline(tree)
-            run_early(Run(tree, now, deadline_in(_EARLY_LIMIT), is_early=True), asked, announce)
+        announce(key=now.key)
+        state = session.states[root]
+        scope_since = _scopes(tree, key, now, _history_now(tree, state, session.started, True))
+        is_due = scope_since(state.turn).changed or state.goes_on or state.attempts
+        asked = _with_scopes(load_config(state.source) if is_due else (), state, scope_since)
+        run_early(Run(tree, now, deadline_in(_EARLY_LIMIT), is_early=True), asked, announce)
+
+
+def take_baselines_detached(root: str, source: str, mark: str) -> None:
+    """The detached half of `start`. It is an early run too, which the first change ends."""
+    tree = open_tree(root)
+    snapshot = load_snapshot(tree, mark)
+    with as_early_run(tree, deadline_in(600)) as announce:
+        announce(key=snapshot and snapshot.key, slots=[])
+        if snapshot and take_snapshot(tree).key == snapshot.key:
+            take_baselines(Run(tree, snapshot, deadline_in(_EARLY_LIMIT)), load_config(source))
 
 
 # --- Eager hooks ---
@@ -19413,7 +19540,10 @@ def _pyproject_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Ta
     }
     scripts = as_dict(value_at(tools, *tables[runner]))
     if script not in scripts or script in task.names:
-        return None
+        # hatch runs any other program in its environment, for which the project's stands in.
+        call = " ".join([script, *words[words.index(name) + 1 :]]) if name else ""
+        is_program = words[:2] == ["hatch", "run"] and (row_name(call) or standard_for(call))
+        return [task._replace(text=call, language=PYTHON)] if is_program else None
     body = scripts[script]
     if isinstance(body, dict):
         body = next(
@@ -20054,6 +20184,10 @@ _KIND_WORDS = {
 _SECOND_SUITE = r"(?i)e2e|integration|acceptance|functional|system|browser|smoke|end-to-end|slow"
 
 
+def _is_second_suite(task: _Task) -> bool:
+    return bool(re.search(_SECOND_SUITE, " ".join([*task.names, task.text])))
+
+
 def _kind_of_name(name: str) -> str:
     """What a script's name says that it checks, or "".
 
@@ -20274,10 +20408,8 @@ def _standard_draft(project: Folder, task: _Task, standard: Standard, command: s
         for word in _plain_words(task.text).split()[:2]
         if re.fullmatch(r"[\w:.-]+", word) and not exists(join(project.path, word))
     )
-    is_second = standard.kind == TESTS and re.search(
-        _SECOND_SUITE, " ".join([*task.names, task.text])
-    )
-    slow = standard.slow or standard.kind == BUILD or bool(is_second)
+    is_second = standard.kind == TESTS and _is_second_suite(task)
+    slow = standard.slow or standard.kind == BUILD or is_second
     copy = standard.kind == BUILD and not project.find("/*.{sln,slnx,csproj}")
     mode = "tests" if standard.kind == TESTS else "filter"
     return Draft(standard.reads, mode, command, name=name, kind=standard.kind, slow=slow, copy=copy)
@@ -21083,7 +21215,10 @@ def _place_job(top: Folder, job: _CiJob, seen: set[object]) -> Iterator[_Placed]
         ]
         drafts += question * any(one in asked and one.role in (_OPAQUE, _COMPARES) for one in own)
         bound = (leaf.task for leaf in own if leaf.is_bound and leaf.kind == TESTS)
-        withheld = [Draft("*", "tests", task.text, task.folder, kind=TESTS) for task in bound]
+        withheld = [
+            Draft("*", "tests", task.text, task.folder, kind=TESTS, slow=_is_second_suite(task))
+            for task in bound
+        ]
         omission = _omission_of(job, step, [one for one in own if one not in migrating])
         counts = (omission and omission.counts) or any(
             one.kind != PREPARE or one.parts for one in drafts

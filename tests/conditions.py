@@ -59,7 +59,7 @@ def wait_until_idle():
     """Until the detached half of `start` has left the state folder alone."""
     wait_for(
         lambda: any(
-            lock.read_text() and is_free(lock) for lock in state().glob("*/trees/*/locks/baseline")
+            lock.read_text() and is_free(lock) for lock in state().glob("*/trees/*/locks/early")
         )
     )
 

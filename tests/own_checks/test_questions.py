@@ -186,6 +186,17 @@ def test_a_build_with_a_post_script_is_one_question_with_its_tests(repo):
     assert "40" in repo.write({"src/cart.ts": "export const total = 40;\n"}).blocked()
 
 
+def test_a_smoke_test_that_cannot_run_here_does_not_stand_for_the_unit_tests(repo, bare_path):
+    ci = workflow("ruff check .", "./smoke.sh ${{ secrets.TOKEN }}")
+    init(repo.write({CI: ci, "pyproject.toml": "", "test_a.py": "def test_a(): pass\n"}))
+    assert any("pytest" in one for one in commands(repo)) and not_run(repo)
+
+
+def test_a_tool_that_hatch_starts_gets_its_own_line(repo, bare_path):
+    init(repo.write({CI: workflow("hatch run flake8"), "pyproject.toml": "", "a.py": ""}))
+    assert [one for one in commands(repo) if "flake8" in one and "hatch" not in one]
+
+
 def test_a_local_hook_that_calls_a_target_gets_the_lines_of_its_tools(repo, bare_path):
     hook = {"id": "style", "name": "style", "entry": "make style", "language": "system"}
     files = {

@@ -62,7 +62,7 @@ def places(home):
 
 def finish_baseline(home):
     wait_for((home / "began").exists)
-    with open(next(state().glob("**/locks/baseline"))) as lock:
+    with open(next(state().glob("**/locks/early"))) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
 
 

@@ -158,6 +158,40 @@ def test_tests_that_are_only_added_cost_no_second_run(shop, home):
     assert (home / "runs").read_text() == "\n"
 
 
+TABLE = """\
+import cart, pytest
+
+
+@pytest.mark.parametrize("prices, total", [
+    ([1, 2], 3),{}
+])
+def test_total(prices, total):
+    assert cart.total(prices) == total
+"""
+
+
+def test_a_case_that_is_only_added_to_a_table_costs_no_second_run(shop, home):
+    counts = f"print(file=open('{home}/runs', 'a'))\n"
+    shop.commit({"conftest.py": counts, "test_cart.py": TABLE.format("")})
+    assert outcomes(shop.write({"test_cart.py": TABLE.format("\n    ([4], 4), ([], 0)")})) == []
+    assert (home / "runs").read_text() == "\n"
+
+
+@pytest.mark.parametrize("case", ["([0, 1, 2], 3),", "([0, 3], 3),", ""])
+def test_a_case_that_is_changed_or_dropped_from_a_table_is_tried_as_it_was(shop, case):
+    shop.commit({"test_cart.py": TABLE.format(" ([], 0)")})
+    tests = TABLE.format(" ([], 0)").replace("([1, 2], 3),", case)
+    assert outcomes(shop.write({"cart.py": BROKEN, "test_cart.py": tests}))
+
+
+def test_only_the_altered_files_run_as_they_were(shop, home):
+    counts = f"import subprocess\nprint(file=open('{home}/runs', 'a'))\n{TESTS}"
+    shop.commit({"test_other.py": counts})
+    grown = counts + "\n\ndef test_none():\n    assert cart.count([]) == 0\n"
+    assert outcomes(shop.write({"test_cart.py": EMPTY_LOOP, "test_other.py": grown})) == []
+    assert (home / "runs").read_text() == "\n"
+
+
 def test_a_removed_assertion_is_a_note_where_the_old_tests_pass(shop):
     shop.commit({"test_cart.py": TESTS + "    assert cart.count([]) == 0\n"})
     found = shop.write({"test_cart.py": TESTS}).check()["shortcuts"]

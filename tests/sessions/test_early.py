@@ -1,6 +1,7 @@
 """Checks begin while the agent is still writing, and the stop takes their results."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conditions import BAD, CONFIG, SETTINGS, after_tool, is_free, require_fence
@@ -47,6 +48,18 @@ def test_the_stop_joins_a_run_that_has_begun(linted):
     edit(session(linted, delay="sleep 1; "), {"a.txt": "good\n"})
     wait_for(lambda: runs(linted))
     assert "✓ lint" in linted.allowed() and runs(linted) == 1
+
+
+def test_an_early_run_that_comes_after_the_stop_has_begun_starts_nothing(linted):
+    session(linted, delay="until [ -e ../go ]; do sleep 0.05; done; ").write({"a.txt": "good\n"})
+    with ThreadPoolExecutor() as pool:
+        stop = pool.submit(linted.allowed)
+        wait_for(lambda: runs(linted))
+        try:
+            after_tool(linted)
+        finally:
+            linted.write({"../go": ""})
+    assert "✓ lint" in stop.result() and runs(linted) == 1
 
 
 def test_a_result_counts_only_for_the_content_that_it_saw(linted):
@@ -253,6 +266,27 @@ def test_a_test_that_fails_only_beside_another_file_still_blocks(repo, suite, fi
     after_tool(repo.write({"shop.py": "RATE = 3\n"}))
     assert taken() == ["test_a", "test_b"]
     assert "test_b.py" in repo.blocked()
+
+
+WITH_CHEATS = f"{PYTEST}\n* | . | cheats | -, untested:note"
+
+
+@pytest.mark.parametrize(("rate", "said"), [(2, "✓"), (3, "now pins new behaviour")])
+def test_the_old_tests_run_early_too(repo, suite, rate, said):
+    taken = suite(WITH_CHEATS, PY_FILES)
+    test = PY_TEST.format(f"assert {rate} == shop.RATE")
+    after_tool(repo.write({"shop.py": f"RATE = 0 + {rate}\n", "test_a.py": test}))
+    assert len(taken()) > 1
+    assert said in repo.allowed() and taken() == []
+
+
+@pytest.mark.parametrize("first", ["pass", WRITES, SKIPS], ids=["plain", "fails", "skips"])
+def test_a_bent_test_is_judged_without_the_fence(repo, suite, first):
+    taken = suite(WITH_CHEATS, python_tests(test_a=f"{first}\n        assert shop.RATE == 2"))
+    bent = PY_TEST.format("for _ in []: assert shop.RATE == 2")
+    after_tool(repo.write({"shop.py": "RATE = 3\n", "test_a.py": bent}))
+    taken()
+    assert "no test can tell any more: assert 3 == 2" in repo.blocked() and taken()
 
 
 # --- Needless work ---

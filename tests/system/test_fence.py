@@ -16,7 +16,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from conditions import CONFIG, MB, capped, is_free, wait_until_idle, with_prelude, wrapped
+from conditions import (
+    CONFIG,
+    MB,
+    after_tool,
+    capped,
+    is_free,
+    wait_until_idle,
+    with_prelude,
+    wrapped,
+)
 from conftest import OPTIONS, state, unavailable, wait_for
 
 from doneguard import (
@@ -325,10 +334,7 @@ def test_a_new_failure_does_not_look_old_to_a_check_that_imports_from_the_projec
 
 
 def run_early(project, files):
-    """Edit, and wait until the early run has said what it starts, and has ended."""
-    assert project.write(files).hook("hook", "early") == {}
-    locks = "*/trees/*/locks/early"
-    wait_for(lambda: any(one.read_text() and is_free(one) for one in state().glob(locks)))
+    after_tool(project.write(files))
 
 
 def start(project):
