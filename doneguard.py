@@ -1396,7 +1396,7 @@ def argument_batches(arguments: Sequence[str], limit: int = _MAX_ARGUMENTS) -> l
 @contextmanager
 def cleanup_command(*argv: str, delay: int = 0) -> Iterator[None]:
     """Run a clean-up command when the block ends, or `delay` seconds after we are killed."""
-    script = f'read -r _ || sleep {delay}; exec "$@"'
+    script = f'PATH=$PATH:/bin:/usr/bin; read -r _ || sleep {delay}; exec "$@"'
     with start_process(
         ["/bin/sh", "-c", script, "sh", *argv], "/", {}, stdin=subprocess.PIPE
     ) as janitor:
@@ -9034,6 +9034,8 @@ def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]
     migrator = next(in_use, None)
     if not migrator or not project.find("**/{migrations,versions}/*.py"):
         return
+    if re.search(r"(?m)^target_metadata *= *None", _connecting_text(project, migrator.connects)):
+        return  # there are no models to compare with
     program, _, verb = migrator.drift.partition(" ")
     check = f"{python_program(project, program)} {verb}"
     draft = Draft("*.py", "filter", check, project.folder, name=DRIFT, kind=DRIFT)
@@ -12581,7 +12583,9 @@ class _Copy:
         import shutil
 
         real, target = join(self.source, path), join(self.top, path)
-        info = os.lstat(real)
+        # Nothing in the copy may write through a link to a file elsewhere, such as a shared .env.
+        is_elsewhere = isfile(real) and not is_under(os.path.realpath(real), self.source)
+        info = os.stat(real, follow_symlinks=is_elsewhere)
         os.makedirs(dirname(target), exist_ok=True)
         self.ignored_count += 1
         is_full = self.ignored_count > _MAX_IGNORED_FILES
@@ -19094,8 +19098,9 @@ def _rake_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] |
 
 
 def _script_list_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task]:
-    """run-s lint 'test:*'"""
-    calls = (one.split() for one in _split_options(words[1:], "--max-parallel")[1] if one.strip())
+    """run-s lint 'test:*' 'build {@}', where {@} stands for its own arguments"""
+    given = _split_options(words[1:], "--max-parallel")[1]
+    calls = filter(None, (re.sub(r"\{(?:[@*]|\d+)\}", "", one).split() for one in given))
     return [
         inner
         for name, *args in calls
@@ -19723,6 +19728,7 @@ _MAX_COMBINATIONS = 64
 _DEPLOYS = "it deploys, publishes or pushes"
 _ONLY_ON_GITHUB = "it is an action, which runs only on GitHub"
 _UNREAD = "it can't be read"
+_ONE_SHARD = r" --(?:shard|partition)[ =](?:\w+:)?\d+/\d+(?!\S)"  # a line stands for them all
 # A secret with one of these names serves CI's own machinery, and not the checks.
 _MACHINERY = (
     r"(?i)TURBO|^NX_|CODECOV|COVERALLS|G(?:IT)?H(?:UB)?_TOKEN|NODE_AUTH|NPM_TOKEN|SONAR|CC_TEST"
@@ -19843,6 +19849,7 @@ def _github_step(top: Folder, step: Mapping[str, Any], context: Mapping[str, Any
     inherited, context = context["env"], _with_env(context, step)
     defaults, home = context["defaults"] if step.get("run") else {}, context["github"]["workspace"]
     text = _rendered(step.get("run"), context) or _action_command(step, context)
+    text = re.sub(_ONE_SHARD, "", text)
     inputs = {key: _rendered(value, context) for key, value in as_dict(step.get("with")).items()}
     place = step.get("working-directory") or defaults.get("working-directory")
     place = _rendered(place, context) or inputs.get("working-directory", "")
@@ -19888,15 +19895,15 @@ def _github_steps(
 
 def _job_services(job: Mapping[str, Any], context: Mapping[str, Any]) -> list[str]:
     """The images beside one row of a job. Where the rows choose a database, only theirs count."""
+
+    def engines_in(row: Mapping[str, Any] | None) -> set[str]:
+        return set(map(engine_of, re.findall(r"[\w-]+", json.dumps([*as_dict(row).values()]))))
+
     services = as_dict(job.get("services")).values()
     images = [_rendered(value_at(one, "image") or one, context) for one in services]
-    choices = as_dict(value_at(job, "strategy", "matrix"))
-    offered = {engine_of(word) for word in re.findall(r"[\w-]+", json.dumps(choices))} - {""}
-    chosen = {
-        engine_of(word)
-        for word in re.findall(r"[\w-]+", json.dumps([*(context["matrix"] or {}).values()]))
-    }
-    return [image for image in images if image and engine_of(image) not in offered - chosen]
+    offered = set[str]().union(*map(engines_in, _matrix_rows(job) if images else ()))
+    passed_over = offered - engines_in(context["matrix"]) - {""}
+    return [image for image in images if image and engine_of(image) not in passed_over]
 
 
 def _remote_job(top: Folder, job: Mapping[str, Any], source: str) -> Iterator[_CiJob]:
@@ -20132,7 +20139,7 @@ _SETUP_COMMAND = r"""(?x) (?:
       |clean|tool\ (?:install|restore|cover)|mod\ download|doctor|link|rebuild|dedupe|prune|set|pkg
       |workload|nuget(?!\ push)|require)(?:\ |$))
   | coverage\ (?!run)|git\ (?!push|commit|tag)|(?:nyc|c8)\ report
-  | docker\ (?:ps|logs|compose\ (?:down|logs))
+  | docker\ (?:ps|logs|pull|load|save|tag|buildx\ imagetools\ inspect|compose\ (?:down|logs))
   | \w+=
 )"""
 _CANNOT_FAIL = r"^\S+(?: \S+)? (?:--?version|-V|--help|version)$| --exit-zero|exit-code[ =]0"
@@ -20150,7 +20157,7 @@ _MIGRATION = r"\bmigrat(?:e|ions?)\b(?!.* --check)|upgrade head|\bseed|\bdb[: ]\
 _NOT_OFFERED = {
     _DEPLOYS: r"\b(?:(?:pre|post)?(?:deploy|publish|release)\w*|push|upload|gh-pages|git commit)\b"
     r"|^(?:aws|gcloud|az|kubectl|ssh|scp|rsync|vercel|netlify|wrangler|fly|flyctl|heroku|gh"
-    r"|goreleaser|terraform apply)\b(?! (?:check|types))",
+    r"|goreleaser|terraform apply)\b(?! (?:check|types|build))",
     "it needs containers": r"^(?:docker|podman|docker-compose)\b",
     "it runs as root": r"^sudo\b",
     "it asks a service on the network": r"^(?:curl|lychee|govulncheck|snyk|safety|trivy)\b|audit\b",
@@ -20222,10 +20229,13 @@ def _kind_by_name(task: _Task) -> str:
 def _only_sets_up(top: Folder, task: _Task) -> bool:
     """Whether a statement only prepares a machine or shows something, and can't fail a change."""
     asserts = r"^(?:\[\[?|test|!|grep|diff|cmp) (?!.*&&)|fail-under"
-    asserts += r"|(?:[=!]= |grep |git )[\s\S]*\bexit [1-9]"
+    asserts += r"|(?:[=!]= |grep |git |! -[defs] )[\s\S]*\bexit [1-9]"
     floors = top._replace(folder=task.folder).text(f"/.coveragerc,{PYTHON_SETTINGS}")
     if re.search(asserts, task.text) or ("coverage report" in task.text and "fail_under" in floors):
         return False
+    program = task.text.partition(" ")[0]
+    if program.endswith("/test") and _moved(top, task.folder, program) in top.files:
+        return False  # it is the project's own, and not the shell's
     own = (
         re.sub(r"^(?:(?:sudo|xargs|env)(?: -\S+)* +|\"?\w+=\S* +)*", "", one)
         for one in commands_in(task.text)
@@ -20301,6 +20311,14 @@ def _server_of(name: str, value: str, engines: Collection[str]) -> str | None:
     return "" if has_address or is_login or names_place else None
 
 
+def _parts_left_out(project: Folder, mode: str, name: str, env: Collection[str]) -> list[str]:
+    """Beside a host, CI need not give what its server has by default. Ours has other values."""
+    stem = name.removesuffix("HOST")
+    settings = project.text("*{settings,config}*.*,**/{settings,config}/*") if stem != name else ""
+    read = set(re.findall(rf"\b{stem}(?:PORT|USER\w*|PASSWORD|DATABASE|DB|NAME)\b", settings))
+    return [f"{one}={throwaway_value(mode, one, '')}" for one in sorted(read.difference(env))]
+
+
 def _carried_variables(
     project: Folder, env: Mapping[str, str], engines: Collection[str], only_reads: bool = False
 ) -> _Variables:
@@ -20321,6 +20339,7 @@ def _carried_variables(
         )
         if mode and mode in engines:
             word = throwaway_value(mode, name, value)
+            words += _parts_left_out(project, mode, name, env) if word else ()
         elif "‹secrets" in value or (is_data and "‹" in value):
             raise Unavailable(_USES_SECRET if "‹secrets" in value else f"{_ONLY_IN_CI} ({name})")
         elif mode is not None and re.search(r"[@/](?!127\.)[\w-]+\.[a-z]", value.partition("?")[0]):
@@ -20332,6 +20351,12 @@ def _carried_variables(
             doubt = doubt or (f"CI points {name} at a place of its own" if is_data else "")
         words += [f"{name}={word}"] if word else []
     return _Variables(words, doubt, leads_to_data)
+
+
+def _leads_to_own_file(env: Mapping[str, str]) -> bool:
+    """Whether CI chooses SQLite and names no file. The usual one is fresh only there."""
+    values = [value for value in env.values() if re.search("(?i)sqlite|:memory:", value)]
+    return bool(values) and not any(re.search("[/.:]", value) for value in values)
 
 
 # --- Commands that we understand ---
@@ -20549,7 +20574,8 @@ def _known_leaf(project: Folder, leaf: _Leaf, engines: Collection[str]) -> _Leaf
     if not drafts:
         return None
     feeds = bool(standard and standard.feeds) or _emits(project, task)
-    drafts = [one._replace(folder=project.folder) for one in drafts]
+    is_apart = runs_code and _leads_to_own_file(task.env)
+    drafts = [one._replace(folder=project.folder, copy=one.copy or is_apart) for one in drafts]
     if standard and project.folder and "../" in task.text:  # what it checks lies outside its folder
         place = f"cd {shlex.quote(project.folder)} && "
         drafts = [one._replace(folder="", command=place + one.command) for one in drafts]
@@ -20606,7 +20632,9 @@ def _leaf_of(
             raise Unavailable(_REWRITES)
         if known := _known_leaf(project, leaf, engines):
             return known
-        if re.search(_MIGRATION, _plain_words(task.text)) and "--check" not in task.text:
+        if re.search(_MIGRATION, _plain_words(task.text)) and not re.search(
+            "--check|--out", task.text
+        ):
             return leaf._replace(role=_MIGRATES)
         if why := _refusal_by_words(task):
             raise Unavailable(why)
@@ -20624,6 +20652,8 @@ def _leaf_of(
 # Files are compared with what they held before the line ran, and not with the last commit.
 _KEEPS_AN_INDEX = 'export GIT_INDEX_FILE="$(mktemp -u)" && git add -A'
 _HAS_CHANGED = "git add -N . && git diff --exit-code"
+# A question with such a command runs in a copy.
+_MAY_WRITE = rf"^(?:{_FILE_COMMAND}|rm )| install| (?:-o|--out\S*)[ =]|> *(?![&\s>]|/dev/)"
 
 
 def _as_comment(text: str, room: int) -> str:
@@ -20657,6 +20687,9 @@ def _as_written(top: Folder, unit: _Task, folder: str, engines: Collection[str])
     ):
         name = unknown[1] or unknown[2]
         raise Unavailable(_USES_SECRET if is_secret(name, "A1") else f"{_ONLY_IN_CI} ({name})")
+    for name in re.findall(r"\$\{?(\w+)\b(?!:?-)", text):
+        if "‹" in unit.env.get(name, ""):  # the line would read it as empty
+            raise Unavailable(f"{_ONLY_IN_CI} ({name})")
     if "\n" in text or re.search(PLACEHOLDER, text):
         raise Unavailable("it can't be written on one line")
     if redact(text) != text and "://" in text:
@@ -20744,12 +20777,7 @@ def _question_for(
     kind = TESTS if {TESTS, BROWSER} & kinds else asked[-1].kind or LINT
     slow = bool({BUILD, BROWSER} & kinds or (kind == TESTS and re.search(_SECOND_SUITE, command)))
     mode = "files" if job.takes_files else "tests" if kind == TESTS else "filter"
-    writes = (
-        compares
-        or job.takes_files
-        or BUILD in kinds
-        or any(one.role == _PREPARES for one in leaves)
-    )
+    writes = compares or job.takes_files or BUILD in kinds
     name = _question_name([one for one in asked if one.kind != BUILD] or asked)
     why = next((f"; {leaf.why}" for leaf in asked if leaf.why), "")
     draft = Draft(SOURCE_GLOBS if slow else "*", mode, command, folder, name=name, kind=kind)
@@ -20772,9 +20800,9 @@ def _questions_for(
     telling = (one for one in parts if not re.match("echo|set |printf", one))
     shown = _as_comment(_portable(top, "; ".join(telling)), 300)
     ask, texts = f"{question.ask}. It runs: {shown}", (*parts, *(unit.text for unit in units))
-    writes = question.copy or any(
-        re.match(_FILE_COMMAND, one) or " install" in one for one in parts
-    )
+    commands = (re.sub(QUOTED, "_", one) for part in parts for one in commands_in(part))
+    writes = question.copy or any(re.search(_MAY_WRITE, one) for one in commands)
+    writes = writes or any(one.role == _PREPARES for one in asked)
     question = question._replace(ask=ask, parts=texts, connects=bool(engines), copy=writes)
     return [_within(question, job.paths)]
 
@@ -20841,7 +20869,7 @@ def _as_one_script(step: _Step, leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
         return leaves
     installs = r"(?:sudo )?\S+ (?:-m pip )?(?:install|ci|sync)\b"
     kept = (one for one in statements_in(step.task.text) if not re.match(installs, one))
-    whole = step.task._replace(text="; ".join(kept))
+    whole = step.task._replace(text="; ".join(kept).replace(" &; ", " & "))
 
     def inside(task: _Task) -> _Task:
         return task._replace(
@@ -20885,10 +20913,15 @@ def _with_servers_named(
     A script that starts a server for its own commands is asked about as a whole.
     """
     others = [basename(one).partition(":")[0] for one in job.services if not engine_of(one)]
+    others += ["an image that it builds" for one in job.steps if one.inputs.get("load") == "true"]
     scripts: list[_Task] = []
     for index, leaf in enumerate(leaves):
         text, why = leaf.task.text, f"CI starts {first_few(others, 2)} for it"
-        is_user = leaf.kind in (TESTS, BROWSER) or re.search(r"localhost|127\.0\.0\.1", text)
+        is_local = re.search(r"localhost|127\.0\.0\.1", f"{text} {leaf.step.task.text}")
+        is_user, has_own = (
+            leaf.kind in (TESTS, BROWSER) or is_local,
+            any(map(leaf.is_part_of, scripts)),
+        )
         if leaf.role == _SERVES and not (engine_of(text) or (engines and "compose" in text)):
             is_own = (
                 any(one.is_part_of(leaf.unit) for one in leaves[index + 1 :])
@@ -20909,7 +20942,7 @@ def _with_servers_named(
             yield leaf._replace(role=_OPAQUE, drafts=())
         elif not (others and is_user and leaf.role in (_CHECKS, _OPAQUE)):
             yield leaf
-        elif leaf.kind == TESTS and (row_name(text) or standard_for(text)):
+        elif leaf.kind == TESTS and (row_name(text) or standard_for(text)) and not has_own:
             yield _in_doubt(leaf, why)
         else:
             yield leaf._replace(role=_REFUSED, drafts=(), why=why, is_bound=True)
@@ -21105,6 +21138,8 @@ def _with_note(draft: Draft, earlier: Iterable[_Leaf]) -> Draft:
 _SAYS_CHECK = (
     r"(?i)check|\btest|lint|verif|valid|audit|scan|ensure|spell|vuln|analy|deny|secur|build|hog\b"
 )
+
+
 _IDLE_ACTION = (
     r"(?i)setup|install|toolchain|cache|checkout|artifact|login|metadata|qemu|label|comment|stale"
     r"|upload|report|publish|release|deploy|pages|codecov|coveralls|matcher|/init|autobuild|script"
@@ -21153,6 +21188,21 @@ def _refused_where_unfit(
     return list(map(checked, leaves))
 
 
+def _without_idle_setup(leaves: Sequence[_Leaf]) -> list[_Leaf]:
+    """An unknown command that is named as no check is not run, if no check after it is."""
+    found, is_idle = list(leaves), False
+    for index, leaf in reversed(list(enumerate(leaves))):
+        if leaf.role == _REFUSED:
+            is_idle = is_idle or leaf.is_bound or leaf.kind in (TESTS, BROWSER)
+        elif leaf.role == _OPAQUE and not leaf.kind and is_idle:
+            found[index] = leaf._replace(
+                role=_REFUSED, why="it only prepares a step that is not run"
+            )
+        elif leaf.role in (_OPAQUE, _CHECKS, _COMPARES):
+            break
+    return found
+
+
 def _job_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> tuple[_CiJob, list[_Leaf]]:
     """A job's commands, each in its place. A job that pushes and checks nothing only releases."""
     leaves = _step_leaves(top, job, engines)
@@ -21162,9 +21212,15 @@ def _job_leaves(top: Folder, job: _CiJob, engines: Collection[str]) -> tuple[_Ci
         for leaf in leaves
     )
     job = job._replace(releases=job.releases or (pushes and not is_checking))
+    texts = " ".join(f"{step.action} {step.task.text}" for step in job.steps)
+    commits = re.search(r"\bgit commit\b|auto-commit|create-pull-request", texts)
+    if commits and all(leaf.role != _CHECKS for leaf in leaves):
+        # What we don't understand of it makes what it commits.
+        refused = partial(_Leaf._replace, role=_REFUSED, why=_REWRITES)
+        leaves = [refused(leaf) if leaf.role == _OPAQUE else leaf for leaf in leaves]
     leaves = list(_with_servers_named(job, leaves, engines))
     leaves = _with_scripts_whole(_refused_where_unfit(top, job, leaves, engines))
-    leaves = _with_builds_first(top, leaves, engines)
+    leaves = _with_builds_first(top, _without_idle_setup(leaves), engines)
     return job, _refused_where_unfit(top, job, leaves, engines)
 
 
@@ -21185,7 +21241,10 @@ def _fresh_steps(
     for step in job.steps:
         own = [leaf for leaf in leaves if leaf.step is step]
         tasks = [leaf.task for leaf in own if leaf.role not in (_SETS_UP, _PREPARES)]
-        exact = tuple(task.key for task in tasks) if step.task.text else step.template or step.name
+        exact: object = (
+            tuple(one.key for one in tasks) if step.task.text else step.template or step.name
+        )
+        exact = (exact, *job.paths) if tasks and job.paths else exact  # other changes start it too
         rough = tuple(f"{task.folder}: {_plain_words(task.text)}" for task in tasks) or exact
         in_row, on_other_machine = (job.source, step.template, rough), "it runs on" in step.refusal
         if seen.isdisjoint([exact, *[in_row] * bool(step.template), *[rough] * on_other_machine]):
@@ -21206,7 +21265,12 @@ def _place_job(top: Folder, job: _CiJob, seen: set[object]) -> Iterator[_Placed]
         _questions_for(top, job, own, leaves, engines) for own in (asked, migrating)
     )
     firsts = [one for leaf in leaves for one in leaf.drafts if one.kind == PREPARE]
-    yield _Placed(firsts, servers=engines if any(one.connects for one in firsts) else {})
+    is_used = question or any(
+        one.kind != PREPARE for _, own in fresh for leaf in own for one in leaf.drafts
+    )
+    yield _Placed(
+        firsts, servers=engines if is_used and any(one.connects for one in firsts) else {}
+    )
     for step, own in fresh:
         drafts = [
             _own_draft(job, one, leaves[: leaves.index(leaf)], engines)
@@ -21522,6 +21586,14 @@ def _use_of(draft: Draft) -> object:
     return (draft.folder, row, draft.name) if row else _check_key(draft)
 
 
+def _joined_globs(first: str, second: str) -> str:
+    """Globs for what either of two lines starts for. Only what both leave out stays out."""
+    one, other = split_globs(first), split_globs(second)
+    sought = [glob for glob in dict.fromkeys([*one, *other]) if glob[0] != "!"]
+    left_out = [glob for glob in one if glob[0] == "!" and glob in other]
+    return ",".join([*(["*"] if "*" in sought else sought), *left_out])
+
+
 def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
     """One line for each check, and the variants of it that are too many and have a question."""
     by_key: dict[tuple[str, str], Draft] = {}
@@ -21529,10 +21601,9 @@ def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
         first = by_key.setdefault(_check_key(draft), draft)
         if draft.kind == PREPARE and first.slow:
             by_key[_check_key(draft)] = draft
-        elif "!" not in first.globs + draft.globs:
-            globs = dict.fromkeys(split_globs(f"{first.globs},{draft.globs}"))
+        else:
             by_key[_check_key(draft)] = first._replace(
-                globs="*" if "*" in globs else ",".join(globs)
+                globs=_joined_globs(first.globs, draft.globs)
             )
     variants: dict[object, list[Draft]] = {}
     built = {

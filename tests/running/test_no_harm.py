@@ -24,6 +24,20 @@ TEST = """
 # Dependencies and ignored files
 
 
+def test_a_copy_does_not_write_through_a_link_to_a_file_elsewhere(repo):
+    line = "* | . | filter name=env copy=yes | grep -q mine .env && echo sample > .env\n"
+    repo.commit({CONFIG: line, ".gitignore": ".env\n", "../shared.env": "mine\n"})
+    repo.sh("ln -s ../shared.env .env")
+    assert repo.check("--all")["env"]["status"] == "passed" and repo.read(".env") == "mine\n"
+
+
+def test_no_temporary_folder_is_left_where_the_path_has_few_programs(repo, bare_path, tmp_path):
+    (tmp_path / "temp").mkdir()
+    repo.commit({CONFIG: "* | . | filter name=idle copy=yes | true\n"})
+    assert repo.check("--all", env={"TMPDIR": str(tmp_path / "temp")})["code"] == 0
+    assert os.listdir(tmp_path / "temp") == []
+
+
 @needs("py:flit_core", "py:pip")
 def test_a_line_that_installs_the_project_does_not_point_its_environment_at_the_copy(repo):
     install = ".venv/bin/pip install -q --no-index --no-build-isolation -e ."
