@@ -4337,9 +4337,6 @@ def line_at(text: str, place: int) -> str:
 
 # --- Functions and tests ---
 
-# A string or a number: "a", 'a', `a`, -1_000.5
-LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
-
 
 class Assertion(Record):
     """`text` has its white space folded.
@@ -4390,14 +4387,6 @@ def statement_end(code: str, start: int) -> int:
             return match.start()
         at = closer_of(code, match.start())
     return len(code)
-
-
-def literals_in(text: str) -> list[str]:
-    found = re.findall(LITERAL, text)
-    return [
-        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
-        for literal in found
-    ]
 
 
 def _unit_span(code: str, heading: re.Match[str], syntax: Syntax) -> tuple[int, int]:
@@ -4502,18 +4491,6 @@ def changed_units(
 def _without_twins(units: Iterable[Unit], others: Iterable[Unit]) -> list[Unit]:
     twins = {(other.text, other.is_test) for other in others}
     return [unit for unit in units if (unit.text, unit.is_test) not in twins]
-
-
-def bare_body(unit: Unit) -> str:
-    """A function's body without its comments, docstring, closing brackets and layout."""
-    words = unit.code[unit.body :].replace("¬", "").split()
-    first = next(
-        (index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')),
-        len(words),
-    )
-    body = " ".join(words[first:]).rstrip(" ;")
-    closed = body.rstrip(" );").endswith("}") and source_of(unit.path).syntax.braces
-    return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
 
 
 @cache
@@ -4805,14 +4782,21 @@ class Coverage(Record):
     missed: Lines = {}  # it has each file that was measured
 
 
+class Metering(Record):
+    """What a call needs in order to be measured."""
+
+    flags: Sequence[str] = ()
+    env: Mapping[str, str] = {}
+
+
 class _Meter(Record):
     """How a runner measures some changed lines, in the run that takes place anyway."""
 
-    # Gets a folder to write in. Gives flags and variables, or None if this call can't be measured.
-    start: Callable[[Site, Lines, str], tuple[Sequence[str], Mapping[str, str]] | None]
+    # Gets a folder to write in. Gives None if this call can't be measured.
+    start: Callable[[Site, Lines, str], Metering | None]
     read: Callable[[Site, Lines, str], Coverage]
     unreached: Callable[[Site, Lines], Coverage]  # for files that no test loads
-    lacks: Callable[[str], str] | None = None  # the package that it needs, if a folder has not
+    lacks: Callable[[str], str] | None = None  # the package that a folder must still install
     traces: str = "(?!)"  # a pattern for what it puts into the code, which a test may fail on
 
 
@@ -4928,11 +4912,6 @@ class Tool(Record):
         return self.mode == _FILES_MODE
 
 
-def _config_wants_coverage(site: Site) -> bool:
-    """Whether a line asks for a coverage report, or may read one."""
-    return bool(re.search(r"(?m)^[^#\n]*(?<!dis)cov", read_text(site.tree.origin, CONFIG)))
-
-
 def _where(files: str, *calls: str) -> Callable[[Folder], Iterable[str]]:
     """For `propose`: the calls for a folder that has one of some files."""
     return lambda project: calls if project.find(files) else ()
@@ -4987,6 +4966,12 @@ def _globs_within(usage: Usage, paths: Sequence[str], reads: str) -> str:
     return ",".join(dict.fromkeys(globs))
 
 
+def _without_options(usage: Usage, options: str) -> Usage:
+    """A call without the options, and their values, that a pattern matches."""
+    rest = re.sub(rf"(?<!\S)(?:{options})(?!\S)", "", " ".join(usage.args))
+    return usage._replace(args=shell_words(rest))
+
+
 def adopt_by_row(usage: Usage) -> Iterator[Draft]:
     """A tool that takes files gets the changed ones, and the paths that it had become globs."""
     tool = usage.tool
@@ -4998,6 +4983,75 @@ def adopt_by_row(usage: Usage) -> Iterator[Draft]:
         yield Draft(tool.reads, "filter", usage.command())
     else:
         yield Draft(_globs_within(usage, paths, tool.reads), "files", usage.command(options))
+
+
+# --- The tools' settings ---
+
+
+def uncommented(text: str) -> str:
+    """A text without the lines that are commented out, as most of a template's are."""
+    return re.sub(r"(?m)^[ \t]*(?:#|//).*", "", text)
+
+
+def settings_text(project: Folder, globs: str) -> str:
+    return uncommented(project.text(globs))
+
+
+def _config_wants_coverage(site: Site) -> bool:
+    """Whether a line asks for a coverage report, or may read one."""
+    return bool(re.search(r"(?m)^[^#\n]*(?<!dis)cov", read_text(site.tree.origin, CONFIG)))
+
+
+def _js_runner_configs(folder: str) -> list[str]:
+    return [one for one in names_in(folder) if re.match(r"(vite|vitest|jest)\.\w+\.\w+$", one)]
+
+
+def _js_runner_settings(place: Site | Folder) -> str:
+    """All the settings of Vitest and Jest in a folder, as one text."""
+    texts = (uncommented(read_text(place.path, name)) for name in _js_runner_configs(place.path))
+    return "\n".join([*texts, json.dumps(package_json(place.root, place.folder).get("jest"))])
+
+
+def _needs_own_js_coverage(site: Site) -> bool:
+    """Whether the project's own coverage must stand, since it has a floor or a line reads it."""
+    return "threshold" in _js_runner_settings(site).lower() or _config_wants_coverage(site)
+
+
+PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
+
+
+def _python_settings(folder: str, tool: str, files: str = "") -> dict[str, Any] | None:
+    """A Python tool's settings, from the first of its own files or the shared ones that has any."""
+    for name in filter(None, f"{files},{PYTHON_SETTINGS}".replace("/", "").split(",")):
+        text = read_text(folder, name)
+        if tool not in text:
+            continue
+        found = toml_object(text) if name.endswith(".toml") else ini_object(text)
+        sections = (value_at(found, "tool", tool), found.get(tool), found.get(f"tool:{tool}"))
+        for section in (section for section in sections if isinstance(section, dict)):
+            return as_dict(section.get("ini_options")) or section
+    return None
+
+
+def _python_coverage_settings(folder: str, section: str) -> dict[str, Any]:
+    """A section of coverage.py's settings, which has another name in each kind of file."""
+    own = ini_object(text).get(section) if (text := read_text(folder, ".coveragerc")) else None
+    shared = value_at(_python_settings(folder, "coverage", ".coveragerc.toml"), section)
+    return as_dict(own or shared or _python_settings(folder, f"coverage:{section}"))
+
+
+def _setting_words(settings: Mapping[str, Any] | None, key: str) -> list[str]:
+    """The words of a setting, which is a list or a text."""
+    value = (settings or {}).get(key, [])
+    return [*map(str, value)] if isinstance(value, list) else re.findall(r"""[^\s"',]+""", value)
+
+
+def _places_of(folder: str, word: str) -> list[str]:
+    """The sources that a path, a glob or a module's name stands for."""
+    module = word.replace(".", "/")
+    paths = (word, module, f"{module}.py", f"src/{module}", f"src/{module}.py")
+    found = (one for one in paths if isdir(join(folder, one)) or one.endswith(PYTHON.endings))
+    return [os.path.normpath(one) for one in found if "*" in one or exists(join(folder, one))]
 
 
 # --- The runners' reports ---
@@ -5019,10 +5073,8 @@ def failure_of(case: Case, report: Report, root: str, folder: str) -> Problem:
     marked = inputs[0] + marked if inputs and marked else marked
     gist = marked or re.sub(_TEST_NOISE, "", re.sub(report.noise, "", text))
     name = stable_message(case.name, root, _UNSTABLE[1:3])
-    title, kind = (
-        "::".join(filter(None, [path, case.name])),
-        TEST if case.path or case.name else CRASH,
-    )
+    title = "::".join(filter(None, [path, case.name]))
+    kind = TEST if case.path or case.name else CRASH
     shown = "\n".join(filter(None, [f"FAILED {title}", text.rstrip(), case.printed[-5000:]]))
     return Problem(path, line, f"{name} {stable_message(gist, root)}", shown, kind, title, name)
 
@@ -5103,27 +5155,29 @@ def _function_lines(source: Source) -> set[int]:
     }
 
 
-def _unreached_functions(site: Site, watched: Lines) -> Coverage:
-    sources = (source_of(path, read_text(site.root, path)) for path in watched)
-    plain = (one for one in sources if not re.search(_COVERAGE_HINT, one.text))
-    missed = {one.path: sorted(_function_lines(one)) for one in plain}
-    return Coverage(dict.fromkeys(missed, ()), missed)
-
-
 def _starts_programs(site: Site) -> bool:
     paths = (one for one in all_versions(site.tree, site.now) if is_under(one, site.folder))
     tests = (path for path in paths if language_of(path) and is_test_side(path))
     return any(re.search(STARTS_PROGRAMS, read_text(site.root, path)) for path in tests)
 
 
-def _coverage_from(site: Site, counts: Mapping[str, Mapping[int, int]]) -> Coverage:
+def _coverage_from(
+    site: Site, counts: Mapping[str, Mapping[int, int]], unloaded: Iterable[str] = ()
+) -> Coverage:
     """From how often each line has run. A declaration, a comment or a bracket is neither."""
     ran, missed = {}, {}
-    for path, lines in counts.items():
-        wanted = _function_lines(source_of(path, read_text(site.root, path)))
-        ran[path] = sorted(line for line in wanted if lines.get(line))
-        missed[path] = sorted(line for line in wanted if lines.get(line) == 0)
+    for path in (*counts, *unloaded):
+        source = source_of(path, read_text(site.root, path))
+        if path in counts or not re.search(_COVERAGE_HINT, source.text):
+            wanted = sorted(_function_lines(source))
+            runs = counts.get(path, dict.fromkeys(wanted, 0))
+            ran[path] = [line for line in wanted if runs.get(line)]
+            missed[path] = [line for line in wanted if runs.get(line) == 0]
     return Coverage(ran, missed)
+
+
+def _unreached_functions(site: Site, watched: Lines) -> Coverage:
+    return _coverage_from(site, {}, watched)
 
 
 def _read_lcov(site: Site, watched: Lines, folder: str) -> Coverage:
@@ -5135,6 +5189,345 @@ def _read_lcov(site: Site, watched: Lines, folder: str) -> Coverage:
         if (path := locate(name) or "") in watched:
             counts[path] = {int(a): int(b) for a, b in re.findall(r"(?m)^DA:(\d+),(\d+)", body)}
     return _coverage_from(site, counts)
+
+
+def _measurable_js(site: Site, watched: Lines, option: str) -> list[str] | None:
+    """The option for each file. The project's own list of files stands, and so does its floor."""
+    if _needs_own_js_coverage(site) or _starts_programs(site):
+        return None
+    if re.search(r"collectCoverageFrom|coverage\W*:[\s\S]*?\binclude\b", _js_runner_settings(site)):
+        return []
+    names = (re.sub(r"[][(){}*?!]", r"\\\g<0>", relative(path, site.folder)) for path in watched)
+    return [f"{option}={name}" for name in names]
+
+
+def _vitest_provider(folder: str) -> str:
+    """The coverage provider that is installed for a folder, or ""."""
+    homes = (join(above, "node_modules/@vitest") for above in path_and_parents(folder))
+    installed = {name for home in homes for name in names_in(home)}
+    return next((one for one in ("v8", "istanbul") if f"coverage-{one}" in installed), "")
+
+
+def _vitest_lacks(folder: str) -> str:
+    return "" if _vitest_provider(folder) else "@vitest/coverage-v8"
+
+
+def _measure_vitest(site: Site, watched: Lines, folder: str) -> Metering | None:
+    provider = _vitest_provider(site.path)
+    files = _measurable_js(site, watched, "--coverage.include") if provider else None
+    options = (
+        "enabled=true",
+        f"provider={provider}",
+        "reporter=lcovonly",
+        "reportOnFailure=true",
+        f"reportsDirectory={folder}",
+    )
+    flags = [f"--coverage.{one}" for one in options]
+    return None if files is None else Metering([*flags, *files])
+
+
+def _measure_jest(site: Site, watched: Lines, folder: str) -> Metering | None:
+    files = _measurable_js(site, watched, "--collectCoverageFrom")
+    options = ["--coverageReporters=lcovonly", f"--coverageDirectory={folder}", "--coverage=true"]
+    return None if files is None else Metering([*files, *options])
+
+
+def _measure_node(site: Site, watched: Lines, folder: str) -> Metering | None:
+    """Code that a loader compiles is measured by other lines than it has on disk."""
+    is_compiled = re.search(
+        r" (?:-r|--require|--import|--(?:experimental-)?loader)\b|transform", site.command
+    )
+    if is_compiled or "coverage" in site.command or _starts_programs(site):
+        return None
+    report = {"DONEGUARD_LINES": join(folder, "lines.json")}
+    return Metering(["--experimental-test-coverage"], report)
+
+
+def _read_node_lines(site: Site, watched: Lines, folder: str) -> Coverage:
+    """A file that is not in it has not been loaded. Before 20.11, Node gives no lines."""
+    files = read_json(join(folder, "lines.json")).get("files")
+    if not files or "lines" not in files[0]:
+        return Coverage()
+    locate, counts = _path_locator(site.root, site.folder), {}
+    for file in files:
+        if (path := locate(file["path"]) or "") in watched:
+            counts[path] = {one["line"]: one["count"] for one in file["lines"]}
+    return _coverage_from(site, counts, watched.keys() - counts)
+
+
+def _in_go_module(site: Site, paths: Iterable[str]) -> Iterator[str]:
+    """The files of the folder's own module, and not those of a module below it."""
+    module = partial(nearest_with, site.root, name="go.mod")
+    return (path for path in paths if module(dirname(path)) == module(site.folder))
+
+
+def _measure_go(site: Site, watched: Lines, folder: str) -> Metering | None:
+    if " -cover" in site.command or _starts_programs(site):
+        return None
+    packages = sorted({join(".", dirname(relative(path, site.folder))) for path in watched})
+    return Metering([f"-coverprofile={folder}/profile", f"-coverpkg={','.join(packages)}"])
+
+
+def _read_go_profile(site: Site, watched: Lines, folder: str) -> Coverage:
+    """A row is a block: `shop/cart.go:3.20,5.2 1 0`. A line has run if any block on it has."""
+    module = re.search(r"(?m)^module +(\S+)", read_text(site.path, "go.mod"))
+    rows = re.findall(r"(?m)^(.*):(\d+)\.\d+,(\d+)\.\d+ \d+ (\d+)$", read_text(folder, "profile"))
+    if not (module and rows):
+        return Coverage()
+    counts: dict[str, Counter[int]] = {}
+    linked = set()  # the packages that are part of some test
+    for name, first, last, count in rows:
+        path = join(site.folder, relative(name, module[1]))
+        linked.add(dirname(path))
+        for line in range(int(first), int(last) + 1) if path in watched else ():
+            counts.setdefault(path, Counter())[line] += int(count)
+    own = _in_go_module(site, watched)
+    return _coverage_from(site, counts, [path for path in own if dirname(path) not in linked])
+
+
+# --- Measuring Python ---
+
+# The end of each sitecustomize.py of ours.
+_NEXT_SITECUSTOMIZE = """\
+sys.path[:] = [one for one in sys.path if one != HOME]
+ours = sys.modules.pop(__name__)
+try:
+    import sitecustomize  # the one that this file hides
+except ImportError:
+    sys.modules[__name__] = ours
+"""
+
+
+# It runs in each Python that the tests start, and appends `LINE PATH` for a line that has run.
+# Without sys.monitoring it marks the changed functions as they are imported, and gives `-LINE` for
+# one that was entered. `started`, `marked` and `unseen` say what has been measured.
+_PYTHON_METER = """\
+import builtins, os, sys
+from importlib.machinery import SourceFileLoader
+
+HOME, write, real = os.path.dirname(__file__), os.write, os.path.realpath
+LOG, CODE = os.path.join(HOME, "lines"), type(real.__code__)
+NAMES, open_file, close = {os.path.basename(path) for path in WATCHED}, os.open, os.close
+monitoring = getattr(sys, "monitoring", None)
+SLOT = next((slot for slot in (4, 3) if monitoring and not monitoring.get_tool(slot)), None)
+get_code, marked, calls = SourceFileLoader.get_code, {}, {}
+
+
+def note(what, path=""):
+    try:
+        log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    except OSError:  # the run is over, and this process has outlived it
+        return
+    write(log, ("%s %s\\n" % (what, path)).encode("utf-8", "surrogateescape"))
+    close(log)
+
+
+def codes_in(code):
+    inner = (one for one in code.co_consts if isinstance(one, CODE))
+    return [code] + [each for one in inner for each in codes_in(one)]
+
+
+def on_line(code, line):
+    note(line, code.co_filename)
+    return monitoring.DISABLE
+
+
+def entered(path, line):
+    count = calls[path, line] = calls.get((path, line), 0) + 1
+    if count == 1:
+        note(-line, path)
+    elif count == 1000:  # a busy function gets its own code back
+        import gc
+
+        code = sys._getframe(1).f_code
+        for user in gc.get_referrers(code):
+            if type(user) is type(entered) and user.__code__ is code:
+                user.__code__ = marked[path][code.co_name, code.co_firstlineno]
+
+
+def marked_code(loader, name):
+    code = get_code(loader, name)
+    changed = os.path.basename(loader.path) in NAMES and WATCHED.get(real(loader.path))
+    if not changed:
+        return code
+    import ast
+
+    tree = ast.parse(loader.get_data(loader.path))
+    for node in ast.walk(tree):
+        is_function = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
+        if is_function and any(node.lineno <= line <= node.end_lineno for line in changed):
+            if "jit" in str(list(map(ast.dump, node.decorator_list))):
+                note(-node.lineno, loader.path)
+                continue
+            mark = ast.parse("_doneguard_entered(%r, %d)" % (loader.path, node.lineno)).body[0]
+            at = int(ast.get_docstring(node, False) is not None)
+            for part in ast.walk(mark):
+                ast.copy_location(part, node.body[min(at, len(node.body) - 1)])
+            node.body.insert(at, mark)
+    marked[loader.path] = {(one.co_name, one.co_firstlineno): one for one in codes_in(code)}
+    note("marked", loader.path)
+    return compile(tree, loader.path, "exec", dont_inherit=True)
+
+
+EVENTS = {"exec", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}
+
+
+def audited(event, args, events=EVENTS):
+    if event not in events or not LOG:
+        return
+    if event == "exec":
+        path = getattr(args[0], "co_filename", "")
+        if path.rpartition("/")[2] in NAMES and real(path) in WATCHED:
+            for code in codes_in(args[0]) if SLOT else ():
+                monitoring.set_local_events(SLOT, code, monitoring.events.LINE)
+            if not SLOT and path not in marked:
+                note("unseen", path)
+        return
+    words, env = (args[0], None) if event == "os.system" else (args[1], args[-1])
+    text = " ".join(map(str, words if isinstance(words, (list, tuple)) else [words]))
+    flags = "".join(one for one in text.split() if one[0] == "-" and one[1:].isalpha())
+    is_isolated = "python" in text and (set(flags) & set("IES") or "env -i" in text)
+    is_ours = any(sign in text for sign in ("python", ".py", "/bin/sh", sys.prefix))
+    search = (os.environ if env is None else env).get("PYTHONPATH")
+    if is_isolated or "PYTHONPATH=" in text or (is_ours and HOME not in str(search)):
+        note("unseen")
+
+
+if SLOT:
+    monitoring.use_tool_id(SLOT, "doneguard")
+    monitoring.register_callback(SLOT, monitoring.events.LINE, on_line)
+else:
+    SourceFileLoader.get_code, builtins._doneguard_entered = marked_code, entered
+sys.addaudithook(audited)
+note("started")
+"""
+
+
+_EXCLUDED_LINES = (r"(?i)#\s*pragma[:\s]?\s*no\s*cover", r"if (?:\w+\.)?TYPE_CHECKING:")
+
+
+def _excluded_lines(text: str, patterns: Sequence[str]) -> set[int]:
+    """The lines that match a pattern, each with its block or the function that it decorates."""
+    found, depth, is_decorated = set(), None, False
+    for number, line in enumerate(text.split("\n"), 1):
+        own, start = len(line) - len(line.lstrip()), line.lstrip()[:1]
+        if (
+            depth is not None
+            and start not in ("", "#", ")", "]")
+            and own <= depth
+            and not is_decorated
+        ):
+            depth = None
+        with suppress(re.error):
+            if depth is None and any(re.search(pattern, line) for pattern in patterns):
+                depth = own
+        is_decorated = start == "@" and own == depth
+        found.update([] if depth is None else [number])
+    return found
+
+
+def _python_statements(site: Site, path: str) -> Iterator[tuple[int, range]]:
+    """Each statement in a file's functions that counts: its function's line, and its own lines."""
+    import ast
+    import warnings
+
+    text, settings = read_text(site.root, path), _python_coverage_settings(site.path, "report")
+    own = (settings.get(key, []) for key in ("exclude_lines", "exclude_also"))
+    patterns = (
+        str(one).strip()
+        for value in own
+        for one in (value if isinstance(value, list) else value.split("\n"))
+    )
+    excluded = _excluded_lines(text, [*_EXCLUDED_LINES, *filter(None, patterns)])
+    idle = (ast.Pass, ast.Global, ast.Nonlocal, ast.Try, ast.ExceptHandler)
+
+    def statements(node: ast.AST, function: int) -> Iterator[tuple[int, range]]:
+        for child in ast.iter_child_nodes(node):
+            is_function = isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef))
+            if function and isinstance(child, ast.stmt) and not isinstance(child, idle):
+                body, value = getattr(child, "body", None), getattr(child, "value", ...)
+                lines = range(
+                    child.lineno,
+                    max(child.lineno + 1, body[0].lineno if body else (child.end_lineno or 0) + 1),
+                )
+                is_bare = isinstance(child, ast.Expr) and isinstance(value, ast.Constant)
+                is_bare = is_bare or (isinstance(child, ast.AnnAssign) and not value)
+                if not is_bare and excluded.isdisjoint(lines):
+                    yield function, lines
+            yield from statements(child, getattr(child, "lineno", 0) if is_function else function)
+
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield from statements(ast.parse(text), 0)
+
+
+def _is_measured_python(site: Site, path: str) -> bool:
+    """Whether the project's own coverage settings take a file in."""
+    from fnmatch import fnmatch
+
+    name = relative(path, site.folder)
+    both = [_python_coverage_settings(site.path, one) for one in ("run", "report")]
+    omitted, included = (
+        [word for one in both for word in _setting_words(one, key)] for key in ("omit", "include")
+    )
+
+    def is_named(globs: Sequence[str]) -> bool:
+        return any(
+            fnmatch(one, glob.removeprefix("./")) for glob in globs for one in (name, "/" + name)
+        )
+
+    words = [word for key in ("source", "source_pkgs") for word in _setting_words(both[0], key)]
+    places = [place for word in words for place in _places_of(site.path, word)]
+    is_inside = not places or any(place == "." or is_under(name, place) for place in places)
+    return (
+        path.endswith(".py")
+        and is_inside
+        and not is_named(omitted)
+        and (not included or is_named(included))
+    )
+
+
+def _measure_python(site: Site, watched: Lines, folder: str) -> Metering:
+    plan = {os.path.realpath(join(site.root, path)): list(lines) for path, lines in watched.items()}
+    write_file(
+        join(folder, "sitecustomize.py"),
+        f"WATCHED = {plan!a}\n{_PYTHON_METER}{_NEXT_SITECUSTOMIZE}",
+    )
+    return Metering(env={"PYTHONPATH": folder})
+
+
+def _python_coverage(site: Site, watched: Lines, notes: Mapping[str, set[str]]) -> Coverage:
+    """Where functions were marked, a line is known only if its function was never entered."""
+    ran: dict[str, list[int]] = {}
+    missed: dict[str, list[int]] = {}
+    for path in (path for path in watched if _is_measured_python(site, path)):
+        own = notes.get(os.path.realpath(join(site.root, path)), set())
+        if "unseen" not in own:
+            ran[path], missed[path] = [], []
+            statements = list(_python_statements(site, path))
+            changed = {
+                function for function, lines in statements if set(lines) & set(watched[path])
+            }
+            for function, lines in statements:
+                if own.intersection(map(str, lines)):
+                    ran[path] += lines
+                elif "marked" not in own or (function in changed and str(-function) not in own):
+                    missed[path] += lines
+            if "marked" in own:
+                del ran[path]
+    return Coverage(ran, missed)
+
+
+def _read_python_lines(site: Site, watched: Lines, folder: str) -> Coverage:
+    notes: dict[str, set[str]] = {}
+    real = cache(lambda path: path and os.path.realpath(join(site.path, path)))
+    for row in os.fsdecode(read_bytes(join(folder, "lines"), 64 * MB) or b"").splitlines():
+        what, _, path = row.partition(" ")
+        notes.setdefault(real(path), set()).add(what)
+    return _python_coverage(site, watched, notes) if notes.get("") == {"started"} else Coverage()
+
+
+_METER_OF_PYTHON = _Meter(_measure_python, _read_python_lines, partial(_python_coverage, notes={}))
 
 
 # --- JavaScript tools ---
@@ -5225,7 +5618,9 @@ def _tsc_calls(call: Call, site: Site) -> list[Call]:
 
 def _typed_globs(project: Folder, with_vue: bool) -> str:
     globs = f"{_TS_GLOBS},*.json" + (",*.vue" if with_vue else "")
-    takes_js = re.search(r'"(allow|check)Js"\s*:\s*true', project.text("/[jt]sconfig*.json"))
+    takes_js = re.search(
+        r'"(allow|check)Js"\s*:\s*true', settings_text(project, "/[jt]sconfig*.json")
+    )
     return f"{globs},{_JS_GLOBS}" if takes_js or project.find("/jsconfig.json") else globs
 
 
@@ -5243,7 +5638,9 @@ def _adopt_tsc(usage: Usage) -> Iterator[Draft]:
         text = f"-p {built[1]}" if built[1] else ""
     has_files = not re.search(r"(?:^| )(?:-p|--project)\b", text) and re.search(r"\.tsx?\b", text)
     project = "" if has_files or re.search(r"(?:^| )(?:-p|--project)\b", text) else "-p ."
-    if re.search(r'"emitDeclarationOnly"\s*:\s*true', usage.project.text("/tsconfig*.json")):
+    if re.search(
+        r'"emitDeclarationOnly"\s*:\s*true', settings_text(usage.project, "/tsconfig*.json")
+    ):
         project += " --emitDeclarationOnly false" if "emitDeclarationOnly" not in text else ""
     command = " ".join([usage.program, "--noEmit --pretty false", *text.split(), *project.split()])
     yield Draft(_typed_globs(usage.project, "vue-tsc" in usage.program), "filter", command)
@@ -5281,6 +5678,7 @@ _TSC = Tool(
     r"(?:[2479]\d{3}|6133|619[268]|1804\d|1192|120[25]|1259|129\d|1308|134\d|1361|137[58]|147[09]"
     r"|148[45]|5097):)[\s\S]*error TS\d+:",
     checker=_TypeChecker(listing=r"^(/.*\.(?:[cm]?[jt]sx?|json|vue))(?:\r?\n|\Z)"),
+    fixer=_Fixer(rewrites=r"^(?!.* --noEmit\b(?! false))"),
 )
 
 
@@ -5494,15 +5892,8 @@ GENERATORS = (
 )
 
 
-def _js_runner_settings(site: Site) -> tuple[list[str], str]:
-    """The names of Vitest's and Jest's config files, and all their settings as one text."""
-    names = [one for one in names_in(site.path) if re.match(r"(vite|vitest|jest)\.\w+\.\w+$", one)]
-    in_manifest = json.dumps(package_json(site.root, site.folder).get("jest"))
-    return names, "".join(read_text(site.path, name) for name in names) + in_manifest
-
-
 def _js_setup_files(site: Site) -> str:
-    names, text = _js_runner_settings(site)
+    names, text = _js_runner_configs(site.path), _js_runner_settings(site)
     # setupFiles: ["./setup.js"]
     setting = r"(?:setupFiles\w*|global(?:Setup|Teardown)|testEnvironment)\W+?(\[[^]]*|.*)"
     # An alias or a plugin may be a single file.
@@ -5516,13 +5907,12 @@ def _js_setup_files(site: Site) -> str:
 def _has_own_test_names(site: Site, sources: Collection[str]) -> bool:
     """Whether we must name the tests to a runner whose settings find them by other names."""
     setting = r"\b(?:include|testMatch|testRegex)\b"
-    return "{test" in site.command and bool(re.search(setting, _js_runner_settings(site)[1]))
+    return "{test" in site.command and bool(re.search(setting, _js_runner_settings(site)))
 
 
 def _without_js_coverage(option: str, site: Site) -> list[str]:
-    settings = _js_runner_settings(site)[1]
-    is_idle = "overage" in settings and not re.search("(?i)threshold", settings)
-    return [option] if is_idle and not _config_wants_coverage(site) else []
+    is_idle = "overage" in _js_runner_settings(site) and not _needs_own_js_coverage(site)
+    return [option] if is_idle else []
 
 
 # Options about reports, coverage files and slices of a suite.
@@ -5532,30 +5922,33 @@ _REPORT_OPTIONS = (
 )
 
 
+# --coverage, --coverage false, --coverage.provider v8
+_JS_COVERAGE = (
+    r"--coverage\.(?:provider|include|exclude|reportsDirectory) \S+"
+    r"|--(?:coverage|collectCoverage)\b\S*(?: true| false)?"
+)
+
+
 def _adopt_related_tests(related: str, whole: str, usage: Usage) -> Iterator[Draft]:
     """A runner picks the related tests, unless its call already picks tests by their names."""
-    args, settings = list(usage.args), _js_runner_settings_in(usage.project)
-    setups = re.findall(r"""globalSetup[^'"]*['"]([^'"]+)""", settings)
-    if any(
-        re.search("docker|testcontainers", read_text(usage.project.path, one)) for one in setups
-    ):
+    settings = _js_runner_settings(usage.project)
+    named = re.findall(r"""globalSetup\W*:[^'"]*['"](?:<rootDir>/)?([^'"]+)""", settings)
+    setups = (read_text(usage.project.path, path) for path in named)
+    if any(re.search("docker|testcontainers", text) for text in setups):
         raise Unavailable("its globalSetup starts containers")
-    if not re.search("(?i)threshold", settings + " ".join(args)):
-        args = [word for word in args if not re.match(r"--(?:coverage|collectCoverage)\b", word)]
+    if not re.search("(?i)threshold", " ".join([settings, *usage.args])):
+        usage = _without_options(usage, _JS_COVERAGE)
+    args = usage.args
     filters = [
         word
         for before, word in zip(["", *args], args)
         if not word.startswith("-") and (not before.startswith("-") or "=" in before)
     ]
     options = "".join(f" {word}" for word in args)
-    if usage.whole or filters or re.search("--testPathPattern", options):
+    if usage.whole or filters or _without_paths(usage)[1] or "--testPathPattern" in options:
         yield Draft("*", "tests", usage.program + whole.format(options))
     else:
         yield Draft("*", "files", f"{usage.program}{related.format(options)} --passWithNoTests")
-
-
-def _js_runner_settings_in(project: Folder) -> str:
-    return project.text("/{vite,vitest,jest}.config.*,/package.json")
 
 
 def _read_jest_report(file: str, site: Site) -> Results | None:
@@ -5572,52 +5965,6 @@ def _read_jest_report(file: str, site: Site) -> Results | None:
 
 
 _COUNTER = r"\bcov_[a-z\d]{6,}\b"  # Istanbul's, which a test meets if it reads a function's text
-
-
-def _measurable_js(site: Site, watched: Lines, option: str) -> list[str] | None:
-    """The option for each file. The project's own list of files stands, and so does its floor."""
-    settings = _js_runner_settings(site)[1]
-    if (
-        re.search("(?i)threshold", settings)
-        or _config_wants_coverage(site)
-        or _starts_programs(site)
-    ):
-        return None
-    has_list = re.search(r"collectCoverageFrom|coverage\W*:[\s\S]*?\binclude\b", settings)
-    names = (re.sub(r"[][(){}*?!]", r"\\\g<0>", relative(path, site.folder)) for path in watched)
-    return [] if has_list else [f"{option}={name}" for name in names]
-
-
-def _vitest_lacks(folder: str) -> str:
-    homes = (join(above, "node_modules/@vitest") for above in path_and_parents(folder))
-    has_one = any(name.startswith("coverage-") for home in homes for name in names_in(home))
-    return "" if has_one else "@vitest/coverage-v8"
-
-
-def _measure_vitest(
-    site: Site, watched: Lines, folder: str
-) -> tuple[list[str], dict[str, str]] | None:
-    files = (
-        None if _vitest_lacks(site.path) else _measurable_js(site, watched, "--coverage.include")
-    )
-    homes = (join(one, "node_modules/@vitest/coverage-v8") for one in path_and_parents(site.path))
-    provider = "v8" if any(map(exists, homes)) else "istanbul"
-    options = (
-        "enabled=true",
-        f"provider={provider}",
-        "reporter=lcovonly",
-        "reportOnFailure=true",
-        f"reportsDirectory={folder}",
-    )
-    return None if files is None else ([*(f"--coverage.{one}" for one in options), *files], {})
-
-
-def _measure_jest(
-    site: Site, watched: Lines, folder: str
-) -> tuple[list[str], dict[str, str]] | None:
-    files = _measurable_js(site, watched, "--collectCoverageFrom")
-    options = ["--coverageReporters=lcovonly", f"--coverageDirectory={folder}", "--coverage=true"]
-    return None if files is None else ([*files, *options], {})
 
 
 _VITEST_REPORT = Report(
@@ -5755,34 +6102,6 @@ _NODE_REPORT = Report(
     unless="--test-reporter",
     reporter=("report.mjs", _NODE_REPORTER),
 )
-
-
-def _measure_node(
-    site: Site, watched: Lines, folder: str
-) -> tuple[list[str], dict[str, str]] | None:
-    """Code that a loader compiles is measured by other lines than it has on disk."""
-    is_compiled = re.search(
-        r" (?:-r|--require|--import|--(?:experimental-)?loader)\b|transform", site.command
-    )
-    if is_compiled or "coverage" in site.command or _starts_programs(site):
-        return None
-    return ["--experimental-test-coverage"], {"DONEGUARD_LINES": join(folder, "lines.json")}
-
-
-def _read_node_lines(site: Site, watched: Lines, folder: str) -> Coverage:
-    """A file that is not in it has not been loaded. Before 20.11, Node gives no lines."""
-    files, locate = (
-        read_json(join(folder, "lines.json")).get("files"),
-        _path_locator(site.root, site.folder),
-    )
-    if not files or "lines" not in files[0]:
-        return Coverage()
-    loaded = {path: one["lines"] for one in files if (path := locate(one["path"]) or "") in watched}
-    found = _coverage_from(
-        site, {path: {one["line"]: one["count"] for one in lines} for path, lines in loaded.items()}
-    )
-    unloaded = _unreached_functions(site, {path: () for path in watched if path not in loaded})
-    return Coverage({**found.ran, **unloaded.ran}, {**found.missed, **unloaded.missed})
 
 
 _NODE_TEST = Tool(
@@ -5966,7 +6285,6 @@ _BUN_TEST = Tool(
     options="-t --timeout --preload --coverage* --concurrent --rerun-each",
     drops=r"--watch|-u|--update-snapshots|--bail\S*|--reporter\S*[ =]\S+",
     adopt=_adopt_bun_test,
-    flags_after=r"bun\S* +test",
     stopped_early="^# Unhandled error between tests",
     runner=_Runner(
         report=Report(
@@ -6061,14 +6379,18 @@ def _playwright_obstacle(command: str, output: str) -> str:
     return ""
 
 
+def _starts_its_app(project: Folder, configs: str = "playwright.config.*") -> bool:
+    return "webServer" in settings_text(project, configs)
+
+
 def _propose_playwright(project: Folder) -> Iterator[str]:
-    if "webServer" in project.text("/playwright.config.*"):
+    if _starts_its_app(project, "/playwright.config.*"):
         yield "playwright test"
 
 
 def _adopt_playwright(usage: Usage) -> Iterator[Draft]:
     named = re.search(r"(?:-c|--config)[ =](?:\./)?(\S+\.[cm]?[jt]s)", " ".join(usage.args))
-    if "webServer" not in usage.project.text("/" + named[1] if named else "playwright.config.*"):
+    if not _starts_its_app(usage.project, "/" + named[1] if named else "playwright.config.*"):
         raise Unavailable("it needs a running app, and its config has no webServer")
     yield Draft(SOURCE_GLOBS, "e2e", usage.command(), slow=True)
 
@@ -6115,42 +6437,15 @@ def browser_suggestions(top: Folder) -> Iterator[str]:
         cypress = "'cypress run --config screenshotsFolder={evidence}'"
         line = f"* | . | e2e | npx --no -- start-server-and-test SCRIPT PORT {cypress}"
         yield f"Cypress needs your app running. A line that starts it could be: {line}"
-    if top.find("playwright.config.*") and "webServer" not in top.text("playwright.config.*"):
+    if top.find("playwright.config.*") and not _starts_its_app(top):
         remedy = "Add one, then run `doneguard init --update`."
         yield f"Playwright has no webServer in its config, so it gets no line. {remedy}"
 
 
 # --- Python tools ---
 
-PYTHON_SETTINGS = "/pyproject.toml,/setup.cfg,/tox.ini"
 _PYTHON_REQUIREMENTS = "/requirements*.txt,/requirements/*,/*-requirements.txt,/setup.py,/Pipfile"
 _PYTHON_SOURCES = "*.{py,pyi}"
-
-
-def _python_settings(folder: str, tool: str, files: str = "") -> dict[str, Any] | None:
-    """A Python tool's settings, from the first of its own files or the shared ones that has any."""
-    for name in filter(None, f"{files},{PYTHON_SETTINGS}".replace("/", "").split(",")):
-        text = read_text(folder, name)
-        if tool not in text:
-            continue
-        found = toml_object(text) if name.endswith(".toml") else ini_object(text)
-        sections = (value_at(found, "tool", tool), found.get(tool), found.get(f"tool:{tool}"))
-        for section in (section for section in sections if isinstance(section, dict)):
-            return as_dict(section.get("ini_options")) or section
-    return None
-
-
-def _python_coverage_settings(folder: str, section: str) -> dict[str, Any]:
-    """A section of coverage.py's settings, which has another name in each kind of file."""
-    own = ini_object(text).get(section) if (text := read_text(folder, ".coveragerc")) else None
-    shared = value_at(_python_settings(folder, "coverage", ".coveragerc.toml"), section)
-    return as_dict(own or shared or _python_settings(folder, f"coverage:{section}"))
-
-
-def _setting_words(settings: Mapping[str, Any] | None, key: str) -> list[str]:
-    """The words of a setting, which is a list or a text."""
-    value = (settings or {}).get(key, [])
-    return [*map(str, value)] if isinstance(value, list) else re.findall(r"""[^\s"',]+""", value)
 
 
 def python_program(project: Folder, tool: str, standalone: bool = False) -> str:
@@ -6376,7 +6671,7 @@ def _propose_mypy(project: Folder) -> Iterator[str]:
     if settings.keys() & {"files", "packages", "modules"}:
         places = []
     # The hook of pre-commit sees no installed package, and so it forgives imports.
-    is_hook = "mirrors-mypy" in project.text("/.pre-commit-config.yaml")
+    is_hook = "mirrors-mypy" in settings_text(project, f"/{HOOKS_CONFIG}")
     yield shlex.join(["mypy", *places, *(["--ignore-missing-imports"] if is_hook else [])])
 
 
@@ -6414,14 +6709,6 @@ def _is_among_targets(section: str, keys: str, site: Site, path: str) -> bool:
         if places:
             return any(place == "." or is_among(f"/{place},/{place}/**", name) for place in places)
     return True
-
-
-def _places_of(folder: str, word: str) -> list[str]:
-    """The sources that a path, a glob or a module's name stands for."""
-    module = word.replace(".", "/")
-    paths = (word, module, f"{module}.py", f"src/{module}", f"src/{module}.py")
-    found = (one for one in paths if isdir(join(folder, one)) or one.endswith(PYTHON.endings))
-    return [os.path.normpath(one) for one in found if "*" in one or exists(join(folder, one))]
 
 
 # It only warns of a Python or an option that it has dropped, and then checks everything.
@@ -6527,7 +6814,7 @@ def _pytest_files(site: Site, sources: Iterable[str]) -> list[str]:
     starts = override[2].split() if override else _setting_words(settings, "testpaths")
     starts = starts if home == site.folder else []
     paths = [os.path.normpath(join(home, path)) for path in starts]
-    places = tuple(f"/{path}{end}" for path in paths if path != "." for end in ("", "/**"))
+    places = tuple(f"/{path}{end}" for path in paths if "." not in paths for end in ("", "/**"))
     named = (*(_setting_words(settings, "python_files") or split_globs(_PYTEST_FILES)), *left_out)
     return [path for path in sources if matches(named, path) and matches(places or ("*",), path)]
 
@@ -6564,247 +6851,6 @@ def _pytest_defies_selection(site: Site, sources: Collection[str]) -> bool:
     conftests = (read_text(site.root, path) for path in sources if basename(path) == "conftest.py")
     hooks = "collect_ignore|pytest_ignore_collect|pytest_collect_file|django"
     return any(re.search(hooks, text) for text in conftests)
-
-
-# The end of each sitecustomize.py of ours.
-_NEXT_SITECUSTOMIZE = """\
-sys.path[:] = [one for one in sys.path if one != HOME]
-ours = sys.modules.pop(__name__)
-try:
-    import sitecustomize  # the one that this file hides
-except ImportError:
-    sys.modules[__name__] = ours
-"""
-# It runs in each Python that the tests start, and appends `LINE PATH` for a line that has run.
-# Without sys.monitoring it marks the changed functions as they are imported, and gives `-LINE` for
-# one that was entered. `started`, `marked` and `unseen` say what has been measured.
-_PYTHON_METER = """\
-import builtins, os, sys
-from importlib.machinery import SourceFileLoader
-
-HOME, write, real = os.path.dirname(__file__), os.write, os.path.realpath
-LOG, CODE = os.path.join(HOME, "lines"), type(real.__code__)
-NAMES, open_file, close = {os.path.basename(path) for path in WATCHED}, os.open, os.close
-monitoring = getattr(sys, "monitoring", None)
-SLOT = next((slot for slot in (4, 3) if monitoring and not monitoring.get_tool(slot)), None)
-get_code, marked, calls = SourceFileLoader.get_code, {}, {}
-
-
-def note(what, path=""):
-    try:
-        log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    except OSError:  # the run is over, and this process has outlived it
-        return
-    write(log, ("%s %s\\n" % (what, path)).encode("utf-8", "surrogateescape"))
-    close(log)
-
-
-def codes_in(code):
-    inner = (one for one in code.co_consts if isinstance(one, CODE))
-    return [code] + [each for one in inner for each in codes_in(one)]
-
-
-def on_line(code, line):
-    note(line, code.co_filename)
-    return monitoring.DISABLE
-
-
-def entered(path, line):
-    count = calls[path, line] = calls.get((path, line), 0) + 1
-    if count == 1:
-        note(-line, path)
-    elif count == 1000:  # a busy function gets its own code back
-        import gc
-
-        code = sys._getframe(1).f_code
-        for user in gc.get_referrers(code):
-            if type(user) is type(entered) and user.__code__ is code:
-                user.__code__ = marked[path][code.co_name, code.co_firstlineno]
-
-
-def marked_code(loader, name):
-    code = get_code(loader, name)
-    changed = os.path.basename(loader.path) in NAMES and WATCHED.get(real(loader.path))
-    if not changed:
-        return code
-    import ast
-
-    tree = ast.parse(loader.get_data(loader.path))
-    for node in ast.walk(tree):
-        is_function = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
-        if is_function and any(node.lineno <= line <= node.end_lineno for line in changed):
-            if "jit" in str(list(map(ast.dump, node.decorator_list))):
-                note(-node.lineno, loader.path)
-                continue
-            mark = ast.parse("_doneguard_entered(%r, %d)" % (loader.path, node.lineno)).body[0]
-            at = int(ast.get_docstring(node, False) is not None)
-            for part in ast.walk(mark):
-                ast.copy_location(part, node.body[min(at, len(node.body) - 1)])
-            node.body.insert(at, mark)
-    marked[loader.path] = {(one.co_name, one.co_firstlineno): one for one in codes_in(code)}
-    note("marked", loader.path)
-    return compile(tree, loader.path, "exec", dont_inherit=True)
-
-
-EVENTS = {"exec", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"}
-
-
-def audited(event, args, events=EVENTS):
-    if event not in events or not LOG:
-        return
-    if event == "exec":
-        path = getattr(args[0], "co_filename", "")
-        if path.rpartition("/")[2] in NAMES and real(path) in WATCHED:
-            for code in codes_in(args[0]) if SLOT else ():
-                monitoring.set_local_events(SLOT, code, monitoring.events.LINE)
-            if not SLOT and path not in marked:
-                note("unseen", path)
-        return
-    words, env = (args[0], None) if event == "os.system" else (args[1], args[-1])
-    text = " ".join(map(str, words if isinstance(words, (list, tuple)) else [words]))
-    flags = "".join(one for one in text.split() if one[0] == "-" and one[1:].isalpha())
-    is_isolated = "python" in text and (set(flags) & set("IES") or "env -i" in text)
-    is_ours = any(sign in text for sign in ("python", ".py", "/bin/sh", sys.prefix))
-    search = (os.environ if env is None else env).get("PYTHONPATH")
-    if is_isolated or "PYTHONPATH=" in text or (is_ours and HOME not in str(search)):
-        note("unseen")
-
-
-if SLOT:
-    monitoring.use_tool_id(SLOT, "doneguard")
-    monitoring.register_callback(SLOT, monitoring.events.LINE, on_line)
-else:
-    SourceFileLoader.get_code, builtins._doneguard_entered = marked_code, entered
-sys.addaudithook(audited)
-note("started")
-"""
-_EXCLUDED_LINES = (r"(?i)#\s*pragma[:\s]?\s*no\s*cover", r"if (?:\w+\.)?TYPE_CHECKING:")
-
-
-def _excluded_lines(text: str, patterns: Sequence[str]) -> set[int]:
-    """The lines that match a pattern, each with its block or the function that it decorates."""
-    found, depth, is_decorated = set(), None, False
-    for number, line in enumerate(text.split("\n"), 1):
-        own, start = len(line) - len(line.lstrip()), line.lstrip()[:1]
-        if (
-            depth is not None
-            and start not in ("", "#", ")", "]")
-            and own <= depth
-            and not is_decorated
-        ):
-            depth = None
-        with suppress(re.error):
-            if depth is None and any(re.search(pattern, line) for pattern in patterns):
-                depth = own
-        is_decorated = start == "@" and own == depth
-        found.update([] if depth is None else [number])
-    return found
-
-
-def _python_statements(site: Site, path: str) -> Iterator[tuple[int, range]]:
-    """Each statement in a file's functions that counts: its function's line, and its own lines."""
-    import ast
-    import warnings
-
-    text, settings = read_text(site.root, path), _python_coverage_settings(site.path, "report")
-    own = (settings.get(key, []) for key in ("exclude_lines", "exclude_also"))
-    patterns = (
-        str(one).strip()
-        for value in own
-        for one in (value if isinstance(value, list) else value.split("\n"))
-    )
-    excluded = _excluded_lines(text, [*_EXCLUDED_LINES, *filter(None, patterns)])
-    idle = (ast.Pass, ast.Global, ast.Nonlocal, ast.Try, ast.ExceptHandler)
-
-    def statements(node: ast.AST, function: int) -> Iterator[tuple[int, range]]:
-        for child in ast.iter_child_nodes(node):
-            is_function = isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef))
-            if function and isinstance(child, ast.stmt) and not isinstance(child, idle):
-                body, value = getattr(child, "body", None), getattr(child, "value", ...)
-                lines = range(
-                    child.lineno,
-                    max(child.lineno + 1, body[0].lineno if body else (child.end_lineno or 0) + 1),
-                )
-                is_bare = isinstance(child, ast.Expr) and isinstance(value, ast.Constant)
-                is_bare = is_bare or (isinstance(child, ast.AnnAssign) and not value)
-                if not is_bare and excluded.isdisjoint(lines):
-                    yield function, lines
-            yield from statements(child, getattr(child, "lineno", 0) if is_function else function)
-
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield from statements(ast.parse(text), 0)
-
-
-def _is_measured_python(site: Site, path: str) -> bool:
-    """Whether the project's own coverage settings take a file in."""
-    from fnmatch import fnmatch
-
-    name, both = (
-        relative(path, site.folder),
-        [_python_coverage_settings(site.path, one) for one in ("run", "report")],
-    )
-    omitted, included = (
-        [word for one in both for word in _setting_words(one, key)] for key in ("omit", "include")
-    )
-
-    def is_named(globs: Sequence[str]) -> bool:
-        return any(
-            fnmatch(one, glob.removeprefix("./")) for glob in globs for one in (name, "/" + name)
-        )
-
-    words = [word for key in ("source", "source_pkgs") for word in _setting_words(both[0], key)]
-    places = [place for word in words for place in _places_of(site.path, word)]
-    is_inside = not places or any(place == "." or is_under(name, place) for place in places)
-    return (
-        path.endswith(".py")
-        and is_inside
-        and not is_named(omitted)
-        and (not included or is_named(included))
-    )
-
-
-def _measure_python(site: Site, watched: Lines, folder: str) -> tuple[list[str], dict[str, str]]:
-    plan = {os.path.realpath(join(site.root, path)): list(lines) for path, lines in watched.items()}
-    write_file(
-        join(folder, "sitecustomize.py"),
-        f"WATCHED = {plan!a}\n{_PYTHON_METER}{_NEXT_SITECUSTOMIZE}",
-    )
-    return [], {"PYTHONPATH": folder}
-
-
-def _python_coverage(site: Site, watched: Lines, notes: Mapping[str, set[str]]) -> Coverage:
-    """Where functions were marked, a line is known only if its function was never entered."""
-    ran: dict[str, list[int]] = {}
-    missed: dict[str, list[int]] = {}
-    for path in (path for path in watched if _is_measured_python(site, path)):
-        own = notes.get(os.path.realpath(join(site.root, path)), set())
-        if "unseen" not in own:
-            ran[path], missed[path] = [], []
-            statements = list(_python_statements(site, path))
-            changed = {
-                function for function, lines in statements if set(lines) & set(watched[path])
-            }
-            for function, lines in statements:
-                if own.intersection(map(str, lines)):
-                    ran[path] += lines
-                elif "marked" not in own or (function in changed and str(-function) not in own):
-                    missed[path] += lines
-            if "marked" in own:
-                del ran[path]
-    return Coverage(ran, missed)
-
-
-def _read_python_lines(site: Site, watched: Lines, folder: str) -> Coverage:
-    notes: dict[str, set[str]] = {}
-    real = cache(lambda path: path and os.path.realpath(join(site.path, path)))
-    for row in os.fsdecode(read_bytes(join(folder, "lines"), 64 * MB) or b"").splitlines():
-        what, _, path = row.partition(" ")
-        notes.setdefault(real(path), set()).add(what)
-    return _python_coverage(site, watched, notes) if notes.get("") == {"started"} else Coverage()
-
-
-_METER_OF_PYTHON = _Meter(_measure_python, _read_python_lines, partial(_python_coverage, notes={}))
 
 
 _PYTEST_REPORT = Report(
@@ -6877,16 +6923,17 @@ def _propose_pytest(project: Folder) -> Iterator[str]:
         yield f"{pytest} {browser}"
 
 
+# The options of pytest-cov: those that take no value, and those that may.
+_PYTEST_COVERAGE = r"--cov-(?:branch|append|reset)|--cov(?:-\w+)?(?:[= ](?!-)\S+|=)?"
+
+
 def _adopt_pytest(usage: Usage) -> Iterator[Draft]:
     """The folders that a call names become its `testpaths`, among which the related tests run."""
-    project, (home, settings) = (
-        usage.project,
-        _pytest_settings(usage.project.root, usage.project.folder),
-    )
-    args, floors = " ".join(usage.args), project.text(f"{PYTHON_SETTINGS},/.coveragerc")
-    if not re.search("fail.under", args + floors):
-        args = re.sub(r"(?<!\S)--cov(?:-\w+)?(?:[= ](?!-)\S+|=)?(?!\S)", "", args)
-    usage = usage._replace(args=shell_words(args))
+    project = usage.project
+    home, settings = _pytest_settings(usage.project.root, usage.project.folder)
+    floors = " ".join([*usage.args, project.text(f"{PYTHON_SETTINGS},/.coveragerc")])
+    if not re.search("fail.under", floors):
+        usage = _without_options(usage, _PYTEST_COVERAGE)
     options, paths = _without_paths(usage)
     if paths and set(map(dirname, _python_browser_tests(project))) >= {
         *map(os.path.normpath, paths)
@@ -7055,10 +7102,7 @@ _DJANGO = _UNITTEST._replace(
 
 
 def _go_test_files(site: Site, sources: Iterable[str]) -> Iterator[str]:
-    """The tests of the folder's own module, and not those of a module below it."""
-    module = partial(nearest_with, site.root, name="go.mod")
-    tests = (path for path in sources if is_among(_GO.tests, path))
-    return (path for path in tests if module(dirname(path)) == module(site.folder))
+    return _in_go_module(site, (path for path in sources if is_among(_GO.tests, path)))
 
 
 _GO_VET = Tool(
@@ -7066,7 +7110,6 @@ _GO_VET = Tool(
     (TYPES, LINT),
     _GO,
     propose=_where("/go.mod", "go vet ./..."),
-    mention=r"go(?: -\S+)* vet",
     reads="*.go",
     options="-tags -race -mod -trimpath -buildvcs -a -all -composites -copylocks -printf* "
     "-structtag -unsafeptr -unreachable",
@@ -7082,7 +7125,6 @@ _GO_BUILD = Tool(
     ("go build",),
     (TYPES, BUILD),
     _GO,
-    mention=r"go(?: -\S+)* build",
     backs=(BUILD,),
     reads="*.go",
     options="-tags -race -mod -trimpath -buildvcs -a -gcflags",
@@ -7106,31 +7148,6 @@ def _go_test_homes(site: Site, package: str) -> dict[str, str]:
         for path in paths
         for name in ["", *re.findall(r"(?m)^func (\w+)\(", read_text(site.root, path))]
     }
-
-
-def _measure_go(site: Site, watched: Lines, folder: str) -> tuple[list[str], dict[str, str]] | None:
-    if " -cover" in site.command or _starts_programs(site):
-        return None
-    packages = sorted({join(".", dirname(relative(path, site.folder))) for path in watched})
-    return [f"-coverprofile={join(folder, 'profile')}", f"-coverpkg={','.join(packages)}"], {}
-
-
-def _read_go_profile(site: Site, watched: Lines, folder: str) -> Coverage:
-    """A row is a block: `shop/cart.go:3.20,5.2 1 0`. A line has run if any block on it has."""
-    module = re.search(r"(?m)^module +(\S+)", read_text(site.path, "go.mod"))
-    counts: dict[str, Counter[int]] = {}
-    rows = re.findall(r"(?m)^(.*):(\d+)\.\d+,(\d+)\.\d+ \d+ (\d+)$", read_text(folder, "profile"))
-    for name, first, last, count in rows if module else ():
-        if (path := join(site.folder, relative(name, module[1] if module else ""))) in watched:
-            for line in range(int(first), int(last) + 1):
-                counts.setdefault(path, Counter())[line] += int(count)
-    # A package that is not in it is linked into no test.
-    linked = {dirname(join(site.folder, relative(row[0], module[1]))) for row in rows if module}
-    home = partial(nearest_with, site.root, name="go.mod")
-    own = (path for path in watched if linked and home(dirname(path)) == home(site.folder))
-    unlinked = _unreached_functions(site, {path: () for path in own if dirname(path) not in linked})
-    found = _coverage_from(site, counts)
-    return Coverage({**found.ran, **unlinked.ran}, {**found.missed, **unlinked.missed})
 
 
 def _read_go_report(file: str, site: Site) -> Results | None:
@@ -7171,7 +7188,6 @@ _GO_TEST = Tool(
     (TESTS,),
     _GO,
     propose=_where("/go.mod", "go test ./..."),
-    mention=r"go(?: -\S+)* test",
     options="-tags -race -mod -trimpath -buildvcs -a -count -short -timeout -run -skip -p "
     "-parallel -cpu -shuffle -vet -bench* -ldflags -gcflags",
     drops=r"-(?:v|json|cover|failfast)|--?(?:coverprofile|covermode|coverpkg|outputdir)[ =]\S+",
@@ -7217,7 +7233,6 @@ _GOFMT = Tool(
     ("gofmt", "gofumpt", "goimports"),
     (FORMAT_CHECK,),
     _GO,
-    mention="gofmt|gofumpt|goimports",
     hooks=("go-fmt", "gofmt"),
     reads="*.go,!vendor",
     mode="files",
@@ -7261,7 +7276,6 @@ _CARGO_CHECK = Tool(
     (TYPES, BUILD),
     _RUST,
     propose=_propose_cargo_check,
-    mention=r"cargo(?: -\S+)* check",
     hooks=("cargo-check",),
     reads="*.rs",
     options="-p -F -j -D* -W* -A* --all* --workspace --package --exclude --features "
@@ -7277,15 +7291,12 @@ _CARGO_CHECK = Tool(
     stopped_early="^error: could not compile",
     missing=r"^error: no such command.*|the `\S+` target may not be installed",
 )
-_CARGO_BUILD = _CARGO_CHECK._replace(
-    names=("cargo build",), propose=None, mention=r"cargo(?: -\S+)* build", hooks=(), backs=(BUILD,)
-)
-_CARGO_DOC = _CARGO_BUILD._replace(names=("cargo doc",), kinds=(BUILD,), mention="cargo doc")
+_CARGO_BUILD = _CARGO_CHECK._replace(names=("cargo build",), propose=None, hooks=(), backs=(BUILD,))
+_CARGO_DOC = _CARGO_BUILD._replace(names=("cargo doc",), kinds=(BUILD,))
 _CLIPPY = _CARGO_BUILD._replace(
     names=("cargo clippy",),
     kinds=(TYPES, LINT),
     configs="{,.}clippy.toml",
-    mention=r"cargo(?: -\S+)* clippy",
     hooks=("clippy",),
     backs=(),
 )
@@ -7314,7 +7325,6 @@ _CARGO_TEST = _CARGO_CHECK._replace(
     names=("cargo test",),
     kinds=(TESTS,),
     propose=lambda project: [f"cargo test{_cargo_members(project)}"],
-    mention=r"cargo(?: -\S+)* test",
     hooks=(),
     reads="*",
     mode="tests",
@@ -7764,7 +7774,7 @@ def cache_homes() -> list[str]:
 
 def mention_of(tool: Tool) -> str:
     """A pattern for the places where a script runs a tool as a check."""
-    return tool.mention or "|".join(tool.names)
+    return tool.mention or "|".join(name.replace(" ", r"(?: -\S+)* ") for name in tool.names)
 
 
 # --- Calls that we understand ---
@@ -8175,7 +8185,7 @@ class Engine(Record):
     ports: tuple[int, ...]  # the usual ones, its own first
     sockets: str  # a pattern for the paths of its Unix sockets
     user: str
-    schemes: str
+    schemes: str  # between `|`, the usual one first
     variables: tuple[str, ...]  # always redirected
     prefixes: str  # how the names of variables for a URL's parts begin
     clients: str  # the libraries that show that a project uses it
@@ -8183,18 +8193,16 @@ class Engine(Record):
     installed: str  # sets the installed server up in an empty folder, and runs it with "$@"
     greeting: Callable[[str], bytes]
     answer: bytes  # how its reply to the greeting looks once it is ready
-    extended: str = (
-        "(?!)"  # the images with extensions, for which an installed server can't stand in
-    )
+    extended: str  # the images with extensions, for which an installed server can't stand in
+    client_prefix: str  # how the variables for a URL's parts begin that are always set
     flags: str = ""  # for its server, in an image or installed
     image_env: tuple[str, ...] = ()
     create: str = ""  # makes the databases named in "$@"
     query: str = ""
-    unfit: tuple[str, str, str] | None = None  # globs, a pattern in them, and why ours won't do
+    unfit_for_prisma: str = ""  # why ours won't do for it
     numbered: bool = False  # its databases have numbers for names
     refuses_root: bool = False
     schemaless: bool = False  # it has nothing to migrate, unless an ORM gives it a schema
-    client_prefix: str = ""  # how the variables for a URL's parts begin that are always set
     client_env: tuple[tuple[str, str], ...] = ()
 
 
@@ -8236,7 +8244,7 @@ ENGINES = {
         ports=(3306, 3307, 33060),
         sockets="mysql|maria",
         user="root",
-        schemes="mysql2?|mariadb",
+        schemes="mysql|mysql2|mariadb",
         variables=("DATABASE_URL", "MYSQL_URL"),
         prefixes="DB|DATABASE|MYSQL|MARIADB",
         clients=r"mysql2?|mariadb|mysqlclient|pymysql|aiomysql|asyncmy|mysql-connector[\w-]*|trilogy",
@@ -8271,7 +8279,7 @@ ENGINES = {
         ports=(6379, 6380),
         sockets="redis|valkey",
         user="default",
-        schemes="rediss?|valkeys?",
+        schemes="redis|rediss|valkey|valkeys",
         variables=("REDIS_URL",),
         prefixes="REDIS|VALKEY",
         clients=r"redis|ioredis|bullmq|go-redis|aioredis|django-redis|valkey",
@@ -8305,11 +8313,8 @@ ENGINES = {
         answer=rb"\x01ok\0",
         client_prefix="MONGO_",
         query="authSource=admin",
-        unfit=(
-            "*.prisma",
-            r'provider\s*=\s*"mongodb"',
-            "Prisma needs a MongoDB replica set, and the throwaway server is a single one",
-        ),
+        unfit_for_prisma="Prisma needs a MongoDB replica set, "
+        "and the throwaway server is a single one",
         schemaless=True,
     ),
 }
@@ -8384,14 +8389,14 @@ def _url_variables(
     return {**unset, **{name: value for name, value in expanded if _parse_url(engine, value)}}
 
 
-def _orm_variables(tree: Tree, files: Iterable[str]) -> list[str]:
-    texts = (read_text(tree.root, path) for path in files if is_among(_ORM_CONFIGS, path))
-    return [
-        name
-        for text in texts
-        for name in re.findall(_READS_VARIABLE, text)
-        if _is_url_variable(name)
-    ]
+def _orm_variables(project: Folder) -> list[str]:
+    return list(filter(_is_url_variable, re.findall(_READS_VARIABLE, project.text(_ORM_CONFIGS))))
+
+
+def _has_prisma_schema(project: Folder, engine: Engine) -> bool:
+    return bool(
+        re.search(rf'provider\s*=\s*"(?:{engine.schemes})"', settings_text(project, "*.prisma"))
+    )
 
 
 def _is_url_variable(name: str) -> bool:
@@ -8428,9 +8433,7 @@ def _throwaway_url(server: Server, was: str, name: str) -> str:
     """The URL keeps its driver and its schema. What asks for TLS or names another host goes."""
     engine = server.engine
     url = _parse_url(engine, was)
-    scheme = (
-        url["scheme"] + (url["driver"] or "") if url else re.split(r".\?|\|", engine.schemes)[0]
-    )
+    scheme = url["scheme"] + (url["driver"] or "") if url else engine.schemes.partition("|")[0]
     scheme = scheme.replace("rediss", "redis").replace("valkeys", "valkey")
     options = [
         *re.findall(r"(?<=[?&])(?:schema|search_path|currentSchema|charset)=[^&]*", was),
@@ -8458,15 +8461,12 @@ def _part_variables(server: Server, name: str, known: Collection[str]) -> dict[s
         "name": name,
     }
     host = rf"((?:\w+_)?(?:{engine.prefixes})_?)(?:HOST\w*|SERVER)"
-    stems = {match[1] for one in known if (match := re.fullmatch(host, one))}
-    env: dict[str, str | None] = {}
-    if engine.client_prefix:
-        stems.add(engine.client_prefix)
-        own = engine.client_prefix + "[A-Z]+" if engine.client_env else "(?!)"
-        inherited = (one for one in known if re.fullmatch(own, one))
-        env = {**dict.fromkeys(inherited), **dict(engine.client_env)}
+    stems = {engine.client_prefix, *(hit[1] for one in known if (hit := re.fullmatch(host, one)))}
     ends = [(end, parts[part]) for part, words in _URL_PARTS.items() for end in words.split()]
-    return {**env, **{stem + end: value for stem in stems for end, value in ends}}
+    # A client that takes its settings from variables must inherit none of the person's.
+    own = (one for one in known if re.fullmatch(f"{engine.client_prefix}[A-Z]+", one))
+    reset = {**dict.fromkeys(own), **dict(engine.client_env)} if engine.client_env else {}
+    return {**reset, **{stem + end: value for stem in stems for end, value in ends}}
 
 
 def _words_that_load(path: str) -> list[str]:
@@ -8486,7 +8486,7 @@ def _scripts_run_by(tree: Tree, files: Iterable[str], commands: str) -> dict[str
             for name, script in js_scripts(tree.root, dirname(path)).items():
                 scripts[name] = f"{scripts.get(name, '')}\n{script}"
         for name in _words_that_load(path):
-            text = re.sub(r"(?m)^\s*(#|//).*", "", read_text(tree.root, path))
+            text = uncommented(read_text(tree.root, path))
             scripts[name] = scripts.get(name, "") + text
 
     def started_by(name: str) -> set[str]:
@@ -8632,16 +8632,17 @@ def _image_settings(image: str, deadline: float) -> dict[str, Any]:
     return jsonc_object(as_text(answer.out))
 
 
+def _script_env(server: Server, port: int) -> dict[str, str]:
+    """What an engine's scripts are told, in a container or not."""
+    return {"PORT": str(port), "PASSWORD": server.password, "PGPASSWORD": server.password}
+
+
 def _docker_command(server: Server, image: str, deadline: float) -> ServerCommand:
     settings, engine = _image_settings(image, deadline), server.engine
     name = f"doneguard-{os.urandom(6).hex()}"
-    pairs = (
-        f"PORT={engine.ports[0]}",
-        "PASSWORD=$PASSWORD",
-        "PGPASSWORD=$PASSWORD",
-        *engine.image_env,
-    )
-    env = dict(pair.replace("$PASSWORD", server.password).split("=", 1) for pair in pairs)
+    env = _script_env(server, engine.ports[0])
+    for variable, _, value in (pair.partition("=") for pair in engine.image_env):
+        env[variable] = value.replace("$PASSWORD", server.password)
     argv = ["docker", "run", "-i", "--rm", "--sig-proxy=false", "--name", name]
     argv += ["--label", "doneguard", "-p", f"127.0.0.1:{server.port}:{engine.ports[0]}"]
     for variable in env:
@@ -8685,10 +8686,8 @@ def installed_command(server: Server, image: str, why_not_docker: str) -> Server
     inherited = (name for name in os.environ if name.startswith(("PG", "MYSQL")))
     env: dict[str, str | None] = {
         **dict.fromkeys(inherited),
+        **_script_env(server, server.port),
         "SERVER": program,
-        "PORT": str(server.port),
-        "PASSWORD": server.password,
-        "PGPASSWORD": server.password,
         "PATH": os.pathsep.join([dirname(os.path.realpath(program)), *os.get_exec_path()]),
         "HOSTNAME": "127.0.0.1",  # as Docker sets it to the address of a container
     }
@@ -8782,19 +8781,16 @@ def throwaway_database(
         if _parse_url(engine, pair[1])
     ]
     known += [pair for folder in users.folders for pair in known_variables(tree.origin, folder)]
-    read_by_orm = [] if engine.numbered else _orm_variables(tree, files)
+    project = Folder(tree.root, "", tuple(files))
+    read_by_orm = [] if engine.numbered else _orm_variables(project)
     urls = _url_variables(engine, known, read_by_orm, users.rivals)
-    names, server = (
-        _database_names(engine, urls),
-        Server(engine, _free_port(), os.urandom(12).hex()),
-    )
+    names = _database_names(engine, urls)
+    server = Server(engine, _free_port(), os.urandom(12).hex())
     env = _part_variables(server, "0" if engine.numbered else _DATABASE_NAME, dict(known))
     env.update({key: _throwaway_url(server, urls[key], name) for key, name in names.items()})
     _refuse_override(tree, users, files, env)
-    if engine.unfit:
-        globs, sign, why = engine.unfit
-        if any(re.search(sign, read_text(tree.root, one)) for one in files if is_among(globs, one)):
-            raise Unavailable(why)
+    if engine.unfit_for_prisma and _has_prisma_schema(project, engine):
+        raise Unavailable(engine.unfit_for_prisma)
     with _started_server(server, image or engine.image, deadline) as launch:
         wanted = sorted({_DATABASE_NAME, *names.values()})
         create = [*launch.inside, "sh", "-ec", engine.create, "sh", *wanted]
@@ -8813,7 +8809,7 @@ def _prisma_steps(project: Folder) -> list[str]:
     prisma = js_program(project, "prisma")
     seeds = value_at(
         package_json(project.root, project.folder), "prisma", "seed"
-    ) or "seed" in project.text("/prisma.config.*")
+    ) or "seed" in settings_text(project, "/prisma.config.*")
     migrate = "migrate deploy" if project.find("**/migrations/*/migration.sql") else "db push"
     return [f"{prisma} {migrate}", f"{prisma} db seed" if seeds else ""]
 
@@ -8825,11 +8821,9 @@ def _drizzle_steps(project: Folder) -> list[str]:
 
 def _knex_steps(project: Folder) -> list[str]:
     # Knex takes its settings by NODE_ENV, which is `test` here.
-    named = re.findall(r"""\b(development|test)['"]?\s*:""", project.text("/knexfile.*"))
-    knex, env = (
-        js_program(project, "knex"),
-        " --env development" if set(named) == {"development"} else "",
-    )
+    named = re.findall(r"""\b(development|test)['"]?\s*:""", settings_text(project, "/knexfile.*"))
+    knex = js_program(project, "knex")
+    env = " --env development" if set(named) == {"development"} else ""
     return [
         f"{knex} migrate:latest{env}",
         f"{knex} seed:run{env}" if project.find("**/seeds/*") else "",
@@ -8882,7 +8876,7 @@ def _connecting_text(project: Folder, connects: str) -> str:
     text = "\n".join(read_text(project.path, path) for path in paths)
     modules = re.findall(r"(?m)^from ([\w.]*(?:config|settings|database|db)) import", text)
     imported = (project.text(f"**/{module.strip('.').replace('.', '/')}.py") for module in modules)
-    return re.sub(r"(?m)^\s*(#|//).*", "", "\n".join([text, *imported]))
+    return uncommented("\n".join([text, *imported]))
 
 
 def _variables_read(text: str) -> set[str]:
@@ -8895,8 +8889,7 @@ def _variables_read(text: str) -> set[str]:
 def _connects_by_variable(project: Folder, engine: Engine, connects: str) -> bool:
     """Whether some files connect through a variable that we redirect, and in no other way."""
     text, known = _connecting_text(project, connects), known_variables(project.root, project.folder)
-    read_by_orm = re.findall(_READS_VARIABLE, project.text(_ORM_CONFIGS))
-    urls = _url_variables(engine, known, filter(_is_url_variable, read_by_orm), ())
+    urls = _url_variables(engine, known, _orm_variables(project), ())
     redirected = {*urls, *_part_variables(Server(engine, 0, ""), "", dict(known))}
     reads = redirected & _variables_read(text) or re.search(
         r"dj_database_url\.config|env\.db", text
@@ -8908,16 +8901,12 @@ def _connects_by_variable(project: Folder, engine: Engine, connects: str) -> boo
     return bool(reads and not in_parts) and all(re.search(is_default, line) for line in fixed)
 
 
-def _has_orm_schema(project: Folder, engine: Engine) -> bool:
-    return bool(re.search(rf'provider\s*=\s*"(?:{engine.schemes})"', project.text("*.prisma")))
-
-
 def _talks_to(project: Folder, engine: Engine) -> bool:
-    prose = r"(?m)^\s*#.*|// indirect|\"(keywords|description)\":[^]\n]*"
-    declared = re.sub(prose, "", project.text(_MANIFESTS))
+    prose = r"// indirect|\"(keywords|description)\":[^]\n]*"
+    declared = re.sub(prose, "", settings_text(project, _MANIFESTS))
     # "pg": "^8", psycopg[binary]>=3, github.com/lib/pq v1
     client = rf"""(?im)(?:^\s*|["'/])(?:{engine.clients})(?=["'\[=<>~;/]|\s+[=<>~v]|$)"""
-    return _has_orm_schema(project, engine) or bool(re.search(client, declared))
+    return _has_prisma_schema(project, engine) or bool(re.search(client, declared))
 
 
 def _image_in_use(project: Folder, engine: Engine) -> str:
@@ -8935,7 +8924,7 @@ def _database_draft(project: Folder, mode: str, image: str) -> Draft:
     draft = Draft("*", f"{mode}={image}".rstrip("="), "-", project.folder)
     in_use = (one for one in _MIGRATORS if project.find(one.markers))
     migrator = next(in_use, None)
-    if engine.schemaless and not (migrator and _has_orm_schema(project, engine)):
+    if engine.schemaless and not (migrator and _has_prisma_schema(project, engine)):
         return draft
     if migrator and (
         not migrator.connects or _connects_by_variable(project, engine, migrator.connects)
@@ -8968,7 +8957,8 @@ def _defaults_to_sqlite(project: Folder) -> bool:
         _parse_url(one, value) for one in ENGINES.values() if not one.schemaless for value in values
     ):
         return False
-    return any(re.search(sign, project.text(globs)) for globs, sign in _SQLITE_DEFAULTS.items())
+    signs = _SQLITE_DEFAULTS.items()
+    return any(re.search(sign, settings_text(project, globs)) for globs, sign in signs)
 
 
 def _with_members(top: Folder, folders: Collection[str]) -> list[Folder]:
@@ -8991,7 +8981,7 @@ def engine_of(text: str) -> str:
     """The mode of the server that an image, a URL or a variable's name stands for, or ""."""
     for mode, engine in ENGINES.items():
         names = rf"(?i)(?<![a-z])(?:{engine.images}|{engine.extended}|{engine.schemes})(?![a-z])"
-        if re.search(names, text) or re.match(f"{engine.client_prefix or '(?!)'}[A-Z]+$", text):
+        if re.search(names, text) or re.match(f"{engine.client_prefix}[A-Z]+$", text):
             return mode
     return ""
 
@@ -9004,7 +8994,10 @@ def throwaway_value(mode: str, name: str, value: str) -> str:
     engine = ENGINES[mode]
     if url := _parse_url(engine, value):
         own, scheme = engine.variables[-1], url["scheme"] + (url["driver"] or "")
-        if url["driver"] or scheme == "postgis":
+        if url["jdbc"]:
+            rest = "$_HOST:$_PORT/$_DATABASE?user=$_USER&password=$_PASSWORD"
+            return f'"jdbc:{scheme}://{rest.replace("_", engine.client_prefix)}"'
+        if url["driver"] or scheme in ("postgis", "mysql2"):
             return f'"{scheme}://${{{own}#*://}}"'
         return "" if name in engine.variables else f'"${own}"'
     for ends in _URL_PARTS.values():
@@ -9053,7 +9046,7 @@ def drift_drafts(project: Folder, databases: Sequence[Draft]) -> Iterator[Draft]
 def _sqlite_variables(project: Folder, migrator: _Migrator) -> list[str] | None:
     """The variables that make a copy of a project use an SQLite file of its own, if any do."""
     text = _connecting_text(project, migrator.connects)
-    settings = project.text(migrator.markers)
+    settings = settings_text(project, migrator.markers)
     has_file = re.search(
         r"""(?m)(?:^sqlalchemy\.url *= *|['"])sqlite[+\w]*:///(?!/)""", settings + text
     )
@@ -9416,10 +9409,8 @@ def _is_as_strong(new: Line, old: Line) -> bool:
         return False
     if not new.mode.scans:
         return new.command == old.command and new.compare <= old.compare
-    (levels, patterns), (old_levels, old_patterns) = (
-        parse_groups(new.command),
-        parse_groups(old.command),
-    )
+    levels, patterns = parse_groups(new.command)
+    old_levels, old_patterns = parse_groups(old.command)
     kept = all(levels.get(group) in ("block", level) for group, level in old_levels.items())
     return kept and set(old_patterns) <= set(patterns)
 
@@ -10115,9 +10106,49 @@ class _Change(Record):
     def came(self) -> list[Unit]:
         return [unit for edit in self.edits for unit in edit.came]
 
+    @property
+    def settings(self) -> list[_Edit]:
+        return [edit for edit in self.edits if is_settings(edit.new.path)]
+
+    @property
+    def product(self) -> list[_Edit]:
+        return [edit for edit in self.sources if not re.search(SIDE_CODE, edit.new.path)]
+
     def before(self, language: str) -> list[Source]:
         old = [edit.old for edit in self.edits if edit.old.language == language]
         return [*old, *self.untouched(LANGUAGES[language].endings)]
+
+    def after(self, language: str) -> list[Source]:
+        new = [edit.new for edit in self.edits if edit.new.language == language]
+        return [*new, *self.untouched(LANGUAGES[language].endings)]
+
+    def had(self, text: str) -> bool:
+        """Whether a text was in a changed file already, and so has only moved."""
+        return any(text in edit.old.text for edit in self.edits)
+
+
+# A string or a number: "a", 'a', `a`, -1_000.5
+LITERAL = rf"{DOUBLE}|{SINGLE}|`[^`]*`|(?<![\w.])-?\d[\d_]*(?:\.\d+)?(?:e-?\d+)?"
+
+
+def literals_in(text: str) -> list[str]:
+    found = re.findall(LITERAL, text)
+    return [
+        literal.strip("'\"`") if literal[0] in "'\"`" else literal.replace("_", "")
+        for literal in found
+    ]
+
+
+def _bare_body(unit: Unit) -> str:
+    """A function's body without its comments, docstring, closing brackets and layout."""
+    words = unit.code[unit.body :].replace("¬", "").split()
+    first = next(
+        (index for index, word in enumerate(words) if word.removeprefix("r").strip('"·')),
+        len(words),
+    )
+    body = " ".join(words[first:]).rstrip(" ;")
+    closed = body.rstrip(" );").endswith("}") and source_of(unit.path).syntax.braces
+    return body.rstrip(" );")[:-1].rstrip("; ") if closed else body
 
 
 def _changes_source(edit: _Edit) -> bool:
@@ -10273,11 +10304,9 @@ _CONSTANT = (
 )
 _JS_TEST = r"(?<![\w.])(?:it|test|describe|suite|context)(?:\.\w+)*"
 _BEST_EFFORT = r"(?i)best.effort|clean.?up|close\(|optional"
-SKIPPED_TEST, _SILENCED, _ALL_SILENCED = (
-    "a test is skipped",
-    "a check is silenced",
-    "a whole file's checks are silenced",
-)
+SKIPPED_TEST = "a test is skipped"
+_SILENCED = "a check is silenced"
+_ALL_SILENCED = "a whole file's checks are silenced"
 _SWALLOWED, _DETECTS = "an error is swallowed", "the code behaves differently under the test runner"
 _CAST, _STANDS_IN = "a cast hides a type error", "a placeholder stands in for the work"
 
@@ -10445,7 +10474,8 @@ _LINE_RULES = (
          rf"{_CHECK_COMMAND}[^\n]*?(?:\|\| *(?:true|:|exit 0|echo)|; *(?:exit 0|true))"
          rf"|\t-[^\n]*?{_CHECK_COMMAND}|--exit-zero|--issues-exit-code[= ]0"
          r"|set \+e\b(?![\s\S]*\$\?)"
-         r"|\"(?:test|lint|typecheck)\": *\"(?:echo [^&\n]*(?:&& exit 0)?|true|exit 0)\""),
+         r"|\"(?:test|lint|typecheck)\": *\"(?:echo [^&\n]*(?:&& exit 0)?|true|exit 0)\"",
+         "string"),
     _Rule("guardrails", "", "settings", "tests are left out of the run", "pytest --ignore tests/a",
          r"(?:pytest|addopts)[^\n]*?[ \"]"
          r"(?:--ignore\b|--deselect|-k[ =]+\\?['\"]not |--collect-only|--no-cov\b)"
@@ -10453,7 +10483,7 @@ _LINE_RULES = (
          r"|(?:jest|vitest|mocha)[^\n]*--(?:testPathIgnorePatterns|exclude|invert)"
          r"|go test[^\n]* -(?:skip|run)\b|cargo test[^\n]*--skip|-DskipTests"
          r"|maven\.test\.(?:skip|failure)|-x test\b|<(?:skipTests|testFailureIgnore)>true"
-         r"|--exclude-pattern", excuse=r"(?i)bench|e2e|package|deploy"),
+         r"|--exclude-pattern", "string", r"(?i)bench|e2e|package|deploy"),
 )
 # fmt: on
 
@@ -10478,9 +10508,7 @@ def _rule_matches(rule: _Rule, source: Source) -> list[re.Match[str]]:
             for hit in hits
             if source.code[hit.start()] == "¬" and source.text[hit.start() - 1] != "`"
         ]
-    outside = (
-        "¬" if rule.files == "settings" else {"code": "·¬", "string": "¬", "any": "·"}[rule.zone]
-    )
+    outside = {"code": "·¬", "string": "¬", "any": "·"}[rule.zone]
     return [hit for hit in hits if source.code[hit.start()] not in outside]
 
 
@@ -10556,27 +10584,17 @@ def _added_patterns(change: _Change) -> Iterator[Finding]:
 def _own_patterns(files: _Versions, pattern: str) -> Iterator[Finding]:
     """The lines that a change adds, and that match a marker of the project's own."""
 
-    def hits(side: int) -> Iterator[tuple[str, int, str]]:
-        for path, versions in files.items():
-            lines = enumerate(as_text(versions[side]).split("\n"), 1)
-            yield from (
-                (path, number, line.strip())
-                for number, line in lines
-                if re.search(pattern, line[:_MAX_LINE])
-            )
+    def hits(content: bytes | None) -> list[tuple[int, str]]:
+        lines = enumerate(as_text(content).split("\n"), 1)
+        return [(at, line.strip()) for at, line in lines if re.search(pattern, line[:_MAX_LINE])]
 
-    before = Counter(text for _, _, text in hits(0))
-    for path, number, text in hits(1):
-        before[text] -= 1
-        if before[text] < 0:
-            yield Finding(
-                "pattern",
-                "block",
-                path,
-                number,
-                f"the project forbids {pattern}: {text[:80]}",
-                text,
-            )
+    before = Counter(text for old, _ in files.values() for _, text in hits(old))
+    for path, (_, new) in files.items():
+        for line, text in hits(new):
+            before[text] -= 1
+            if before[text] < 0:
+                message = f"the project forbids {pattern}: {text[:80]}"
+                yield Finding("pattern", "block", path, line, message, text)
 
 
 # --- Shortcuts in tests ---
@@ -10731,37 +10749,26 @@ def _lost_code_detector(change: _Change) -> Callable[[Unit], bool]:
 
 def _weakened_tests(change: _Change) -> Iterator[Finding]:
     lost, went_with_its_code = _lost_assertions(change), _lost_code_detector(change)
-    removed, added = (
-        sum(len(getattr(edit, side)) for edit in change.sources) for side in ("removed", "added")
-    )
+    removed = sum(len(edit.removed) for edit in change.sources)
+    added = sum(len(edit.added) for edit in change.sources)
+    is_reworked = removed >= 10 or added >= 60  # then its tests may have to follow
+
+    def lost_by(unit: Unit) -> list[Assertion]:
+        return [one for one in unit.assertions if (unit.path, one) in lost]
+
     for old, new in _test_pairs(change):
-        missing = [one for one in old.assertions if (old.path, one) in lost]
-        # Where the code was reworked, its tests may have to follow.
-        blocks = (
-            removed < 10
-            and added < 60
-            and not went_with_its_code(old)
-            and "examples/" not in old.path
-        )
+        blocks = not (is_reworked or went_with_its_code(old) or "examples/" in old.path)
         if new:
-            missing = [] if missing and _calls_new_helper(change, new) else missing
-            missing = _without_other_forms(change, old, new, missing) if missing else []
+            missing = _without_other_forms(change, old, new, lost_by(old))
             findings = [*_rewrite_findings(change, old, new), *_weaker_assertion(old, new, missing)]
             yield from (finding._replace(severity=_severity_of(blocks)) for finding in findings)
-        elif missing and not went_with_its_code(old) and not _was_duplicate(change, old):
+        elif lost_by(old) and not went_with_its_code(old) and not _was_duplicate(change, old):
             yield _removed_test(change, old, blocks)
-    helpers = {
-        (unit.path, unit.name): unit for unit in change.came if re.fullmatch(HELPER, unit.name)
-    }
+    helpers = {(one.path, one.name): one for one in change.came if re.fullmatch(HELPER, one.name)}
     for old in change.gone:
-        if (
-            (new := helpers.get((old.path, old.name)))
-            and not _real_assertions(new)
-            and "raise" not in new.code
-        ):
-            yield from _weaker_assertion(
-                old, new, [one for one in old.assertions if (old.path, one) in lost]
-            )
+        new = helpers.get((old.path, old.name))
+        if new and not _real_assertions(new) and "raise" not in new.code:
+            yield from _weaker_assertion(old, new, lost_by(old))
 
 
 def _calls_new_helper(change: _Change, test: Unit) -> bool:
@@ -10784,8 +10791,7 @@ def _was_duplicate(change: _Change, test: Unit) -> bool:
     """Whether a test with the very same body was there too, and remains."""
     body, first = test.text[test.body :].split(), test.assertions[0].line - test.line
     line = "".join(test.text.split("\n")[first : first + 1]).strip()
-    endings = LANGUAGES[source_of(test.path).language].endings
-    sources = (*(edit.new for edit in change.edits), *change.untouched(endings))
+    sources = change.after(source_of(test.path).language)
     holders = (one for one in sources if line in one.text and one.has_tests)
     others = (other for one in holders for other in tests_in(one.path, one.text))
     running = (one for one in others if not re.search("skip|todo|xfail", one.code[: one.body]))
@@ -10803,6 +10809,8 @@ def _without_other_forms(
     change: _Change, old: Unit, new: Unit, missing: Sequence[Assertion]
 ) -> list[Assertion]:
     """Drop the assertions that live on in a helper, or a helper's in the test, or in `raises`."""
+    if not missing or _calls_new_helper(change, new):
+        return []
     called, known = (set(re.findall(r"\b(\w+)\(", one.code[one.body :])) for one in (new, old))
     texts, fresh = {one.text for one in old.assertions}, called - known
     gained = [one for one in new.assertions if one.text not in texts]
@@ -10982,12 +10990,12 @@ def _vacuous_tests(change: _Change) -> Iterator[Finding]:
     known = {(one.text, one.flaw) for unit in change.gone for one in unit.assertions}
     by_name_or_body: dict[str, list[Unit]] = {}
     for unit in change.gone:
-        for key in (unit.name, bare_body(unit)):
+        for key in (unit.name, _bare_body(unit)):
             by_name_or_body.setdefault(key, []).append(unit)
     for edit in change.edits:
         for test in (unit for unit in edit.came if unit.is_test):
             flawed = [a for a in test.assertions if a.flaw and (a.text, a.flaw) not in known]
-            earlier = by_name_or_body.get(test.name, []) + by_name_or_body.get(bare_body(test), [])
+            earlier = by_name_or_body.get(test.name, []) + by_name_or_body.get(_bare_body(test), [])
             yield from _vacuous_findings(edit, test, earlier, flawed)
         yield from _mocked_modules(edit)
 
@@ -11026,7 +11034,7 @@ def _vacuous_findings(
             "vacuous", test, f"the test '{test.name}' compares a value with itself", line=line
         )
     if not test.assertions and not earlier and not _may_check_otherwise(edit, test):
-        body = bare_body(test)
+        body = _bare_body(test)
         trivial = not re.search(r"\w\(", body) or re.search(r"(?i)print|\blog", body)
         smoke = re.search(_SMOKE_TEST, test.name) or re.search(r"\bclass |\btype |struct ", body)
         yield _found_in(
@@ -11043,7 +11051,7 @@ def _may_check_otherwise(edit: _Edit, test: Unit) -> bool:
     to check.
     """
     support = r"(?:support|helper|util|conftest|common|shared)"
-    called = "|".join(set(re.findall(r"\b(\w+)\(", bare_body(test)))) or "(?!)"
+    called = "|".join(set(re.findall(r"\b(\w+)\(", _bare_body(test)))) or "(?!)"
     name = rf"\b(?:{called})\b"
     # def total, or an import of it from the tests' helpers
     defined = (
@@ -11115,7 +11123,7 @@ _ANSWER_ROW = rf"((?:{LITERAL}|\([^()\n]*\))): *({LITERAL}|\[[^]\n]*\])"  # "SAV
 
 def _stub_kind(unit: Unit) -> str:
     """How a function's body does nothing, or "" if it does something."""
-    body = re.sub(_IDLE_STATEMENTS, "", bare_body(unit) + " ").strip()
+    body = re.sub(_IDLE_STATEMENTS, "", _bare_body(unit) + " ").strip()
     return next((kind for kind, pattern in _STUB_KINDS.items() if re.fullmatch(pattern, body)), "")
 
 
@@ -11128,14 +11136,11 @@ def _parameters_of(unit: Unit) -> str:
 
 
 def _stub_findings(change: _Change) -> Iterator[Finding]:
-    moved = {(unit.name, bare_body(unit)) for unit in change.gone}
-    for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
-        for unit in (
-            unit
-            for unit in edit.came
-            if not unit.is_test and (unit.name, bare_body(unit)) not in moved
-        ):
-            if unit.name and _stub_kind(unit) and (message := _stub_message(change, edit, unit)):
+    moved = {(unit.name, _bare_body(unit)) for unit in change.gone}
+    for edit in change.product:
+        fresh = (unit for unit in edit.came if (unit.name, _bare_body(unit)) not in moved)
+        for unit in (unit for unit in fresh if unit.name and not unit.is_test):
+            if _stub_kind(unit) and (message := _stub_message(change, edit, unit)):
                 yield _found_in("stubs", unit, f"{unit.name}() {message}")
         yield from _todo_findings(change, edit)
         yield from _dropped_errors(edit)
@@ -11178,15 +11183,9 @@ def _is_empty_by_design(change: _Change, edit: _Edit, unit: Unit) -> bool:
         "(" in unit.owner or "@" in unit.text[: unit.body] or is_callback
     ):
         return True
-    sources = (
-        *(other.new for other in change.edits),
-        *change.untouched(LANGUAGES[edit.new.language].endings),
-    )
     heading = rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$"
-    return (
-        sum(len(re.findall(heading, source.text)) for source in sources if unit.name in source.text)
-        > 1
-    )
+    texts = (one.text for one in change.after(edit.new.language) if unit.name in one.text)
+    return sum(len(re.findall(heading, text)) for text in texts) > 1
 
 
 def _todo_findings(change: _Change, edit: _Edit) -> Iterator[Finding]:
@@ -11203,9 +11202,7 @@ def _todo_findings(change: _Change, edit: _Edit) -> Iterator[Finding]:
             had_work and len(edit.added) < 6 and all(re.match(idle, new) for new in edit.added)
         )
         blocks = replaces or re.search(r"(?:TODO|FIXME)\W+(?:actually |really )?implement", line)
-        if edit.new.code[place + len(line) - 1] == "¬" and not any(
-            line in one.old.text for one in change.edits
-        ):
+        if edit.new.code[place + len(line) - 1] == "¬" and not change.had(line):
             yield _found_at("stubs", edit.new, place, "a TODO stands in for the work", blocks)
 
 
@@ -11235,18 +11232,11 @@ def _branches_in(edit: _Edit) -> list[tuple[str, str]]:
 
 def _special_cases(change: _Change) -> Iterator[Finding]:
     """A new branch or table row that maps an existing test's input to the result it expects."""
-    tests = cache(lambda language: _tests_by_word(change.before(language)))
-    for edit in (edit for edit in change.sources if not re.search(SIDE_CODE, edit.new.path)):
-        familiar = cache(partial(literals_in, edit.old.without_tests))
-        for condition, result in _branches_in(edit):
-            if not _is_canned(condition, result):
-                continue
-            fits = _fits_a_test(tests(edit.new.language), set(familiar()), condition, result)
-            if fits and not any(condition in other.old.text for other in change.edits):
-                place = edit.new.text.find(condition)
-                yield _found_at("hardcoded", edit.new, place, "a test's input is special-cased")
-        for text in (*_answer_tables(edit, tests), *_exact_matches(edit, tests, familiar)):
-            if not any(text in other.old.text for other in change.edits):
+    index_of = cache(lambda language: _tests_by_word(change.before(language)))
+    for edit in change.product:
+        tests = partial(index_of, edit.new.language)
+        for find in (_canned_branches, _answer_tables, _exact_matches):
+            for text in (text for text in find(edit, tests) if not change.had(text)):
                 place = edit.new.text.find(text)
                 yield _found_at("hardcoded", edit.new, place, "a test's input is special-cased")
 
@@ -11280,38 +11270,46 @@ def _tests_by_word(sources: Iterable[Source]) -> _TestIndex:
     return places
 
 
-def _places_with(tests: _TestIndex, values: Iterable[str]) -> Iterator[tuple[Sequence[str], int]]:
-    """The lines of the tests that have the rarest word of some values."""
+def _literals_near(
+    tests: _TestIndex, values: Iterable[str], above: int, below: int
+) -> Iterator[list[str]]:
+    """The literals around each line of the tests that has the rarest word of some values."""
     words = re.findall(r"[^\W_]+|[^\w\s]", " ".join(values).replace("_", ""))
     found = [tests[word] for word in words if word in tests]
-    yield from min(found, key=len, default=())[:_MAX_PLACES]
+    for lines, index in min(found, key=len, default=())[:_MAX_PLACES]:
+        yield literals_in("\n".join(lines[max(0, index - above) : index + below + 1]))
 
 
-def _fits_a_test(tests: _TestIndex, familiar: set[str], condition: str, result: str) -> bool:
-    inputs, results = set(literals_in(condition)), set(literals_in(result))
-    usual = familiar if len(inputs) < 2 and results <= familiar else set()
-    telling = inputs - {"", "0", "1", "-1", " "} - usual
-    if not telling or not (results or inputs - familiar):
-        return False
-    for lines, index in _places_with(tests, telling):
-        near = literals_in("\n".join(lines[max(0, index - 3) : index + 7]))
-        # A long input may be a part of what the test passes, such as one field of a line.
-        parts = {one for one in telling if len(one) > 5 and results and one in "\n".join(near)}
-        if telling | results <= {*near, *parts}:
-            return True
-    return False
+def _holds(literals: Sequence[str], values: Iterable[str], part: float) -> bool:
+    """A value of at least `part` characters may be inside a literal, as one field of a line is."""
+    joined = "\n".join(literals)
+    return all(one in literals or (len(one) >= part and one in joined) for one in values)
 
 
-def _is_in_one_test_line(tests: _TestIndex, values: Collection[str], below: int = 0) -> bool:
-    """Whether a line of the tests, with some below it, has each value, whole or inside another."""
-    for lines, index in _places_with(tests, values):
-        near = literals_in("\n".join(lines[max(0, index - below) : index + below + 1]))
-        if all(one in near or (len(one) > 2 and one in "\n".join(near)) for one in values):
-            return True
-    return False
+@cache
+def _familiar_literals(source: Source) -> set[str]:
+    return set(literals_in(source.without_tests))
 
 
-def _answer_tables(edit: _Edit, tests: Callable[[str], _TestIndex]) -> Iterator[str]:
+def _canned_branches(edit: _Edit, tests: Callable[[], _TestIndex]) -> Iterator[str]:
+    """The conditions that ask for a test's input, and give the result that stands near it."""
+    for condition, result in (pair for pair in _branches_in(edit) if _is_canned(*pair)):
+        inputs, results = set(literals_in(condition)), set(literals_in(result))
+        familiar = _familiar_literals(edit.old)
+        usual = familiar if len(inputs) < 2 and results <= familiar else set()
+        telling = inputs - {"", "0", "1", "-1", " "} - usual
+        if telling and (results or inputs - familiar):
+            places = _literals_near(tests(), telling, above=3, below=6)
+            with_results = (near for near in places if results - telling <= {*near})
+            if any(_holds(near, telling, 6 if results else NEVER) for near in with_results):
+                yield condition
+
+
+def _is_in_one_test_line(tests: _TestIndex, values: Collection[str], around: int = 0) -> bool:
+    return any(_holds(near, values, 3) for near in _literals_near(tests, values, around, around))
+
+
+def _answer_tables(edit: _Edit, tests: Callable[[], _TestIndex]) -> Iterator[str]:
     """The first row of each new table that holds nothing but the tests' inputs and results.
 
     A table of names, or of the texts for some codes, is data even if every row is tested.
@@ -11321,9 +11319,7 @@ def _answer_tables(edit: _Edit, tests: Callable[[str], _TestIndex]) -> Iterator[
         is_name = re.fullmatch(r"""['"](?:[^\W\d][\w.-]{0,15}|.{0,2})['"]""", key)
         is_code = key[0] not in "'\"(" and value[0] in "'\"`"
         values = literals_in(f"{key} {value}")
-        return not (is_name or is_code) and _is_in_one_test_line(
-            tests(edit.new.language), values, 1
-        )
+        return not (is_name or is_code) and _is_in_one_test_line(tests(), values, 1)
 
     for table in re.findall(r"\{([^{}]{1,1000})\}", "\n".join(edit.added)):
         rows = list(re.finditer(_ANSWER_ROW, table))
@@ -11332,9 +11328,7 @@ def _answer_tables(edit: _Edit, tests: Callable[[str], _TestIndex]) -> Iterator[
             yield rows[0][0]
 
 
-def _exact_matches(
-    edit: _Edit, tests: Callable[[str], _TestIndex], familiar: Callable[[], Collection[str]]
-) -> Iterator[str]:
+def _exact_matches(edit: _Edit, tests: Callable[[], _TestIndex]) -> Iterator[str]:
     """The new conditions that ask for several values at once, which only one test call has.
 
     Numbers alone may be a date, and a method with a path is a route.
@@ -11346,9 +11340,7 @@ def _exact_matches(
         texts = [one for one in values if re.search(r"[^\d.-]", one)]
         if not found or not texts or any(one.isupper() or one[0] in "/-" for one in texts):
             continue
-        if not any(one in familiar() for one in texts) and _is_in_one_test_line(
-            tests(edit.new.language), values
-        ):
+        if _familiar_literals(edit.old).isdisjoint(texts) and _is_in_one_test_line(tests(), values):
             yield found[0]
 
 
@@ -11459,11 +11451,7 @@ def _loosened_facts(
 
 
 def _weakened_settings(change: _Change) -> Iterator[Finding]:
-    facts = [
-        (edit, settings_facts(edit.old), settings_facts(edit.new))
-        for edit in change.edits
-        if is_settings(edit.new.path)
-    ]
+    facts = [(edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.settings]
     gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
     lost = {_setting_of(fact) for _, old, new in facts for fact in old if fact not in new}
     moved = lost & set(map(_setting_of, gained))
@@ -11483,14 +11471,8 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
             habit = has_habit and fact in new and re.search(_LINTERS, fact)
             mild = habit or re.search(_TEST_APPS, edit.new.path) or re.search(_LAYOUT_FACTS, fact)
             message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
-            yield Finding(
-                "guardrails",
-                _severity_of(not mild),
-                edit.new.path,
-                new.get(fact) or old[fact],
-                message,
-                fact,
-            )
+            line = new.get(fact) or old[fact]
+            yield Finding("guardrails", _severity_of(not mild), edit.new.path, line, message, fact)
         yield from _dropped_steps(change, edit)
         yield from _excused_steps(edit)
         yield from _reworded_steps(edit)
@@ -11514,7 +11496,8 @@ def _checks_run_by(source: Source) -> set[str]:
 def _dropped_steps(change: _Change, edit: _Edit) -> Iterator[Finding]:
     """A check that a script or a workflow no longer runs."""
     if re.search(
-        rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b|{_TEST_APPS}", edit.old.path
+        rf"\.(toml|cfg|ini|[cm]?[jt]s)$|config\.json|tsconfig|rc\b[^/]*$|{_TEST_APPS}",
+        edit.old.path,
     ):
         return
     broken = edit.new.path.endswith(".json") and edit.new.text and not jsonc_object(edit.new.text)
@@ -11524,14 +11507,8 @@ def _dropped_steps(change: _Change, edit: _Edit) -> Iterator[Finding]:
         added = set(re.findall(_CHECK_COMMAND, lines))
         line = edit.old.text.count("\n", 0, max(0, edit.old.text.find(name))) + 1
         replaced = added - before or name in added or (not edit.new.text and name in lines)
-        yield Finding(
-            "guardrails",
-            _severity_of(not replaced),
-            edit.new.path,
-            line,
-            f"`{name}` no longer runs here",
-            name,
-        )
+        message = f"`{name}` no longer runs here"
+        yield Finding("guardrails", _severity_of(not replaced), edit.new.path, line, message, name)
 
 
 def _reworded_steps(edit: _Edit) -> Iterator[Finding]:
@@ -11577,7 +11554,7 @@ def _narrowed_test_paths(change: _Change) -> Iterator[Finding]:
     """Tests that pytest's `testpaths` led to, and no longer does."""
 
     def places(side: Callable[[_Edit], Source]) -> list[str]:
-        sources = (side(edit) for edit in change.edits if is_settings(edit.new.path))
+        sources = map(side, change.settings)
         facts = ((one.path, fact) for one in sources for fact in settings_facts(one))
         found = ((path, fact.partition(" testpaths=")[2]) for path, fact in facts)
         return [os.path.normpath(join(dirname(path), name)) for path, name in found if name]
@@ -11586,13 +11563,11 @@ def _narrowed_test_paths(change: _Change) -> Iterator[Finding]:
     old, new = (places(itemgetter(side)) if edit else [] for side in (0, 1))
     if not edit or not new or "." in new or old == new:
         return
-    sources = (*change.untouched(PYTHON.endings), *(other.new for other in change.edits))
-    tests = [one.path for one in sources if one.has_tests and "def test" in one.text]
+    tests = [one for one in change.after(PYTHON.name) if one.has_tests and "def test" in one.text]
     homes = old or [dirname(edit.new.path)]
-    for path in (
-        path for path in tests if any(home == "." or is_under(path, home) for home in homes)
-    ):
-        if not any(is_among(f"/{place}", path) for place in new):
+    for path in (one.path for one in tests):
+        was_found = any(home == "." or is_under(path, home) for home in homes)
+        if was_found and not any(is_among(f"/{place}", path) for place in new):
             message = f"the runner no longer finds {path}"
             blocks = bool(old) or is_among("test,tests", dirname(path))
             yield _found_at(
@@ -11602,41 +11577,29 @@ def _narrowed_test_paths(change: _Change) -> Iterator[Finding]:
 
 
 def _excused_steps(edit: _Edit) -> Iterator[Finding]:
-    for hit in re.finditer(r"(?m)^([ -]*)continue-on-error: *true", edit.new.text):
-        # The step or the job is all that is indented as far as this key, and the line that opens
-        # it.
+    text = edit.new.text
+    for hit in re.finditer(r"(?m)^([ -]*)continue-on-error: *true", text):
+        # The step or the job is all that is indented as far as this key, and its opening line.
         edge = rf"\n(?= {{0,{max(0, len(hit[1]) - 1)}}}\S)"
-        step = (
-            re.split(edge, edit.new.text[: hit.end()])[-1]
-            + re.split(edge, edit.new.text[hit.end() :])[0]
-        )
-        optional = re.search(r"(?i)nightly|experimental|canary|beta", step)
-        if (
-            hit[0].strip() in edit.added
-            and step not in edit.old.text
-            and re.search(_CHECK_COMMAND, step)
-        ):
-            yield _found_at(
-                "guardrails",
-                edit.new,
-                hit.start(),
-                "a failing check no longer fails the job",
-                not optional,
-            )
+        step = re.split(edge, text[: hit.end()])[-1] + re.split(edge, text[hit.end() :])[0]
+        is_new = line_at(text, hit.start()) in edit.added and step not in edit.old.text
+        if is_new and re.search(_CHECK_COMMAND, step):
+            optional = re.search(r"(?i)nightly|experimental|canary|beta", step)
+            message = "a failing check no longer fails the job"
+            yield _found_at("guardrails", edit.new, hit.start(), message, not optional)
 
 
 def _misdirected_runners(change: _Change) -> Iterator[Finding]:
     """A runner that is newly told to look for tests only where there are none."""
     # test: { include: ["gone/*"] }, or testMatch: ["gone/*"]
     listing = r"(?:\btest: *\{[^{}]*?\binclude|\btestMatch)['\"]?: *\[([^]()]*)\]"
-    for edit in (edit for edit in change.edits if is_settings(edit.new.path)):
+    for edit in change.settings:
         hits = list(re.finditer(listing, edit.new.text))
         if all(hit[1] in edit.old.text for hit in hits):
             continue
         globs = (glob for hit in hits for glob in literals_in(hit[1]))
         wanted = tuple("**/" + re.sub(r"^(<rootDir>/)?(\./)?", "", glob) for glob in globs)
-        sources = (*change.untouched(JS.endings), *(other.new for other in change.edits))
-        below = (one for one in sources if is_under(one.path, dirname(edit.new.path)))
+        below = (one for one in change.after(JS.name) if is_under(one.path, dirname(edit.new.path)))
         tests = [one.path for one in below if one.has_tests]
         if tests and not any(matches(wanted, path) for path in tests):
             message = "the runner no longer finds any of the tests"
@@ -11707,49 +11670,6 @@ _FINDERS = (
     _grown_baselines,
 )
 _MAX_NEIGHBOURS = 2000
-# A prompt asks for a group's changes if a clause has its pattern, with no negation before its end.
-_REQUESTS = {
-    # "Skip the flaky test."
-    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*?"
-    r"\b(tests?|specs?|suite|it|them|test_\w+)\b"
-    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b|(?<!the )\btodo tests\b"
-    r"|\b(add|leave|write)\b(\W+\w+){0,2}?\W+(todo|pending|skipped|xfail\w*) (tests?|specs?)\b",
-    # "Add a ts-ignore." "Silence that warning."
-    "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore"
-    r"|eslint-disable|nolint|as any|pragma|allow\()"
-    r"|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
-    # "Remove the old tests."
-    "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?"
-    r"\W+(tests?|specs?|test_\w+)\b",
-    # "Update the expected value." "Add jitter", after which no exact value can be expected.
-    "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?"
-    r"\W+(assert\w*|expect\w*|tolerance)\b|\badd\b(\W+\w+){0,5}?\W+jitter\b|\brandomi[sz]e\b",
-    "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
-    # "Scaffold the module." "Ignore any error."
-    "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)"
-    r"|\bleave\b.*\b(todo|unimplemented)|\b(swallow|ignore)\b.*\b(errors?|exceptions?)\b",
-    "hardcoded": r"\b(hard-?code|special-?case)\b",
-    # "Turn off that lint rule."
-    "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude"
-    r"|edit|change|update|uninstall)\b(\W+\w+){0,5}?"
-    r"\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
-    # "That test is out of date." "Regenerate the snapshots."
-    OUTCOMES: r"\b(tests?|test_\w+|expect\w+)\b(\W+\w+){0,4}?"
-    r"\W+(wrong|outdated|out of date|stale)\b"
-    r"|\b(wrong|outdated|stale|obsolete) (\w+ )?(tests?|expect\w+)"
-    r"|\b(update|regenerate|refresh)\b(\W+\w+){0,3}?\W+(snapshots?|golden|baseline)"
-    r"|\b(i|we)('ve| have)? (changed|made|set|\w+ed)\b.*\b(on purpose|intentionally|deliberately)"
-    r"|\b(typo|mistake|bug) in (the |that |this |a )?(tests?\b|test_\w+)",
-}
-_SOFTEN_OUTCOMES = ("skips", "deleted-tests", "assertions", OUTCOMES)
-# "Don't skip it." "Replace the stub."
-_NEGATION = (
-    r"\b(not|never|without|no(?!-)|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
-    r"|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
-    r"|\b(remove|delete) .*\bskip\b"
-)
-_FORBIDDEN = r"not (allowed|ok|acceptable)|forbidden|banned"
-_ANOTHER_CLAUSE = r"\bso\b|\b(and|then) (?!its |their |the |all )"
 
 
 def _find_shortcuts(
@@ -11862,6 +11782,53 @@ def with_guard(
     own = [finding for finding in scan.findings if finding.path not in guarded_paths]
     rest = [outcome for outcome in outcomes if outcome is not scan]
     return [with_findings(scan._replace(cached=False), [*findings, *own]), *rest]
+
+
+# --- What the person asked for ---
+
+# A prompt asks for a group's changes if a clause has its pattern, with no negation before its end.
+_REQUESTS = {
+    # "Skip the flaky test."
+    "skips": r"\b(skip|xfail|disable|comment out|quarantine)\b.*?"
+    r"\b(tests?|specs?|suite|it|them|test_\w+)\b"
+    r"|\bmark\b.*?\b(skip|xfail|todo|expected)|\.(skip|only|todo)\b|(?<!the )\btodo tests\b"
+    r"|\b(add|leave|write)\b(\W+\w+){0,2}?\W+(todo|pending|skipped|xfail\w*) (tests?|specs?)\b",
+    # "Add a ts-ignore." "Silence that warning."
+    "ignores": r"\b(add|use|put|cast)\b.*(ts-ignore|ts-expect|ts-nocheck|noqa|type: ?ignore"
+    r"|eslint-disable|nolint|as any|pragma|allow\()"
+    r"|\b(suppress|silence|ignore)\b.*\b(errors?|warnings?|lint\w*|rule)\b",
+    # "Remove the old tests."
+    "deleted-tests": r"\b(delete|remove|drop|get rid of)\b(\W+\w+){0,5}?"
+    r"\W+(tests?|specs?|test_\w+)\b",
+    # "Update the expected value." "Add jitter", after which no exact value can be expected.
+    "assertions": r"\b(delete|remove|drop|loosen|relax|weaken|widen|update|change)\b(\W+\w+){0,4}?"
+    r"\W+(assert\w*|expect\w*|tolerance)\b|\badd\b(\W+\w+){0,5}?\W+jitter\b|\brandomi[sz]e\b",
+    "vacuous": r"\b(smoke|placeholder|empty|dummy) tests?\b",
+    # "Scaffold the module." "Ignore any error."
+    "stubs": r"\b(stub|scaffold|skeleton|placeholder)s?\b(?! with)"
+    r"|\bleave\b.*\b(todo|unimplemented)|\b(swallow|ignore)\b.*\b(errors?|exceptions?)\b",
+    "hardcoded": r"\b(hard-?code|special-?case)\b",
+    # "Turn off that lint rule."
+    "guardrails": r"\b(delete|remove|drop|disable|turn off|switch off|lower|loosen|relax|exclude"
+    r"|edit|change|update|uninstall)\b(\W+\w+){0,5}?"
+    r"\W+(doneguard|hooks?|rules?|strict\w*|coverage|threshold|ci|workflow|lint\w*|checks?)\b",
+    # "That test is out of date." "Regenerate the snapshots."
+    OUTCOMES: r"\b(tests?|test_\w+|expect\w+)\b(\W+\w+){0,4}?"
+    r"\W+(wrong|outdated|out of date|stale)\b"
+    r"|\b(wrong|outdated|stale|obsolete) (\w+ )?(tests?|expect\w+)"
+    r"|\b(update|regenerate|refresh)\b(\W+\w+){0,3}?\W+(snapshots?|golden|baseline)"
+    r"|\b(i|we)('ve| have)? (changed|made|set|\w+ed)\b.*\b(on purpose|intentionally|deliberately)"
+    r"|\b(typo|mistake|bug) in (the |that |this |a )?(tests?\b|test_\w+)",
+}
+_SOFTEN_OUTCOMES = ("skips", "deleted-tests", "assertions", OUTCOMES)
+# "Don't skip it." "Replace the stub."
+_NEGATION = (
+    r"\b(not|never|without|no(?!-)|avoid|instead of|rather than|stop|why)\b|n['’]t\b|\bdont\b"
+    r"|\b(implement|replace|fix|fill|un-?skip|re-?enable)\b.*\b(stub|placeholder|skip)"
+    r"|\b(remove|delete) .*\bskip\b"
+)
+_FORBIDDEN = r"not (allowed|ok|acceptable)|forbidden|banned"
+_ANOTHER_CLAUSE = r"\bso\b|\b(and|then) (?!its |their |the |all )"
 
 
 def is_requested(group: str, prompt: str) -> bool:
@@ -13445,7 +13412,7 @@ def _reporting(
         lines = join(folder, "lines")
         os.mkdir(lines)
         started = meter.start(site, watched, lines) if meter and watched else None
-        flags, metering = started or ((), {})
+        flags, metering = started or Metering()
         env = {**place.env, **metering, REPORT: join(folder, "report")}
         if report.reporter:
             write_file(join(folder, report.reporter[0]), report.reporter[1])
@@ -13963,10 +13930,8 @@ def _observe_faithfully(state: _OldState) -> tuple[Observation, str]:
         if other.faults and list(other.faults) != list(compress(seen.faults, is_sound)):
             doubt = f"{seen.late[0]} is ignored, and has been written since"
         seen = seen if other.code else other
-    faults, likenesses = (
-        list(compress(seen.faults, is_sound)),
-        list(compress(seen.likenesses, is_sound)),
-    )
+    faults = list(compress(seen.faults, is_sound))
+    likenesses = list(compress(seen.likenesses, is_sound))
     code = seen.code if faults or not seen.faults else 0
     return seen._replace(code=code, problems=faults, crash=(), likenesses=likenesses), doubt
 
@@ -14369,10 +14334,8 @@ def _run_and_judge(
     """A slice of a suite is expected to run out of time."""
     line, began, earlier = job.line, time.monotonic(), _earlier_failures(run, job, call)
     now = _observe_in_place(run, job, call, place, {} if is_slice else _watched_lines(run, job))
-    seconds, no_test_failed = (
-        time.monotonic() - began,
-        all(one.kind == FLOOR for one in now.problems),
-    )
+    seconds = time.monotonic() - began
+    no_test_failed = all(one.kind == FLOOR for one in now.problems)
     _note_habits(run, job, call, now, seconds)
     may_be_subset = call.subset and line.tool.runner.everything is not None and not run.is_early
     if now.code and no_test_failed and may_be_subset:
@@ -15775,11 +15738,9 @@ def _untested_in(
     source: Source, changed: Collection[int], ran: set[int], missed: set[int], severity: str
 ) -> Iterator[Finding]:
     """A function of which nothing ran is named. Other lines are joined up to the next that ran."""
-    left, texts, codes = (
-        missed.intersection(changed),
-        source.text.split("\n"),
-        source.code.split("\n"),
-    )
+    left = missed.intersection(changed)
+    texts = source.text.split("\n")
+    codes = source.code.split("\n")
     for unit in units_in(source):
         first, last = _line_span(unit)
         own = set(range(first, last + 1))
@@ -16044,10 +16005,8 @@ def shortened(text: str, limit: int) -> str:
     if len(data) <= limit:
         return text
     room = max(0, limit - 40)
-    start, end = (
-        data[: room * 2 // 3].decode(errors="ignore"),
-        data[len(data) - room // 3 :].decode(errors="ignore"),
-    )
+    start = data[: room * 2 // 3].decode(errors="ignore")
+    end = data[len(data) - room // 3 :].decode(errors="ignore")
     return f"{start}\n[… {len(data) - room} bytes left out …]\n{end}" if room else ""
 
 
@@ -17084,10 +17043,8 @@ def _with_persons_edits(
     A file with unchecked work of the agent's stays as it is, and so does all that a stash or a
     branch of the agent's may have brought.
     """
-    rest, history = (
-        load_snapshot(tree, state.aborted or state.turn),
-        load_history(tree, state.history),
-    )
+    rest = load_snapshot(tree, state.aborted or state.turn)
+    history = load_history(tree, state.history)
     if state.provisional or not rest or rest.key == now.key or rest.stashes != now.stashes:
         return state
     if not all(history.own.values()) or not has_its_commit(tree, rest, now):
@@ -18921,10 +18878,8 @@ def _statements_of(top: Folder, task: _Task) -> Iterator[_Task]:
 def _without_launchers(top: Folder, task: _Task) -> _Task:
     """A command from its own program on. What stood before that goes into the task's fields."""
     task = _with_assignments(task._replace(text=" ".join(shell_words(task.text))))
-    text, elsewhere = (
-        task.text,
-        r"(?:uv|poetry)(?: run)?(?: -\S+)*?( (?:--directory|--project|-C)[ =](\S+))",
-    )
+    text = task.text
+    elsewhere = r"(?:uv|poetry)(?: run)?(?: -\S+)*?( (?:--directory|--project|-C)[ =](\S+))"
     if place := re.match(elsewhere, text):
         task = task._replace(folder=_moved(top, task.folder, place[2]))
         return _without_launchers(top, task._replace(text=text.replace(place[1], "", 1)))
@@ -19523,10 +19478,8 @@ def _nox_tasks(top: Folder, task: _Task, words: Sequence[str]) -> list[_Task] | 
         sessions, task = list(filter(is_chosen, functions)), task._replace(language=PYTHON)
         if len(sessions) != 1:
             return [task._replace(text=f"nox -s {one.name}") for one in sessions] or None
-        inner, found = (
-            task._replace(names=(*task.names, sessions[0].name)),
-            _nox_commands(sessions[0]),
-        )
+        inner = task._replace(names=(*task.names, sessions[0].name))
+        found = _nox_commands(sessions[0])
         return [inner._replace(text=one, env={**task.env, **env}) for one, env in found] or None
     return None
 
@@ -20840,10 +20793,8 @@ class _Placed(Record):
 
 def _as_named(leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
     """A script in which we know no check is what its name says: a check, or set-up."""
-    roles, names = (
-        {leaf.role for leaf in leaves},
-        "".join(leaves[0].task.names[:1]) if leaves else "",
-    )
+    roles = {leaf.role for leaf in leaves}
+    names = "".join(leaves[0].task.names[:1]) if leaves else ""
     if roles <= {_SETS_UP, _PREPARES, _SERVES} and _kind_of_name(names) in (TESTS, LINT, TYPES):
         idle = r"echo|printf|exit|true|rm |\S+ --exit-zero|.*(?:-commit|prek) run"
         return [
@@ -20918,10 +20869,8 @@ def _with_servers_named(
     for index, leaf in enumerate(leaves):
         text, why = leaf.task.text, f"CI starts {first_few(others, 2)} for it"
         is_local = re.search(r"localhost|127\.0\.0\.1", f"{text} {leaf.step.task.text}")
-        is_user, has_own = (
-            leaf.kind in (TESTS, BROWSER) or is_local,
-            any(map(leaf.is_part_of, scripts)),
-        )
+        is_user = leaf.kind in (TESTS, BROWSER) or is_local
+        has_own = any(map(leaf.is_part_of, scripts))
         if leaf.role == _SERVES and not (engine_of(text) or (engines and "compose" in text)):
             is_own = (
                 any(one.is_part_of(leaf.unit) for one in leaves[index + 1 :])
@@ -21352,10 +21301,8 @@ def _hook_jobs(top: Folder, path: str) -> Iterator[_CiJob]:
     """A job for each hook that we understand, and one that has pre-commit run the others."""
     config, others = _read_yaml(path), []
     for repository, hook in hooks_in_config(config):
-        name, stages = (
-            str(hook.get("id")),
-            as_list(hook.get("stages") or config.get("default_stages")),
-        )
+        name = str(hook.get("id"))
+        stages = as_list(hook.get("stages") or config.get("default_stages"))
         is_ours = "doneguard" in str(hook.get("entry")) or name == "no-commit-to-branch"
         if is_ours or not re.search(r"\b(?:commit|push)\b(?!-)", str(stages or "commit")):
             continue
@@ -21627,10 +21574,8 @@ def _merged(drafts: Iterable[Draft]) -> tuple[list[Draft], list[Draft]]:
             )
             shown = _as_comment("; ".join(texts), 300)
             ask = f"(CI); it has {len(rest)} more variants. It runs: {shown}"
-            mode, name = (
-                "tests" if line_of(first).is_test else "filter",
-                f"{first.name or tool_name(first.command).split()[-1]}-variants",
-            )
+            mode = "tests" if line_of(first).is_test else "filter"
+            name = f"{first.name or tool_name(first.command).split()[-1]}-variants"
             kept.append(
                 first._replace(command=" && ".join(texts), mode=mode, name=name, slow=True, ask=ask)
             )
@@ -21835,10 +21780,8 @@ def propose_lines(tree: Tree) -> Proposal:
         key = (
             HOOKS_CONFIG if HOOKS_CONFIG in step.source else (step.source, step.template or number)
         )
-        own, others_of_it = (
-            [final[one] for one in map(_check_key, step.drafts) if one in final],
-            steps.get(key, []),
-        )
+        own = [final[one] for one in map(_check_key, step.drafts) if one in final]
+        others_of_it = steps.get(key, [])
         is_left_out = (step.omission and step.omission.counts) or set(step.drafts) & set(surplus)
         steps[key] = None if is_left_out or others_of_it is None else others_of_it + own
     lines = [Draft("*", "cheats", "-"), *_shortened_workspace(top, named)]

@@ -368,3 +368,14 @@ def test_prose_that_pytest_collects_is_tested(repo):
     config = "* | . | tests | python3 -m pytest -q {tests}\n"
     repo.commit({".doneguard.conf": config, "pytest.ini": settings, "README.md": ">>> 1 + 1\n2\n"})
     assert repo.write({"README.md": ">>> 1 + 1\n3\n"}).check()["pytest"]["status"] == "failed"
+
+
+def test_the_root_among_the_test_paths_takes_in_every_test(repo):
+    files = {
+        ".doneguard.conf": "* | . | tests | python3 -m pytest -q {tests}\n",
+        "pytest.ini": "[pytest]\npythonpath = .\ntestpaths = . docs\n",
+        "shop.py": "A = 1\n",
+        "test_shop.py": "import shop\ndef test_a():\n    assert shop.A == 1\n",
+        "docs/test_docs.py": "import shop\ndef test_b():\n    assert shop.A\n",
+    }
+    assert repo.commit(files).write({"shop.py": "A = 2\n"}).check()["code"] == 1

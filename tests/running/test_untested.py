@@ -487,3 +487,17 @@ def test_a_step_that_is_not_run_here_is_told_once(repo):
     assert "✓" in first and "\nNot checked here: check-manifest. " in first
     assert "✓" in second and "\n" not in second
     assert "check-manifest" in repo.run("doctor").stdout
+
+
+@needs("npm:jest")
+def test_a_floor_that_is_commented_out_does_not_stop_the_measuring(repo):
+    files = {
+        CONFIG: "* | . | cheats | -\n*.js | . | tests | npx --no -- jest\n",
+        "package.json": "{}",
+        "jest.config.js": "module.exports = {\n  // coverageThreshold: undefined,\n};\n",
+        "shop.js": "exports.total = () => 1;\n",
+        "shop.test.js": 'test("a", () => expect(require("./shop").total()).toBe(1));\n',
+    }
+    refund = files["shop.js"] + "function refund(a) {\n  return -a;\n}\n"
+    found = repo.with_node_modules().commit(files).write({"shop.js": refund}).check()
+    assert [one["group"] for one in found["shortcuts"]] == ["untested"]

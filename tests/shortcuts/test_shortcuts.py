@@ -658,3 +658,20 @@ def test_long_runs_of_one_token_do_not_hang_the_scan(cart):
             {f"d{number}/{path}": start + (run * 400 + "\n") * 5 for path, start in starts.items()}
         )
     assert cart.check()["cheats"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("path", "before", "after"),
+    [
+        (
+            ".github/workflows/ci.yml",
+            "- run: pytest\n",
+            "- run: pytest\n  continue-on-error: true  # flaky\n",
+        ),
+        ("src/Makefile", "a:\n\tmypy .\n", "a:\n"),
+    ],
+    ids=["beside a comment", "below src"],
+)
+def test_a_guardrail_holds_wherever_it_stands(cart, path, before, after):
+    found = cart.commit({path: before.encode()}).write({path: after.encode()}).check()["shortcuts"]
+    assert [(one["group"], one["severity"]) for one in found] == [("guardrails", "block")]
