@@ -3644,18 +3644,14 @@ def js_dependencies(package: Mapping[str, Any]) -> set[str]:
     return {str(name) for names in lists for name in as_list(names)}
 
 
+@cache
 def workspace_globs(root: str, folder: str) -> tuple[str, ...]:
     """Globs for the package.json of each member of the workspace in this folder."""
     declared = package_json(root, folder).get("workspaces")
-    section = re.search(
-        r"(?ms)^packages:(.*?)(?=^\w|\Z)", read_text(root, folder, "pnpm-workspace.yaml")
-    )
-    patterns = (
-        re.findall(r"(?!-\s)[!\w.*@{][^\s'\",\]]*", re.sub("#.*", "", section[1]))
-        if section
-        else []
-    )
-    patterns += map(str, as_list(value_at(declared, "packages") or declared))
+    patterns = list(map(str, as_list(value_at(declared, "packages") or declared)))
+    with suppress(ValueError):
+        settings = parse_yaml(read_text(root, folder, "pnpm-workspace.yaml"))
+        patterns += map(str, as_list(value_at(settings, "packages")))
     paths = (
         (one[:1] == "!", os.path.normpath(join(folder, one.lstrip("!"), "package.json")))
         for one in patterns
@@ -17347,10 +17343,13 @@ def _scopes(tree: Tree, session: str, now: Snapshot, history: History) -> Callab
     return scope_since
 
 
-def _unseen_work(tree: Tree, now: Snapshot, changed: Iterable[str]) -> Iterator[str]:
+def _unseen_work(tree: Tree, now: Snapshot, changed: Collection[str]) -> Iterator[str]:
     for path in changed:
         if now.files.get(path, "").startswith(STAMPED) and is_closed(join(tree.root, path)):
             yield f"The folder {one_line(path)} can't be read, and was not checked."
+    sparse = sparse_files(tree)[0].intersection(changed) if changed else ()
+    if absent := sorted(path for path in sparse if not exists(join(tree.root, path))):
+        yield f"Outside the sparse checkout, so not checked: {one_line(first_few(absent))}"
 
 
 def _stop_in(event: Event, session: _Session, tree: Tree) -> _Stop:
@@ -20276,7 +20275,7 @@ def _carried_variables(
     project: Folder, env: Mapping[str, str], engines: Collection[str], only_reads: bool = False
 ) -> _Variables:
     """Raises Unavailable if a command can't have what it needs from one of them."""
-    words, doubt, leads_to_data = [], "", False
+    words, doubt, leads_to_data = list[str](), "", False
     uses_file = any("sqlite" in value.lower() for value in env.values())
     for name, value in ((name, _portable(project, value)) for name, value in env.items()):
         is_data = bool(re.search(_DATA_VARIABLE, name) or re.match(r"(?!http|ws)[\w+:]+://", value))
@@ -20474,9 +20473,11 @@ def _checked_by_output(task: _Task) -> _Task:
 
 def _emits(project: Folder, task: _Task) -> bool:
     """Whether a call of tsc also builds."""
-    settings = task.text + project.text("/tsconfig.json")
+    settings = task.text + settings_text(project, "/tsconfig.json")
     is_silent = re.search(r'--noEmit(?! false)|"noEmit"\s*:\s*true', settings)
-    has_output = "outDir" in task.text + project.text("/tsconfig*.json") or BUILD in task.names
+    has_output = (
+        "outDir" in task.text + settings_text(project, "/tsconfig*.json") or BUILD in task.names
+    )
     return bool(re.match(r"tsc\b", tool_call(task.text)) and has_output and not is_silent)
 
 

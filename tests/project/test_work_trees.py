@@ -148,3 +148,11 @@ def test_a_hook_whose_folder_was_deleted_still_checks_the_session(started):
     env = wrapped(started, "rmdir ../gone; exec")
     (started.write(BAD).root / "gone").mkdir()
     assert "a.txt:1: BAD" in started.blocked(cwd="gone", env=env)
+
+
+def test_work_that_a_sparse_checkout_has_taken_off_the_disk_is_named(linted):
+    linted.sh("git sparse-checkout set other")
+    linted.start()
+    linted.sh("mkdir sub; echo BAD > sub/c.txt; git add --sparse sub; git commit -qm work")
+    linted.sh("git sparse-checkout reapply")
+    assert "Outside the sparse checkout, so not checked: sub/c.txt" in linted.allowed()
