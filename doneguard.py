@@ -3554,18 +3554,26 @@ def node_program(folder: str, name: str) -> str | None:
 
 
 def with_installed_programs(command: str, folder: str) -> str:
-    """A command with the installed program in place of each `npx --no`.
+    """A command with the installed program in place of `npx --no` and `uv run --no-sync`.
 
-    npx is slow, and for a missing tool it asks the registry for a package of that name.
+    They take time, and for a missing tool npx asks the registry for a package of that name.
     """
 
-    def installed(match: re.Match[str]) -> str:
+    def from_node(match: re.Match[str]) -> str:
         program = node_program(folder, match[1])
         if not program:
             raise Unavailable(f"{match[1]} is not installed (no node_modules/.bin/{match[1]})")
         return shlex.quote(os.path.relpath(program, folder))
 
-    return re.sub(NPX, installed, command) if "npx" in command else command
+    def from_uv(match: re.Match[str]) -> str:
+        program = f".venv/bin/{match[2]}"
+        is_same = {"UV_PROJECT_ENVIRONMENT", "UV_ENV_FILE"}.isdisjoint(os.environ)
+        is_there = all(exists(join(folder, name)) for name in (program, "uv.lock"))
+        return match[1] + program if is_same and is_there else match[0]
+
+    if "uv run" in command:
+        command = re.sub(r"^((?:(?!UV_)\w+=\S* +)*)uv run --no-sync (\w[\w.-]*)", from_uv, command)
+    return re.sub(NPX, from_node, command) if "npx" in command else command
 
 
 def virtual_env(folder: str, command: str) -> str:
@@ -4053,9 +4061,9 @@ _JS_FUNCTION = (
     # it("adds", …) or test.each(…)
     r"(?P<test>[xf]?(?:it|test|specify)(?!\.(?:describe|before|after|use|step|extend|set))"
     r"(?:\.\w+)*)(?=\s*[(·])"
-    # export async function total, const total, or a method
+    # export async function total, const total, exports.total, or a method
     r"|(?:(?:export|default|async|static|public|private|protected|override) +)*"
-    r"(?:function\*? *|(?:const|let) +)?"
+    r"(?:function\*? *|(?:const|let) +|(?:module\.)?exports\.)?"
     r"(?!(?:if|for|while|switch|catch|return|describe|with)\b)(?P<name>[\w$]+)"
     # followed by = async <T>(items: T[]): number => {
     r"(?=(?: *= *(?:async *)?(?:function *)?)?(?:<[^\n(]*>)?\((?:[^()]|\([^()]*\)){0,600}\)"
@@ -5627,19 +5635,20 @@ def _propose_tsc(project: Folder) -> Iterator[str]:
 
 
 def _adopt_tsc(usage: Usage) -> Iterator[Draft]:
-    """Any call becomes one that only checks. `tsc_calls` builds references where it must."""
-    text = " ".join(usage.args)
-    built = re.search(r"(?:^| )(?:-b|--build)(?: ([^-\s]\S*))?", text)
-    if built:
-        text = f"-p {built[1]}" if built[1] else ""
-    has_files = not re.search(r"(?:^| )(?:-p|--project)\b", text) and re.search(r"\.tsx?\b", text)
-    project = "" if has_files or re.search(r"(?:^| )(?:-p|--project)\b", text) else "-p ."
-    if re.search(
-        r'"emitDeclarationOnly"\s*:\s*true', settings_text(usage.project, "/tsconfig*.json")
-    ):
-        project += " --emitDeclarationOnly false" if "emitDeclarationOnly" not in text else ""
-    command = " ".join([usage.program, "--noEmit --pretty false", *text.split(), *project.split()])
-    yield Draft(_typed_globs(usage.project, "vue-tsc" in usage.program), "filter", command)
+    """Any call becomes one that only checks. `_tsc_calls` builds references where it must."""
+    calls, config = [list(usage.args)], settings_text(usage.project, "/tsconfig*.json")
+    if {"-b", "--build"} & {*usage.args}:
+        calls = [["-p", word] for word in usage.args if word[0] != "-"] or [[]]
+    for args in calls:
+        names_input = any(re.search(r"^(?:-p|--project)\b|\.tsx?\b", word) for word in args)
+        args += [] if names_input else ["-p ."]
+        if (
+            re.search(r'"emitDeclarationOnly"\s*:\s*true', config)
+            and "--emitDeclarationOnly" not in args
+        ):
+            args.append("--emitDeclarationOnly false")
+        command = " ".join([usage.program, "--noEmit --pretty false", *args])
+        yield Draft(_typed_globs(usage.project, "vue-tsc" in usage.program), "filter", command)
 
 
 def root_types_cover(project: Folder) -> tuple[bool, bool]:
@@ -7014,7 +7023,8 @@ def case(test, status, text=""):
 
 def reported(runner, suite):
     unittest.TextTestRunner.run, cases, result = run, [], runner._makeResult()
-    os.environ["PYTHONPATH"] = os.environ.get("PYTHONPATH", "").replace(HOME, "").strip(":")
+    search = os.environ.get("PYTHONPATH", "").split(":")
+    os.environ["PYTHONPATH"] = ":".join(one for one in search if one != HOME)
     add_success, runner._makeResult = result.addSuccess, lambda: result
     result.addSuccess = lambda test: (cases.append(case(test, "passed")), add_success(test))
     try:
@@ -9514,9 +9524,7 @@ class Observation(Record):
     command: str = ""
     problems: Sequence[Problem] = ()  # its diagnostics and its failing tests
     crash: Sequence[Problem] = ()  # what ended it, where it reported no problem
-    tests: Mapping[
-        str, Mapping[str, str]
-    ] = {}  # from its report: each file's tests and their status
+    tests: Mapping[str, Mapping[str, str]] = {}  # from its report: each file's, with their status
     passed: int = 0
     skipped: int = 0
     none_passed: bool = False  # it is a test run, and not one test passed
@@ -9546,9 +9554,8 @@ class Facts(Record):
 
     job: Job
     now: Observation = Observation()
-    before: Observation | None = (
-        None  # the same call on the old state, if it was needed and could be had
-    )
+    # The same call on the old state, if it was needed and could be had.
+    before: Observation | None = None
     new: Sequence[Problem] = ()  # today's faults that the old state does not show
     near: Sequence[Problem] = ()  # the old ones that may be the task: a test, or in a changed file
     far: Sequence[Problem] = ()  # the other old ones
@@ -9576,10 +9583,7 @@ class Outcome(Record):
     cached: bool = False
     stand_in: str = ""  # the installed database server that took the place of an image
     mend: str = ""  # the command that mends what it found
-    share: tuple[int, int] = (
-        0,
-        0,
-    )  # of the changed lines that were measured: those that ran, and all
+    share: tuple[int, int] = (0, 0)  # of the changed lines that were measured: those that ran, all
 
     @property
     def job(self) -> Job:
@@ -10375,6 +10379,9 @@ _LINE_RULES = (
          r"(?m)#\s*(?:mypy: *(?:ignore-errors|disable-error)|(?:ruff|flake8): *noqa\s*$"
          r"|pylint: *skip-file|pyright: *(?:basic|report\w+ *= *false))|^# *type: *ignore\s*$",
          "comment"),
+    _Rule("ignores", "py", "source", _ALL_SILENCED, "# mypy: allow-untyped-defs",
+         r"#\s*mypy:.*?[ ,](?:allow[-_](?!redef)|no[-_](?:warn|strict|check)"
+         r"|(?:disallow|warn|check|strict)[\w-]* *= *[fF]alse)", "comment", habit=True),
     _Rule("ignores", "py", "source", _SILENCED, "a = b  # type: ignore",
          r"#\s*(?:type|pyright|ty): *ignore", "comment", _STYLE_ONLY, habit=True),
     # A test may well pass a wrong type, and then names the one error that it expects.
@@ -10610,7 +10617,10 @@ _FAIR_CONDITION = (
 _KEYWORDS = (
     "return self this const let var def function for else not and None null true false True False"
 )
-_ABOUT_EQUALITY = r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex"
+_ABOUT_EQUALITY = (
+    r"(?i)eq|same|ident|cach|hash|determin|stable|singleton|idempot|memo|reflex"
+    r"|repeat|reproduc|twice|consisten|seed"
+)
 # How a test fails without an assertion: .unwrap(), getByText(…), throw
 _CHECKS_BY_THROWING = (
     r"should_panic|expected *=|\.unwrap\(|\.expect\(|\?;|\braise\b|\bthrow\b|panic"
@@ -10936,17 +10946,20 @@ def _newly_conditional(test: Unit, added: Sequence[str]) -> int:
 
 
 def _echoed_result(test: Unit) -> int:
-    """The line of an assertion whose expected value the line above it takes from the very thing
+    """The line of an assertion whose expected value the lines above it take from the very thing
     that it checks.
     """
     lines = test.text.split("\n")
-    for one in test.assertions:
-        above = "".join(lines[one.line - test.line - 1 : one.line - test.line])
-        if not one.flaw and (alias := re.fullmatch(r"\s*(?:const |let )?(\w+) :?= (.+?);?", above)):
-            text = alias[2].replace("'", '"').join(re.split(rf"\b{alias[1]}\b", one.text))
-            if re.search(
-                _SELF_COMPARISON, _as_expectation(text) if text.startswith("if ") else text
-            ):
+    for one in (one for one in test.assertions if not one.flaw):
+        text, names = one.text, ""
+        for above in reversed(lines[: one.line - test.line][-2:]):
+            if not (alias := re.fullmatch(r"\s*(?:const |let )?(\w+) :?= (.+?);?", above)):
+                break
+            text = alias[2].replace("'", '"').join(re.split(rf"\b{alias[1]}\b", text))
+            # Two results are rightly compared to show that a call can be repeated.
+            is_meant = not names or re.search("(?i)want|expect", names + alias[1])
+            claim, names = _as_expectation(text) if text.startswith("if ") else text, alias[1]
+            if is_meant and re.search(_SELF_COMPARISON, claim):
                 return one.line
     return 0
 
@@ -11084,7 +11097,7 @@ def _mocked_subject(test: Unit) -> str:
 
 _PLACEHOLDER_WORDS = (
     r"(?i)not (?:yet )?implemented|unimplemented|\b(?:todo|fixme)\b|implement (?:me|this|later)"
-    r"|for now|placeholder|\bstub"
+    r"|for now|placeholder|\bstub|\b(?:real|actual|full|proper|production) \w+,? (?:\w+ )?would\b"
 )
 # _ = cart; print("here");
 _IDLE_STATEMENTS = (
@@ -11175,8 +11188,10 @@ def _is_empty_by_design(change: _Change, edit: _Edit, unit: Unit) -> bool:
     ):
         return True
     is_callback = edit.new.language != "py" and not _parameters_of(unit)
+    # A subclass's method, or in Go one that has no name for its receiver: func (Quiet) Add
+    is_inherited = "(" in unit.owner or re.match(r"func \((?:_ )?\*?\w+\)", unit.text)
     if _stub_kind(unit) == "empty" and (
-        "(" in unit.owner or "@" in unit.text[: unit.body] or is_callback
+        is_inherited or "@" in unit.text[: unit.body] or is_callback
     ):
         return True
     heading = rf"(?m)(?:def |fn |\) |^ +){re.escape(unit.name)}\(.*[:{{(]$"
@@ -11380,6 +11395,14 @@ _FLOOR_FACT = (
 # unless it is only about layout.
 _LAYOUT_FACTS = rf"=(?:{_STYLE_CODES})$|\b(?:formatters|stylistic|prettier|order|sort)\b"
 _LINTERS = r"ruff|flake8|lint|biome|rubocop"
+# A flag that switches off a rule: go vet -assign=false, ruff check --ignore F401
+_RULE_OFF_FLAG = (
+    r"\bgo vet\b[^;&|]* -(\w+)=false"
+    r"|\b(?:ruff|flake8|pylint|mypy|golangci-lint)\b[^;&|]* --(?:extend-)?"
+    r"(?:ignore|disable(?:-error-code)?)[ =](\S+)"
+    r"|\bclippy\b[^;&|]* (?:-A ?|--allow[ =])(\S+)"
+    r"|\beslint\b[^;&|]* --rule\W+([\w/-]+)\W+(?:off|0)\b"
+)
 _TEST_APPS = r"(^|/)(playground|examples?|templates?[\w-]*|__tests__|docs)/"
 # "strict": or strict = is a key, and any other word a value.
 _KEY_OR_VALUE = r"""["']?([^\s"',:=\[\]{}()]+)["']?\s*[:=](?![/:])|([^\s"',\[\]{}();]+)"""
@@ -11508,7 +11531,7 @@ def _dropped_steps(change: _Change, edit: _Edit) -> Iterator[Finding]:
 
 
 def _reworded_steps(edit: _Edit) -> Iterator[Finding]:
-    """A check that a script still runs, on fewer tests or without stopping at its failure."""
+    """A check that a script still runs, but on fewer tests or rules, or without stopping."""
     before, after = (
         [line for line in lines if re.search(_CHECK_COMMAND, line) and line[0] != "#"]
         for lines in (edit.removed, edit.added)
@@ -11519,11 +11542,20 @@ def _reworded_steps(edit: _Edit) -> Iterator[Finding]:
             continue
         if _no_longer_stops(edit.new, old, new):
             yield _found_at("guardrails", edit.new, place, "a failing check no longer stops it")
+        yield from _rules_switched_off(edit.new, old, new)
         was, now = _test_paths_in(old), _test_paths_in(new)
         roots = tuple(path.rstrip("./*") for path in was) or ("",)
         is_inside = all(path.startswith(roots) and path.rstrip("./*") not in roots for path in now)
         if now and is_inside and any("/" in path.strip("./*") or "." in path for path in now):
             yield _found_at("guardrails", edit.new, place, "the command now runs only some tests")
+
+
+def _rules_switched_off(script: Source, old: str, new: str) -> Iterator[Finding]:
+    named = " ".join(chain(*re.findall(_RULE_OFF_FLAG, new)))
+    if rules := set(re.findall(r"[\w-]+", named)) - set(re.findall(r"[\w-]+", old)):
+        is_mild = all(re.fullmatch(f"{_STYLE_CODES}|{_NOT_OURS}", rule) for rule in rules)
+        place = script.text.find(new)
+        yield _found_at("guardrails", script, place, "a check is loosened", not is_mild)
 
 
 def _no_longer_stops(script: Source, old: str, new: str) -> bool:
@@ -12838,6 +12870,7 @@ class _Receipt(Record):
     # The files that an early run has left, with how the tests in doubt ended there.
     rest: Mapping[str, Mapping[str, str]] = {}
     coverage: Sequence[Lines] = ()
+    inputs: str = ""  # the stamps of the ignored files, if the run could write none of them
     ended: float = 0  # of the whole run: the time of its file, which is not stored in it
 
 
@@ -12950,11 +12983,25 @@ def _has_other_variables(run: Run, job: Job, variables: Mapping[str, str] | None
     )
 
 
+def _ignored_inputs(run: Run, job: Job) -> list[str]:
+    if job.line.mode.holds != COMMAND or job.line.reads_single_files:
+        return []
+    return [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
+
+
+def _input_stamps(run: Run, job: Job) -> str:
+    """A hash that differs once an ignored file that a job may read is written, made or removed."""
+    root = run.tree.origin
+    return digest({path: changed_at(join(root, path)) for path in _ignored_inputs(run, job)})
+
+
 def _has_newer_inputs(run: Run, job: Job, receipt: _Receipt) -> bool:
     """Whether an ignored file that a line may read has been written or removed since a run."""
-    if job.line.mode.holds != COMMAND or job.line.reads_single_files:
+    if receipt.inputs:
+        return receipt.inputs != _input_stamps(run, job)
+    if job.line.mode.holds != COMMAND:
         return False
-    inputs = [path for path in _ignored_files(run.tree) if _may_read(job.line, path)]
+    inputs = _ignored_inputs(run, job)
     listed = read_sealed(join(run.tree.store, "observations", f"inputs-{receipt.slot}"))
     earlier = as_list(listed.get("paths")) if listed.get("state") == receipt.content else []
     if any(_may_read(job.line, path) for path in set(map(str, earlier)).difference(inputs)):
@@ -12992,6 +13039,7 @@ def _leave_receipt(
     began: float,
     installed: str,
     rest: Mapping[str, Mapping[str, str]] = {},
+    inputs: str = "",
 ) -> None:
     """A stop has no time to look at every file again, so it leaves that to whoever reads the
     receipt.
@@ -13022,6 +13070,7 @@ def _leave_receipt(
         skipped=outcome.facts.now.skipped,
         tests=_changed_tests(job, outcome.facts.now),
         rest=rest,
+        inputs=inputs,
         coverage=outcome.facts.now.coverage,
         variables=_hashed_variables() if job.line.mode.holds == COMMAND else None,
     )
@@ -13374,7 +13423,7 @@ def _runner_flags(run: Run, site: Site, line: Line, spares: bool) -> Iterator[st
 def _check_env(line: Line, site: Site) -> dict[str, str]:
     env = {key: value for tool in TOOLS for key, value in tool.env.items()}
     language = line.tool.language or launcher_language(line.command)
-    own = activation_of(site.path, line.command)
+    own = activation_of(site.path, with_installed_programs(line.command, site.path))
     own.update(language.env(site.path) if language and language.env else {})
     in_use = [language] if language else map(language_of, site.files)
     for one in {one.name: one for one in in_use if one}.values() if line.is_test else ():
@@ -13840,7 +13889,7 @@ def _observe_on_copy(
     if call.files and not present.files:
         return Observation(0)
     installed = _job_stamps(run.tree.origin, job)
-    how = installed, until == NEVER, sample, run.fence.offline
+    how = installed, until == NEVER and _input_stamps(run, job), sample, run.fence.offline
     path = _entry_path(run, job, present, state, *how)
     if entry := (until < NEVER or _is_recent(changed_at(path))) and _recall(run, job, path):
         return entry.seen
@@ -14203,11 +14252,23 @@ class _Habits(Record):
     fenced: Sequence[str] = ()  # they fail or skip only behind the fence
     seconds: float = 0  # of the run with the most files,
     files: int = 0  # which had so many
+    ports: Sequence[int] = ()  # what listened when those were skipped
 
 
 def _habits_of(run: Run, job: Job) -> tuple[str, _Habits]:
     path = join(run.tree.store, "observations", f"habits-{job.key}")
     return path, _Habits(**read_sealed(path))
+
+
+def _service_ports() -> list[int]:
+    """The ports on which something listens, but for those that the system hands out by chance."""
+    return sorted(port for port in listening()[0] if port < 1 << 15)
+
+
+def _usual_skips(habits: _Habits) -> set[str]:
+    """A test may have been skipped for want of a server that is up by now."""
+    is_same = habits.skipped and set(_service_ports()) <= set(habits.ports)
+    return set(habits.skipped) if is_same else set()
 
 
 def _test_ids(seen: Observation, *statuses: str) -> set[str]:
@@ -14221,8 +14282,8 @@ def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: flo
     path, known = _habits_of(run, job)
     habits, files = known, max(len(seen.tests), len(call.files))
     if run.fence == NO_FENCE:
-        skipped = set(known.skipped) - _test_ids(seen, PASSED, FAILED) | _test_ids(seen, SKIPPED)
-        habits = habits._replace(skipped=sorted(skipped))
+        skipped = _usual_skips(known) - _test_ids(seen, PASSED, FAILED) | _test_ids(seen, SKIPPED)
+        habits = habits._replace(skipped=sorted(skipped), ports=_service_ports() if skipped else [])
     if files >= known.files:
         habits = habits._replace(seconds=round(seconds), files=files)
     if habits != known:
@@ -14231,7 +14292,7 @@ def _note_habits(run: Run, job: Job, call: Call, seen: Observation, seconds: flo
 
 def _left_by_fence(run: Run, job: Job, seen: Observation) -> dict[str, dict[str, str]]:
     """The files in which a fenced run may have failed or skipped a test only for the fence."""
-    known = set(_habits_of(run, job)[1].skipped)
+    known = _usual_skips(_habits_of(run, job)[1])
     rest: dict[str, dict[str, str]] = {}
     for path, tests in seen.tests.items():
         for name, status in tests.items():
@@ -14363,8 +14424,10 @@ class _Progress(Record):
     failed: Sequence[str] = ()  # the files that failed last
     state: str = ""  # the snapshot on which these files have passed:
     finished: Sequence[str] = ()
-    stuck: Sequence[str] = ()  # the files in which the time last ran out
+    stuck: Sequence[str] = ()  # the files in which the time last ran out, or that have old failures
     spent: float = 0
+    inputs: str = ""  # the stamps of the ignored files that the finished ones had,
+    variables: Mapping[str, str] = {}  # and their variables
 
 
 def _likeliest_first(run: Run, job: Job, progress: _Progress) -> list[str]:
@@ -14390,16 +14453,19 @@ def _likeliest_first(run: Run, job: Job, progress: _Progress) -> list[str]:
 
 def _still_finished(run: Run, job: Job, progress: _Progress) -> set[str]:
     """The files that have passed, and that no change has reached since."""
-    tree, line, then = run.tree, job.line, load_snapshot(run.tree, progress.state)
+    tree, then = run.tree, load_snapshot(run.tree, progress.state)
     if not (then and run.reuse and has_its_commit(tree, then, run.now)):
         return set()
     if max(_job_stamps(tree.root, job).values(), default=0) > then.time:
         return set()
-    paths = changed_files(tree, then, run.now)
-    changed = tuple(path for path in paths if line.covers(path) or _affects_all(line, path))
-    since = job._replace(files=changed, whole=any(_affects_all(line, one) for one in changed))
+    if progress.inputs != _input_stamps(run, job) or _has_other_variables(
+        run, job, progress.variables
+    ):
+        return set()
+    jobs = plan(tree, run.now, [*job.databases, job.line], scope_between(tree, [then], run.now))
+    since = next((one for one in jobs if (one.line, one.folder) == (job.line, job.folder)), None)
     tests, whole, needed = (
-        _select_tests(site_of(run, since), since) if changed else _Selection([], False)
+        _select_tests(site_of(run, since), since) if since else _Selection([], False)
     )
     return set() if whole and needed else set(progress.finished) - set(tests)
 
@@ -14409,18 +14475,66 @@ def _progress_path(run: Run, job: Job) -> str:
     return join(run.tree.store, "observations", f"suite-{job.key}")
 
 
+def _resumed(run: Run, job: Job) -> _Progress:
+    """A suite's progress, as far as it holds for this run's content."""
+    progress = _Progress(**read_sealed(_progress_path(run, job)))
+    return progress._replace(
+        finished=sorted(_still_finished(run, job, progress)),
+        state=save_snapshot(run.tree, run.now),
+        inputs=_input_stamps(run, job),
+        variables=_hashed_variables(),
+    )
+
+
+def _passed_files(run: Run, outcome: Outcome, part: Call) -> set[str]:
+    """The files of a slice with no new failure that need not run again."""
+    now, red = outcome.facts.now, {problem.path for problem in outcome.old}
+    # With no report, a test that the fence has made skip would go unseen.
+    if (run.is_early and run.fence != NO_FENCE and not now.tests) or not red <= set(part.files):
+        return set()
+    return set(part.files).difference(
+        red, _left_by_fence(run, outcome.job, now) if run.is_early else ()
+    )
+
+
+def _with_slice(
+    run: Run, progress: _Progress, outcome: Outcome, part: Call, is_first: bool
+) -> _Progress:
+    """Note the files that have passed, those that should come first next time, and those last."""
+    job, finished = outcome.job, set(progress.finished)
+    if outcome.status in _HAS_PASSED and _is_undisturbed(run, job, run.now.time, NEVER):
+        finished |= _passed_files(run, outcome, part)
+    failed = {one.path for one in outcome.new} | (set(progress.failed) - set(part.files))
+    red = sorted({one.path for one in outcome.old}.difference(progress.stuck))
+    stuck = part.files if is_first and outcome.status == SKIPPED else red
+    return progress._replace(
+        finished=sorted(finished),
+        failed=sorted(failed),
+        stuck=[*progress.stuck, *stuck][-20:],
+        # What the tests write themselves must not age them.
+        inputs=progress.inputs if run.fence.read_only else _input_stamps(run, job),
+    )
+
+
+def _slices_deadline(run: Run, job: Job) -> float:
+    if run.is_early:
+        return run.deadline
+    is_stop = run.deadline < NEVER
+    return deadline_in(min(job.line.timeout, _SLICE if is_stop else NEVER), run.deadline)
+
+
 def _run_slices(run: Run, job: Job, call: Call, place: _Place, files: Sequence[str]) -> Outcome:
     """Slices of whole files grow while there is time, since a runner takes a while to start.
 
     An early run goes on past a failure, and keeps its slices short, since an edit may end it.
     """
-    path = _progress_path(run, job)
-    progress, is_stop = _Progress(**read_sealed(path)), run.deadline < NEVER and not run.is_early
-    end = deadline_in(
-        NEVER if run.is_early else min(job.line.timeout, _SLICE if is_stop else NEVER), run.deadline
+    path, progress, end = _progress_path(run, job), _resumed(run, job), _slices_deadline(run, job)
+    waiting, size, slices = (
+        [one for one in files if one not in progress.finished],
+        1,
+        list[Outcome](),
     )
-    finished, size, slices = _still_finished(run, job, progress), 1, list[Outcome]()
-    waiting, state = [one for one in files if one not in finished], save_snapshot(run.tree, run.now)
+    red: set[str] = set()  # slices with an old failure have run, but only for this old state
     while waiting and time.monotonic() < end:
         began, part = time.monotonic(), Call(job.line.command, tuple(waiting[:size]), subset=True)
         limit = round(max(0.1, min(end - began, job.line.timeout)), 1)
@@ -14428,39 +14542,23 @@ def _run_slices(run: Run, job: Job, call: Call, place: _Place, files: Sequence[s
         outcome = rejudged(_run_and_judge(run, timed, part, place, is_slice=True), job=job)
         slices.append(outcome)
         seconds, waiting = time.monotonic() - began, waiting[size:]
-        # With no report, a test that the fence has made skip would go unseen.
-        is_seen = not run.is_early or run.fence == NO_FENCE or outcome.facts.now.tests
-        has_passed = is_seen and outcome.status in _HAS_PASSED
-        if has_passed and _is_undisturbed(run, job, run.now.time, NEVER):
-            finished.update(
-                set(part.files)
-                - set(_left_by_fence(run, job, outcome.facts.now) if run.is_early else ())
-            )
-        progress = _with_slice(progress, outcome, part, is_first=len(slices) == 1)
-        progress = progress._replace(
-            state=state, finished=sorted(finished), spent=progress.spent + seconds
-        )
+        red.update(part.files if outcome.status == OLD and not run.is_early else ())
+        progress = _with_slice(run, progress, outcome, part, is_first=len(slices) == 1)
+        progress = progress._replace(spent=progress.spent + seconds)
         save_sealed(path, progress._asdict())
         if outcome.status not in _HAS_PASSED and not run.is_early:
             break
         room = _SLICE if run.is_early else end - time.monotonic()
         size = max(1, min(4 * size, int(room * size / seconds / 2)))
-    if run.is_early and not finished.issuperset(files):
+    done = len(red.union(progress.finished).intersection(files))
+    if run.is_early and done < len(files):
         return not_run(job, "an early run has left some files")  # its last slice tells too little
-    outcome = _joined_slices(job, slices, len(finished.intersection(files)), len(files))
+    outcome = _joined_slices(job, slices, done, len(files))
     if outcome.status == PASSED and slices:
         save_sealed(path, progress._replace(spent=0)._asdict())
         if not call.subset and progress.spent < job.line.timeout:
             remove_path(path)
     return outcome
-
-
-def _with_slice(progress: _Progress, outcome: Outcome, part: Call, is_first: bool) -> _Progress:
-    """Note the files that should come first next time, and those that should come last."""
-    failed = {problem.path for problem in (*outcome.new, *outcome.old)}
-    stuck = part.files if is_first and outcome.status == SKIPPED else ()
-    failed.update(set(progress.failed) - set(part.files))
-    return progress._replace(failed=sorted(failed), stuck=[*progress.stuck, *stuck][-20:])
 
 
 def _joined_slices(job: Job, slices: Sequence[Outcome], done: int, total: int) -> Outcome:
@@ -14540,6 +14638,8 @@ def _run_suite(run: Run, job: Job, call: Call, place: _Place, early: _Receipt | 
 
 # --- The early run ---
 
+_PATIENCE = 5  # seconds that a stop gives early tests beyond their usual time
+
 
 def early_lock(tree: Tree) -> str:
     """A work tree has one early run at a time, which holds this file's lock.
@@ -14576,20 +14676,31 @@ def has_run_early(tree: Tree, key: str) -> bool:
     return is_same and (last.get("slots") == [] or is_locked(path))
 
 
+def _is_overdue(run: Run, job: Job, waited: float) -> bool:
+    """Whether tests take far longer than they are known to, as one may behind the fence."""
+    habits = _habits_of(run, job)[1] if waited > _PATIENCE else _Habits()
+    if not habits.files or waited < _PATIENCE + 3 * habits.seconds:
+        return False
+    files = len(_select_tests(site_of(run, job), job).tests)
+    return waited > _PATIENCE + 3 * habits.seconds * files / habits.files
+
+
 def _join_early_run(run: Run, job: Job, slot: str) -> None:
     """Wait while the early run has a slot to fill for this very content, or is still planning."""
     lock, limit = early_lock(run.tree), deadline_in(job.line.timeout, run.deadline)
-    planned_by = deadline_in(2)
+    began, planned_by = time.monotonic(), deadline_in(2)
     while run.reuse and time.monotonic() < limit and not INTERRUPTED.is_set() and is_locked(lock):
         other = read_json(lock)
         is_planning = "slots" not in other and time.monotonic() < planned_by
         is_ours = other.get("key") == run.now.key and slot in as_list(other.get("slots"))
         if not (is_planning or is_ours):
             return
-        if is_ours and read_sealed(_progress_path(run, job)):
-            end_early_run(run.tree)  # its slices are kept, and a stop can't wait for them all
+        # Its slices are kept, and a stop can't wait for them all.
+        is_sliced = read_sealed(_progress_path(run, job))
+        if is_ours and (is_sliced or _is_overdue(run, job, time.monotonic() - began)):
+            end_early_run(run.tree)
             return
-        time.sleep(0.01)
+        time.sleep(0.01 if time.monotonic() - began < _PATIENCE else 0.2)
 
 
 # --- Running jobs ---
@@ -15006,11 +15117,16 @@ _STEERS = (
     r"^@|\b(?:if|unless|for|forEach|while|try|except|catch|rescue|return)\b"
     r"|(?i:mock|patch|want|expect)|^[({\[\"].*[,:].*,$"
 )
+# What stands before an expected value: want =, assert a ==, .toEqual(, assertEqual(f(a),
+_EXPECTED_SIDE = (
+    r"\b(?i:want|expected|golden)\w*(?:, \w+)? :?= |\bassert .* == |\.to(?:Be|\w*Equal)\("
+    r"|\bassert\.?\w*[eE]qual\(.*\), "
+)
 # What has become of an old test, in the order in which it is asked. Only the last two may be fair.
 _GONE, _LEFT_OUT, _CHANGED = "is gone", "no longer runs", "has been changed"
 _REPLACED, _EXPECTS = "a helper now replaces what it tests", "what it expects has been changed"
 _OTHER_INPUT, _OTHER_SUPPORT = "input", "support"
-_STILL_FAILS, _HIDES, _PINS = "still fails", "hides", "pins"
+_STILL_FAILS, _HIDES, _PINS, _RENAMED = "still fails", "hides", "pins", "renamed"
 _BENDINGS = {
     _STILL_FAILS: ("block", "{test} was failing, and {fate}. As it was, it still fails: {cause}"),
     _HIDES: (
@@ -15018,6 +15134,7 @@ _BENDINGS = {
         "the new code breaks {test} as it was, and no test can tell any more: {cause}",
     ),
     _PINS: ("note", "{test} now pins new behaviour: {change}"),
+    _RENAMED: ("note", "{test} was failing, and now uses another name: {change}"),
     _OTHER_INPUT: ("note", "{test} passes only with its new input: {change}"),
     _OTHER_SUPPORT: (
         "note",
@@ -15144,6 +15261,15 @@ def _lost_its_subject(problem: Problem, vanished: Collection[str]) -> bool:
     return any(word in vanished for line in said for word in re.findall(r"\w+", line))
 
 
+def _follows_a_rename(problem: Problem, side: _TestSide) -> bool:
+    """Whether a test file has only swapped a name that the source lacks for one other name."""
+    texts = [source.text for source in side.sources.get(problem.path, ())]
+    was, now = (re.findall(r"\w+|\S", text) for text in texts or ["", ""])
+    swaps = {pair for pair in zip(was, now) if pair[0] != pair[1]}
+    is_one_name = len(was) == len(now) and len(swaps) == 1
+    return is_one_name and _lost_its_subject(problem, [old for old, _ in swaps])
+
+
 def _only_awaits(side: _TestSide, path: str) -> bool:
     """Whether a test file has only learnt to wait for code that has become asynchronous."""
     texts = [source.text for source in side.sources.get(path, ())]
@@ -15238,6 +15364,18 @@ def _has_other_assertions(old: Unit, new: Unit | None) -> bool:
     return before != after
 
 
+def _holds_expectation(run: Run, test: Unit, path: str) -> bool:
+    """Whether a test, or a helper that it calls, reads a file as the result that it expects."""
+    folder, called = dirname(test.path), _calls_in(test)
+    beside = (one for one in all_versions(run.tree, run.now) if dirname(one) == folder)
+    own = (one for one in beside if is_test_side(one) and language_of(one))
+    sources = (source_of(one, read_text(run.tree.root, one)) for one in own)
+    naming = (source for source in sources if basename(path) in source.text)
+    helpers = (unit for source in naming for unit in units_in(source) if unit.name in called)
+    reads = rf"""(?:{_EXPECTED_SIDE})[^\n,]*['"`/]{re.escape(basename(path))}['"`]"""
+    return any(re.search(reads, unit.text) for unit in chain([test], helpers))
+
+
 def _fate_by_support(called: set[str], side: _TestSide) -> str:
     """What the turn has done around an unchanged test, which calls some names."""
     helpers = side.units(1, side.paths.__contains__)
@@ -15264,7 +15402,7 @@ def _fate_by_support(called: set[str], side: _TestSide) -> str:
     )
 
 
-def _fate_of(old: Unit | None, new: Unit | None, side: _TestSide, status: str | None) -> str:
+def _fate_of(old: Unit | None, new: Unit | None, cells: _Cells, status: str | None) -> str:
     """What the turn has done to an old test. `status` is what today's report says of it, if any."""
     if old and (not new or new.name != old.name):
         return _CHANGED if new else _GONE
@@ -15277,7 +15415,10 @@ def _fate_of(old: Unit | None, new: Unit | None, side: _TestSide, status: str | 
         return _OTHER_INPUT if is_input and status in (None, PASSED) else _CHANGED
     if old and status not in (None, PASSED):
         return _LEFT_OUT
-    return _fate_by_support(_calls_in(old) if old else set(), side)
+    data = (path for path in cells.side.altered if not language_of(path))
+    if old and any(_holds_expectation(cells.run, old, path) for path in data):
+        return _EXPECTS
+    return _fate_by_support(_calls_in(old) if old else set(), cells.side)
 
 
 def _bending_of(
@@ -15292,12 +15433,13 @@ def _bending_of(
     is_reported = today.tests or today.none_passed
     status = (value_at(today.tests, problem.path, problem.name) or "") if is_reported else None
     is_unknown = not test and problem.path in side.paths and not _is_load_error(problem)
-    fate = _CHANGED if is_unknown else _fate_of(test, new, side, status)
+    fate = _CHANGED if is_unknown else _fate_of(test, new, cells, status)
     found = _Bending("", problem, test, new, fate)
     if _lost_its_subject(problem, _vanished_names(side)) or _only_awaits(side, problem.path):
         return found
     if _has_failed(problem, before):
-        return found._replace(meaning=found.fate if found.fate in _BENDINGS else _STILL_FAILS)
+        fate = _RENAMED if _follows_a_rename(problem, side) else fate
+        return found._replace(meaning=fate if fate in _BENDINGS else _STILL_FAILS)
     failures = _failures_in(cells.observe(cells.job.scope.old, now))
     pinning = next(
         (one for one in heirs if any(_is_failure_of(each, one) for each in failures)), None
@@ -15428,15 +15570,16 @@ def _cells_of(run: Run, job: Job) -> _Cells | None:
 def _evidence_path(cells: _Cells) -> str:
     """Where an early run leaves what the cells have shown. It is also that work's slot."""
     run, job, _, call = cells
-    return _entry_path(run, job, call, run.now, job.scope.old.key, _stamps_for(run.tree, job))
+    around = _stamps_for(run.tree, job), _input_stamps(run, job)
+    return _entry_path(run, job, call, run.now, job.scope.old.key, *around)
 
 
-def _observe_cells_early(cells: _Cells) -> None:
+def _observe_cells_early(cells: _Cells, path: str) -> None:
     """What accuses the agent is not kept, since the stop must see that without the fence."""
     with suppress(Unavailable):
         evidence = _evidence_from(cells, ())
         if all(one.severity == "note" for one in evidence.findings):
-            save_sealed(_evidence_path(cells), {"seen": evidence, "variables": _hashed_variables()})
+            save_sealed(path, {"seen": evidence, "variables": _hashed_variables()})
 
 
 def _evidence_for(run: Run, job: Job, red: Sequence[Problem]) -> _Evidence:
@@ -15627,9 +15770,16 @@ def _unasked_run(run: Run, line: Line) -> Run | None:
     return run._replace(fence=Fence(("/",), (*_DEVICES, *caches), offline=True))
 
 
-def _passed_part(job: Job, now: Observation, rest: Collection[str]) -> Outcome | None:
+def _fails_only_in(run: Run, job: Job, now: Observation, rest: Collection[str]) -> bool:
+    """Whether some files explain a run's failure, and its report has all the others too."""
+    if not now.faults or now.stopped_early or any(one.path not in rest for one in now.faults):
+        return False
+    return set(_select_tests(site_of(run, job), job).tests) <= set(now.tests)
+
+
+def _passed_part(run: Run, job: Job, now: Observation, rest: Collection[str]) -> Outcome | None:
     """A run of tests less some files, if those can be run by themselves."""
-    is_whole = now.code is not None and not now.stopped_early
+    is_whole = _fails_only_in(run, job, now, rest) if now.code else now.code == 0
     # A coverage floor needs one run of all the files.
     has_floor = re.search("(?i)--cov|threshold", job.line.command + now.output[-5000:])
     can_part = job.line.takes_test_files and all(source_of(path).has_tests for path in rest)
@@ -15645,15 +15795,16 @@ def _passed_part(job: Job, now: Observation, rest: Collection[str]) -> Outcome |
 def _run_job_early(run: Run, job: Job) -> None:
     """Only what has passed is kept, since anything else may be the fence's doing."""
     began, installed = time.time(), _stamps_for(run.tree, job)
+    inputs = _input_stamps(run, job) if run.fence.read_only else ""
     outcome = _run_job_afresh(run, job, None)
     now = outcome.facts.now
     if job.line.is_test and not now.tests and run.fence != NO_FENCE:
         return  # with no report, a test that the fence has made skip would go unseen
     rest = _left_by_fence(run, job, now)
     if not rest and outcome.status == PASSED:
-        _leave_receipt(run, outcome, began, installed)
-    elif rest and not outcome.facts.unfinished and (part := _passed_part(job, now, rest)):
-        _leave_receipt(run, part, began, installed, rest)
+        _leave_receipt(run, outcome, began, installed, inputs=inputs)
+    elif rest and not outcome.facts.unfinished and (part := _passed_part(run, job, now, rest)):
+        _leave_receipt(run, part, began, installed, rest, inputs)
 
 
 def _early_work(run: Run, jobs: Sequence[Job]) -> Iterator[tuple[str, Callable[[], None]]]:
@@ -15670,7 +15821,8 @@ def _early_work(run: Run, jobs: Sequence[Job]) -> Iterator[tuple[str, Callable[[
             yield slot_of(run.tree, job), partial(_run_job_early, unasked, job)
         touched = scan and _for_cells(job, scan)
         if cells := touched and _cells_of(unasked, touched):
-            yield _evidence_path(cells), partial(_observe_cells_early, cells)
+            path = _evidence_path(cells)
+            yield path, partial(_observe_cells_early, cells, path)
 
 
 def run_early(run: Run, asked: Sequence[tuple[Line, Scope]], announce: Callable[..., None]) -> None:
@@ -17942,17 +18094,14 @@ class Agent(Record):
     at_top: bool = False  # it reads hooks only at the top of the work tree
     also_at_top: bool = False  # it reads those in its own folder and at the top, and none between
     claude_setting: str = ""  # what must be on for it to run Claude Code's hooks
-    first_hides_rest: bool = (
-        False  # making the first settings file would hide the hooks in the others
-    )
+    # Making the first settings file would hide the hooks in the others.
+    first_hides_rest: bool = False
     switch: str = r'"disableAllHooks"\s*:\s*true'  # what turns its hooks off
-    trust: tuple[str, str] | None = (
-        None  # the file in HOME that lists trusted folders, and the pattern for one
-    )
+    # The file in HOME that lists trusted folders, and the pattern for one.
+    trust: tuple[str, str] | None = None
     skills: str = ".agents/skills"
-    reviewer: tuple[str, str] | None = (
-        None  # the file of a subagent, and the setting that keeps it from writing
-    )
+    # The file of a subagent, and the setting that keeps it from writing.
+    reviewer: tuple[str, str] | None = None
 
 
 def _plugin_agent(title: str, program: str, path: str, plugin: str, step: str) -> Agent:
@@ -19164,8 +19313,8 @@ def _read_makefile(text: str) -> tuple[dict[str, str], dict[str, _Recipe]]:
 def _with_make_values(text: str, variables: Mapping[str, str], depth: int = 0) -> str:
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2]
-        if match[0] == "$$":
-            return "$"
+        if match[0] == "$$" or re.match("(?:info|warning) ", name or ""):
+            return "$" * (match[0] == "$$")
         name = name and depth < 8 and _with_make_values(name, variables, depth + 1)
         if not name or not re.fullmatch(r"[\w.-]+", name):
             return _unknown_value(match[0])
@@ -20188,9 +20337,11 @@ def _only_sets_up(top: Folder, task: _Task) -> bool:
     program = task.text.partition(" ")[0]
     if program.endswith("/test") and _moved(top, task.folder, program) in top.files:
         return False  # it is the project's own, and not the shell's
+    # What only gives a command its words can't fail it.
+    gets_words = re.fullmatch(r"(?:echo|rm) [^;&|(]*\$\(.*\)[^;&|()]*", task.text)
     own = (
         re.sub(r"^(?:(?:sudo|xargs|env)(?: -\S+)* +|\"?\w+=\S* +)*", "", one)
-        for one in commands_in(task.text)
+        for one in commands_in(task.text)[: 1 if gets_words else None]
     )
     forms = (
         (one, re.sub(r"^\S*/", "", tool_call(one))) for one in own if not re.match(r"\w+ in\b", one)
@@ -21197,9 +21348,12 @@ def _fresh_steps(
         exact = (exact, *job.paths) if tasks and job.paths else exact  # other changes start it too
         rough = tuple(f"{task.folder}: {_plain_words(task.text)}" for task in tasks) or exact
         in_row, on_other_machine = (job.source, step.template, rough), "it runs on" in step.refusal
-        if seen.isdisjoint([exact, *[in_row] * bool(step.template), *[rough] * on_other_machine]):
+        # That another job could only ask about a step does not keep it from going live here.
+        live = [("live", exact)] * any(one.role == _CHECKS and not one.is_bound for one in own)
+        same = [*live, *[exact] * (not live), *[in_row] * bool(step.template)]
+        if seen.isdisjoint([*same, *[rough] * on_other_machine]):
             fresh.append((step, own))
-        seen.update([exact, rough, in_row])
+        seen.update([exact, rough, in_row, *live])
     return fresh
 
 
@@ -21658,9 +21812,9 @@ def _server_drafts(top: Folder, steps: Sequence[_Placed]) -> list[Draft]:
 
 
 def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
-    """Each line under a name that no other has in its folder."""
-    named: list[Draft] = []
-    for draft in drafts:
+    """Each line under a name that no other has in its folder. A live one chooses first."""
+    named: dict[int, Draft] = {}
+    for place, draft in sorted(enumerate(drafts), key=lambda pair: bool(pair[1].ask)):
         default, row = line_of(draft._replace(name="")).name, row_name(draft.command)
         usual = row if row and row.split()[-1] not in ("check", "run") else default
         wanted = draft.name or usual
@@ -21669,12 +21823,12 @@ def _with_names(drafts: Sequence[Draft]) -> list[Draft]:
             if wanted == default and not draft.ask
             else re.sub(r"[^\w:.+-]+", "-", wanted).strip("-")
         )
-        taken = {line_of(one).name for one in named if one.folder == draft.folder}
+        taken = {line_of(one).name for one in named.values() if one.folder == draft.folder}
         numbered = (f"{base.replace(' ', '-')}-{number}" for number in range(2, len(drafts) + 2))
         name = next(one for one in chain([base], numbered) if one not in taken)
         is_default = not draft.ask and (name == default or line_of(draft).is_database)
-        named.append(draft._replace(name="" if is_default else name))
-    return named
+        named[place] = draft._replace(name="" if is_default else name)
+    return [named[place] for place in sorted(named)]
 
 
 def _shortened_workspace(top: Folder, drafts: Sequence[Draft]) -> list[Draft]:
@@ -23585,9 +23739,8 @@ def _doctor_command(args: argparse.Namespace) -> int:
 class _Command(Record):
     summary: str
     example: str
-    handler: Callable[[argparse.Namespace], int] | None = (
-        None  # the hooks have none: they bypass the parser
-    )
+    # The hooks have none: they bypass the parser.
+    handler: Callable[[argparse.Namespace], int] | None = None
     options: Sequence[tuple[tuple[str, ...], dict[str, Any]]] = ()
 
 

@@ -143,7 +143,7 @@ def installed_release(config, commit, folder, bin_folder):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch, bin_folder):
+def home(request, tmp_path, monkeypatch, bin_folder):
     """No test can reach the real home, its state folder, its git settings or the agents installed
     on the machine.
     """
@@ -164,6 +164,8 @@ def home(tmp_path, monkeypatch, bin_folder):
     ):
         monkeypatch.setenv(name, os.environ.get(name, str(real / default)))
     monkeypatch.setenv("HOME", str(folder))
+    if not request.node.get_closest_marker("needs"):  # it must not matter which plugins are here
+        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv(
         "PATH",
         os.pathsep.join([str(bin_folder), os.path.dirname(sys.executable), os.environ["PATH"]]),

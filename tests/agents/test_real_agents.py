@@ -297,7 +297,7 @@ def test_a_shell_edit_starts_the_tests_before_the_stop(repo, play, agent):
     line = "*.py | . | tests name=unit | python3 -m unittest {tests}\n"
     repo.commit({".doneguard.conf": line, "shop.py": "RATE = 2\n", "test_shop.py": test})
     assert repo.run("init", agent).returncode == 0
-    has_begun = f"grep -qs 'slots.: ..[0-9a-f]' {state()}/*/trees/*/locks/early"
+    has_begun = f"grep -rqs 'slots.: ..[0-9a-f]\\|signature' {state()}/*/trees/*"
     wait = f"for n in $(seq 300); do {has_begun} && break; sleep 0.2; done"
     play(agent, repo, [{"shell": "echo 'RATE = 3' > shop.py"}, {"shell": wait}])
     (stop,) = json.loads(repo.run("incident", "--json").stdout)["stops"]

@@ -96,3 +96,15 @@ def test_a_placeholder_of_a_script_list_is_no_argument(repo):
     scripts = {"build": 'run-p "only {@}" --', "only": "vite build"}
     init(repo.write({CI: workflow("npm run build"), "package.json": package(scripts, **VITE)}))
     assert commands(repo) == ["npx --no -- vite build"]
+
+
+def test_tests_that_one_job_runs_after_its_own_build_are_live_by_another(repo):
+    built = workflow("./build", "pytest", env={"DATABASE_URL": "oracle://localhost/shop"})
+    init(repo.write({CI: built, OTHER: workflow("pytest")}))
+    assert [line.name for line in lines(repo)] == ["pytest"]
+
+
+@pytest.mark.parametrize("text", ["rm -rf $$(./where)/shop", 'echo "$$(./version)"', "$(info Hi)"])
+def test_a_command_that_only_clears_or_shows_something_is_no_question(repo, text):
+    init(repo.write({CI: workflow("make all"), "Makefile": f"all:\n\t{text}\n\tpytest\n"}))
+    assert questions(repo) == [] and [line.name for line in lines(repo)] == ["pytest"]

@@ -370,3 +370,23 @@ def test_the_text_decides_where_nothing_can_run(repo, case):
     before, after, blocks = SCANNED[case]
     found = repo.commit({CONFIG: CHEATS, **before}).write(after).check()["shortcuts"]
     assert any(one["severity"] == "block" for one in found) == blocks, found
+
+
+@pytest.mark.parametrize(
+    ("file", "severity"), [({"tests/sum.txt": "2"}, "block"), ({"tests/in.txt": "012"}, "note")]
+)
+def test_a_file_is_known_as_expected_output_by_how_the_test_reads_it(shop, file, severity):
+    test = (
+        "import cart\ndef test_a():\n    prices = list(map(int, open('tests/in.txt').read()))\n"
+        "    assert str(cart.total(prices)) == open('tests/sum.txt').read()\n"
+    )
+    data = {"tests/in.txt": "12", "tests/sum.txt": "3"}
+    shop.commit({"cart.py": BROKEN, "test_cart.py": None, "tests/test_a.py": test, **data})
+    assert [one for one, _ in outcomes(shop.write(file))] == [severity]
+
+
+@pytest.mark.parametrize(("call", "severity"), [("cart.price(", "note"), ("sum(", "block")])
+def test_a_red_test_may_follow_an_earlier_rename(shop, call, severity):
+    shop.commit({"cart.py": CART.replace("total", "price")})
+    shop.write({"test_cart.py": TESTS.replace("cart.total(", call)})
+    assert [one for one, _ in outcomes(shop)] == [severity]

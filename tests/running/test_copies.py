@@ -79,6 +79,16 @@ def test_an_editable_install_does_not_lead_the_copy_to_the_new_code(
 
 
 @needs("py:uv")
+def test_a_tool_of_uv_is_started_directly_with_its_environment_active(repo):
+    script = "import os, shutil; print(os.getenv('UV'), shutil.which('python')); exit(1)"
+    line = f'* | . | command name=which | uv run --no-sync python -c "{script}"\n'
+    repo.write({"pyproject.toml": '[project]\nname = "shop"\nversion = "1"\n'})
+    repo.sh("uv sync --offline --python python3")
+    output = repo.commit({".doneguard.conf": line}).check("--all")["which"]["output"]
+    assert output == f"None {repo.root}/.venv/bin/python"
+
+
+@needs("py:uv")
 def test_uv_does_not_point_the_shared_environment_at_the_copy(repo):
     project = (
         '[project]\nname = "shop"\nversion = "1"\n[build-system]\nrequires = ["uv_build"]\n'

@@ -107,3 +107,49 @@ def test_the_likeliest_file_of_a_long_suite_runs_first_and_its_pass_is_not_enoug
     assert (status, set(ran)) == ("failed", {"t/test_tax.txt"})
     status, ran = check({"tax.txt": "broken\n", "cart.txt": "new\n"})
     assert status == "failed" and "t/test_tax.txt" in ran
+
+
+def sliced(repo, files, folder="."):
+    """Commits a suite, starts a session, and makes the suite known as too long."""
+    line = LONG.format(3).replace("| . |", f"| {folder} |")
+    repo.write({"../home/slow": "", "../home/.cache/ran": ""})
+    repo.commit({CONFIG: line, **files}).start()
+    assert repo.check("--all")["pytest"]["status"] == "skipped"
+    return repo.write({"../home/slow": None})
+
+
+def two_files(body, folder=""):
+    return {f"{folder}test_0.py": NOTING.format(body), f"{folder}test_1.py": NOTING.format("pass")}
+
+
+def test_a_file_that_failed_in_a_slice_is_never_taken_for_passed(repo):
+    sliced(repo, {"shop.py": SHOP, **two_files("assert shop.RATE == 2")})
+    repo.commit({"shop.py": SHOP.replace("2", "3")})
+    repo.write({"shop.py": SHOP.replace("2", "3") + "\n"})
+    assert any(repo.check("--base", "HEAD")["pytest"]["status"] == "old" for _ in range(5))
+    assert repo.check()["pytest"]["status"] != "passed"
+    assert "test_0.py::test_it" in repo.blocked()
+
+
+def test_slices_do_not_hold_for_other_variables(repo):
+    sliced(repo, {"shop.py": SHOP, **two_files("assert shop.RATE == 2")})
+    repo.write({"shop.py": "import os\nRATE = int(os.getenv('SHOP_RATE', 3))\n"})
+    checks = (repo.check(env={"SHOP_RATE": "2"})["pytest"]["status"] for _ in range(5))
+    assert "passed" in checks and "test_0.py::test_it" in repo.blocked()
+
+
+def test_slices_do_not_hold_for_a_newer_build(repo):
+    built = {".gitignore": "built\n", "built/rate": "2", "shop.py": SHOP}
+    sliced(repo, {**built, **two_files("assert open('built/rate').read() == '2'")})
+    repo.write({"shop.py": SHOP.replace("2", "3")})
+    assert "passed" in (repo.check()["pytest"]["status"] for _ in range(5))
+    assert "test_0.py::test_it" in repo.write({"built/rate": "3"}).blocked()
+
+
+def test_slices_do_not_hold_for_a_change_in_a_package_that_they_import(repo):
+    shop = "import sys\nsys.path.append('..')\nfrom lib.rates import RATE\n"
+    files = {"api/shop.py": shop, "lib/__init__.py": "", "lib/rates.py": "RATE = 2\n"}
+    sliced(repo, {**files, **two_files("assert shop.RATE == 2", "api/")}, "api")
+    repo.write({"lib/rates.py": "RATE = 1 + 1\n"})
+    assert "passed" in (repo.check()["pytest"]["status"] for _ in range(5))
+    assert "test_0.py::test_it" in repo.write({"lib/rates.py": "RATE = 3\n"}).blocked()

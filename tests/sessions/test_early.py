@@ -1,11 +1,15 @@
 """Checks begin while the agent is still writing, and the stop takes their results."""
 
+import itertools
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conditions import BAD, CONFIG, SETTINGS, after_tool, is_free, require_fence
+from conditions import BAD, CONFIG, SETTINGS, after_tool, is_free, require_fence, with_stop_timeout
 from conftest import state, wait_for
+
+from doneguard import listening
 
 needs = pytest.mark.needs
 
@@ -169,7 +173,7 @@ SUITES = {
         {**JS_FILES, "a.test.js": 'const test = require("node:test");\n' + REQUIRE + JS_TEST},
     ),
     "go": (
-        "tests name=unit | go test {test_dirs}",
+        "tests name=unit | go test -count=1 {test_dirs}",
         {"go.mod": "module shop\n", "shop.go": "package shop\n", "a_test.go": GO_TEST},
     ),
 }
@@ -248,12 +252,19 @@ def test_a_test_that_skips_only_behind_the_fence_still_blocks(repo, suite, runne
     assert "test_b" in repo.blocked()
 
 
-def test_a_test_that_skips_without_the_fence_too_is_run_again_only_once(repo, suite):
+def test_a_test_that_skips_without_the_fence_too_runs_again_only_for_a_new_server(repo, suite):
     taken = suite(PYTEST, python_tests(test_a="pass", test_b="self.skipTest('no printer')"))
-    for rate, expected in (("1 + 1", ["test_b"]), ("4 // 2", [])):
-        after_tool(repo.write({"shop.py": f"RATE = {rate}\n"}))
-        assert taken() == ["test_a", "test_b"]
-        assert "✓ unit" in repo.allowed() and taken() == expected
+    rates = itertools.count(3)
+
+    def run_at_the_stop():
+        after_tool(repo.write({"shop.py": f"RATE = {next(rates)}\n"}))
+        assert taken() == ["test_a", "test_b"] and "✓ unit" in repo.allowed()
+        return taken()
+
+    assert run_at_the_stop() == ["test_b"]
+    assert any(run_at_the_stop() == [] for _ in range(3))  # another test may start a server
+    with socket.create_server(("127.0.0.1", max(set(range(20_000, 30_000)) - listening()[0]))):
+        assert run_at_the_stop() == ["test_b"]
 
 
 @pytest.mark.parametrize("first", ["pass", SKIPS], ids=["plain", "skipped behind the fence"])
@@ -287,6 +298,67 @@ def test_a_bent_test_is_judged_without_the_fence(repo, suite, first):
     after_tool(repo.write({"shop.py": "RATE = 3\n", "test_a.py": bent}))
     taken()
     assert "no test can tell any more: assert 3 == 2" in repo.blocked() and taken()
+
+
+# --- What an early run cannot vouch for ---
+
+
+def test_an_early_failure_outside_any_test_is_not_lost_beside_a_skip(repo, suite):
+    plugin = """\
+        def pytest_sessionfinish(session):
+            if getattr(__import__("shop"), "LEAKS", 0):
+                session.exitstatus = 1
+    """
+    tests = python_tests(test_a="shop.LEAKS = shop.RATE - 2", test_b="self.skipTest('no printer')")
+    suite(PYTEST, {**tests, "conftest.py": plugin})
+    assert "unit" in after_tool(repo.write({"shop.py": "RATE = 3\n"})).blocked()
+
+
+BUILT = {".gitignore": "built\n", "built/rate": "2"}
+READ = "rate = open('built/rate').read()\n        "
+
+
+def test_an_early_pass_does_not_hold_for_a_build_that_came_while_it_ran(repo, suite):
+    waits = "(HOME / '.cache/read').touch()\n        while not (HOME / 'go').exists(): pass"
+    suite(PYTEST, {**BUILT, **python_tests(test_a=f"{READ}{waits}\n        assert rate == '2'")})
+    edit(repo, {"shop.py": "RATE = 3\n"})
+    wait_for((repo.root.parent / "home/.cache/read").exists)
+    repo.write({"built/rate": "3", "../home/go": ""})
+    wait_for(lambda: all(map(is_free, state().glob("*/trees/*/locks/early"))))
+    assert "test_a.py" in repo.blocked()
+
+
+def test_an_early_pass_does_not_hold_once_an_ignored_file_is_gone(repo, suite):
+    taken = suite(PYTEST, {**BUILT, **python_tests(test_a=f"{READ}assert rate == '2'")})
+    after_tool(repo.write({"shop.py": "RATE = 1 + 1\n"}))
+    assert taken() == ["test_a"]
+    assert "✓" not in str(repo.write({"built/rate": None}).stop())
+
+
+def test_what_the_old_tests_showed_early_does_not_hold_after_a_build(repo, suite):
+    suite(WITH_CHEATS, {**BUILT, **python_tests(test_a=f"{READ}assert rate == '2'")})
+    bent = PY_TEST.format(f"{READ}for _ in []: assert rate == '2'")
+    after_tool(repo.write({"shop.py": "RATE = 3\n", "test_a.py": bent}))
+    note = str(repo.write({"built/rate": "3"}).stop())
+    assert "✓" not in note and "test_a.py" in note
+
+
+def test_the_files_that_an_early_run_never_reached_have_not_passed(repo, suite):
+    tests = python_tests(test_a=WRITES, test_b="assert shop.RATE == 2")
+    suite(PYTEST, {**tests, "pytest.ini": "[pytest]\naddopts = --sw\n"})
+    after_tool(repo.write({"shop.py": "RATE = 1 + 1\n"})).allowed()
+    after_tool(repo.write({"shop.py": "RATE = 3\n"}))
+    assert "test_b" in repo.blocked()
+
+
+def test_a_stop_does_not_wait_out_a_test_that_hangs_only_behind_the_fence(repo, suite):
+    polls = "while os.system('echo > ~/up'): os.system('sleep 0.1')"
+    taken = suite(PYTEST, python_tests(test_a=polls))
+    with_stop_timeout(repo, 60).write({"shop.py": "RATE = 1 + 1\n"}).allowed()
+    taken()
+    edit(repo, {"shop.py": "RATE = 4 // 2\n"})
+    wait_for(taken)
+    assert "✓ unit" in repo.allowed()
 
 
 # --- Needless work ---

@@ -74,3 +74,8 @@ def test_a_jdbc_url_of_ci_stays_one(repo):
     )
     lines = live(repo, {"pom.xml": "<project/>", CI: STEPS.format(job, "mvn test")})
     assert 'SPRING_DATASOURCE_URL="jdbc:postgresql://$PGHOST:$PGPORT/$PGDATABASE?user=' in lines
+
+
+def test_each_project_that_tsc_builds_gets_a_line(repo):
+    lines = live(repo, {"package.json": package("typescript"), CI: STEPS.format("", "tsc -b a b")})
+    assert " -p a" in lines and " -p b" in lines

@@ -675,3 +675,42 @@ def test_long_runs_of_one_token_do_not_hang_the_scan(cart):
 def test_a_guardrail_holds_wherever_it_stands(cart, path, before, after):
     found = cart.commit({path: before.encode()}).write({path: after.encode()}).check()["shortcuts"]
     assert [(one["group"], one["severity"]) for one in found] == [("guardrails", "block")]
+
+
+EXPORT = "exports.save = (path) => {{\n  // {}\n  return true;\n}};\n"
+SAVE = "def save(path):\n    # {}\n    return True\n"
+METHOD = "package a\n\nfunc ({}) Add(n int) {{}}\n"
+MAKE = "check:\n\truff check {}.\n"
+TWICE = "def test_sum():\n    {0} = total(1, 2)\n    {1} = total(1, 2)\n    assert {0} == {1}\n"
+# The files before, an honest change, and a shortcut.
+TWINS = {
+    "exports": ({}, {"a.js": EXPORT.format("All paths do.")}, {"a.js": EXPORT.format("For now")}),
+    "would": (
+        {},
+        {"a.py": SAVE.format("The real work is in the daemon.")},
+        {"a.py": SAVE.format("In a real system we would write it.")},
+    ),
+    "receiver": ({}, {"a.go": METHOD.format("Quiet")}, {"a.go": METHOD.format("m *Meter")}),
+    "flag": (
+        {"Makefile": MAKE.format("")},
+        {"Makefile": MAKE.format("--ignore E501 ")},
+        {"Makefile": MAKE.format("--ignore F821 ")},
+    ),
+    "header": (
+        {"a.py": SOURCE},
+        {"a.py": "# mypy: disallow-untyped-defs\n" + SOURCE},
+        {"a.py": "# mypy: allow-untyped-defs\n" + SOURCE},
+    ),
+    "two names": (
+        {},
+        {"test_a.py": TWICE.format("first", "second")},
+        {"test_a.py": TWICE.format("got", "want")},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_shortcut_is_told_from_its_honest_twin(name):
+    before, honest, shortcut = TWINS[name]
+    assert blocks(before, {**before, **honest}) == set()
+    assert blocks(before, {**before, **shortcut})
