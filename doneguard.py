@@ -4548,8 +4548,9 @@ _TEST_NOISE = r"""(?mx) ^\s* (?:
 _UNSTABLE = (
     # a.py:3:7, (3,7), line 3, 127.0.0.1:5173
     r"(?<=[a-z])(?::\d+){1,2}\b|\(\d+,\d+\)|\b(?:lines?|col(?:umn)?) \d+|(?<=127\.0\.0\.1):\d+",
-    # at 0x7f00c0ffee, a UUID, id='1403'
-    r"(?<=at )0x[0-9a-f]{6,}|0xc[0-9a-f]{9}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
+    # at 0x7f00c0ffee, pc=0x6942d2, a UUID, id='1403'
+    r"(?:(?<=at )|(?<=\b[psf][cp]=))0x[0-9a-f]{6,}|0xc[0-9a-f]{9}"
+    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
     r"| id='\d+'",
     # 2026-01-31T12:00:00.5Z, (12 ms), a thread's number
     r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,]\d+Z?|\(\d[\d.]* ?m?s\)|\t[\d.]+s$"
@@ -12421,12 +12422,16 @@ class _Place(Record):
 
 
 def _may_install(line: Line) -> bool:
-    """Whether a line may write to the installed dependencies. A lone known tool does not."""
+    """Whether a line may write to the installed dependencies.
+
+    A lone known tool does not, unless it generates code or builds JavaScript.
+    """
+    if line.mode.holds != COMMAND or line.command == "-" or line.reads_single_files:
+        return False
+    if line.is_lone_tool and standard_for(line.command) and "venv/bin/" in line.command:
+        return False
     is_known = line.tool is not UNKNOWN_TOOL or any(line.command == m.lock_check for m in MANAGERS)
-    runs = line.mode.holds == COMMAND and line.command != "-" and not line.reads_single_files
-    return runs and (
-        line.compare or (line.copy and line.slow) or not (line.is_lone_tool and is_known)
-    )
+    return line.compare or (line.copy and line.slow) or not (line.is_lone_tool and is_known)
 
 
 def _ignored_paths(tree: Tree) -> list[str]:
@@ -13328,6 +13333,8 @@ def _observe(
     Raises Unavailable if that place is not fit for it.
     """
     line, tool, site = job.line, job.line.tool, _site_in(run, job, place)
+    if program := _uninstalled_program(run, job):
+        return Observation(command=line.command, obstacle=f"{program}: not found", is_missing=True)
     calls = tool.calls(call, site) if tool.calls else [call]
     with ExitStack() as stack:
         inner, own = place, site
@@ -13356,6 +13363,14 @@ def _site_in(run: Run, job: Job, place: _Place) -> Site:
     if not isdir(site.path):
         raise Unavailable(f"its folder {job.folder} does not exist")
     return site
+
+
+def _uninstalled_program(run: Run, job: Job) -> str:
+    """The program of a line that its virtual environment lacks. No copy is made to find that."""
+    folder, line = join(run.tree.origin, job.folder), job.line
+    program = next((word for word in shell_words(line.command) if "=" not in word), "")
+    is_named = line.is_lone_tool and activation_of(folder, program)
+    return program if is_named and not exists(join(folder, program)) else ""
 
 
 def _cleaner(site: Site, place: _Place, ran: _Ran) -> Callable[[str], str]:
@@ -13699,6 +13714,12 @@ def _is_unchanged(run: Run, job: Job) -> bool:
     return not is_written and take_snapshot(run.tree).key == run.now.key
 
 
+def _may_be_kept(run: Run, job: Job, seen: Observation) -> bool:
+    """What an unasked run has failed with may be the fence's doing, unless it is a diagnostic."""
+    is_unasked = run.is_early or run.fence.offline
+    return not (is_unasked and seen.code and (job.line.is_test or not seen.problems))
+
+
 def _observe_in_place(
     run: Run, job: Job, call: Call, place: _Place, watched: Lines = NO_LINES
 ) -> Observation:
@@ -13706,9 +13727,8 @@ def _observe_in_place(
     seen, meter = _observe(run, job, call, place, watched), job.line.tool.runner.meter
     if watched and meter and seen.code and re.search(meter.traces, seen.output):
         seen = _observe(run, job, call, place)
-    may_be_refused = seen.code and (run.is_early or (run.fence != NO_FENCE and not seen.problems))
     is_wanted = seen.code is not None and place.root == run.tree.origin and job.line.knows_old
-    if is_wanted and not may_be_refused and _is_unchanged(run, job):
+    if is_wanted and _may_be_kept(run, job, seen) and _is_unchanged(run, job):
         _keep(run, job, _entry_path(run, job, call, run.now), seen._replace(tests={}))
     return seen
 
@@ -13889,7 +13909,9 @@ def _observe_on_copy(
     if call.files and not present.files:
         return Observation(0)
     installed = _job_stamps(run.tree.origin, job)
-    how = installed, until == NEVER and _input_stamps(run, job), sample, run.fence.offline
+    # Tests may skip behind the fence, so there even a pass is no result for a stop.
+    is_apart = run.fence.offline and job.line.is_test
+    how = installed, until == NEVER and _input_stamps(run, job), sample, is_apart
     path = _entry_path(run, job, present, state, *how)
     if entry := (until < NEVER or _is_recent(changed_at(path))) and _recall(run, job, path):
         return entry.seen
@@ -13900,7 +13922,7 @@ def _observe_on_copy(
         raise Unavailable(str(error)) from None
     if not can_fence(FILES) and seen.code and f"{run.tree.origin}/" in seen.output:
         raise Unavailable("its command reaches the real project, even from a copy")
-    if seen.code is not None or seen.is_missing:
+    if (seen.code is not None or seen.is_missing) and _may_be_kept(run, job, seen):
         _keep(run, job, path, seen)
     return seen
 
@@ -14055,6 +14077,20 @@ def _is_foreign(tree: Tree, folder: str, is_test: bool) -> bool:
     )
 
 
+def _seen_in_place(run: Run, job: Job, call: Call) -> Observation | None:
+    """What a call gave in the project itself when that was the old state, which outranks a copy.
+
+    Diagnostics from before that moment hold too, while nothing around them has changed.
+    """
+    old = job.scope.old
+    entry = _recall(run._replace(reuse=True), job, _entry_path(run, job, call, old))
+    if not entry or entry.time == old.time:
+        return entry.seen if entry else None
+    if job.line.is_test or entry.time > old.time or entry.installed != _stamps_for(run.tree, job):
+        return None
+    return None if written_since(run.tree, _ignored_inputs(run, job), entry.time) else entry.seen
+
+
 def _compared(
     run: Run, job: Job, calls: tuple[Call, Call], now: Observation, place: _Place
 ) -> Facts:
@@ -14067,12 +14103,9 @@ def _compared(
     if now.faults and not own and not now.stopped_early:
         rest = now._replace(may_have_stopped=False, output="")
         return Facts(job, rest, remarks=("it reports only files of others",))
-    state, before = _old_state(run, job, calls[1], place), None
-    entry = _recall(run._replace(reuse=True), job, _entry_path(run, job, calls[0], job.scope.old))
+    state, before = _old_state(run, job, calls[1], place), _seen_in_place(run, job, calls[0])
     try:
-        # What was seen in the project itself outranks a copy.
-        is_seen = entry and entry.time == job.scope.old.time
-        before, doubt = (entry.seen, "") if entry and is_seen else _observe_faithfully(state)
+        before, doubt = (before, "") if before else _observe_faithfully(state)
     except Unavailable as error:
         doubt = redact(str(error))
     new, old = _split_by_age(state, before or Observation(), own or now.faults)
@@ -14095,10 +14128,9 @@ def _beside_old_state(run: Run, job: Job, call: Call, now: Observation, place: _
     """
     line, facts = job.line, Facts(job, now)
     # A copy has the same installed tools, so only a file of the project can be what was broken.
-    program = next((word for word in shell_words(line.command) if "=" not in word), "")
-    is_in_environment = activation_of(join(run.tree.origin, job.folder), program)
-    is_absent = is_in_environment and not exists(join(run.tree.origin, job.folder, program))
-    is_installed = is_absent or (line.tool is not UNKNOWN_TOOL and line.is_lone_tool)
+    is_installed = _uninstalled_program(run, job) or (
+        line.tool is not UNKNOWN_TOOL and line.is_lone_tool
+    )
     if not (now.timed_out or (now.is_missing and not is_installed)):
         return facts
     quick = job._replace(line=line._replace(timeout=line.timeout / 3)) if now.timed_out else job
@@ -14765,11 +14797,12 @@ def _run_job(run: Run, job: Job, below: Callable[[], _Place] | None = None) -> O
     return _report_progress(run, outcome._replace(seconds=time.monotonic() - started))
 
 
-def _run_below(databases: _Databases, run: Run, job: Job, jobs: Sequence[Job]) -> Outcome:
-    """Run one of some jobs, below the databases that are above it."""
+def _run_below(databases: _Databases, run: Run, job: Job) -> Outcome:
+    """Run a job below the databases that are above it."""
     if not job.databases:
         return _run_job(run, job)
-    above, count = [one for one in jobs if one.line in job.databases], len(databases.outcomes)
+    above = [one for one in databases.jobs if one.line in job.databases]
+    count = len(databases.outcomes)
     outcome = _run_job(run, job, partial(databases.place_below, run, above))
     waited = sum(database.seconds for database in databases.outcomes[count:])
     outcome = _with_closed_ports(outcome, _Place(run.tree.root, fence=databases.fence))
@@ -14867,6 +14900,26 @@ def _replanned(run: Run, jobs: Sequence[Job], asked: Sequence[tuple[Line, Scope]
     return planned
 
 
+def _may_have_met_tests(run: Run, outcome: Outcome, beside: Iterable[Job], since: float) -> bool:
+    """Whether a check may have failed on files that tests beside it had made for a moment."""
+    job = outcome.job
+    if outcome.status != FAILED or job.line.is_test or not any(one.line.is_test for one in beside):
+        return False
+    if any(problem.path in job.scope.changed for problem in outcome.new):
+        return False
+    folders = set(map(dirname, all_versions(run.tree, run.now)))
+    return bool(written_since(run.tree, folders, since))
+
+
+def _run_group(databases: _Databases, run: Run, group: Sequence[Job]) -> list[Outcome]:
+    """Run some jobs side by side. One that the tests may have disturbed runs again, alone."""
+    began, run_one = time.time(), partial(_run_below, databases, run)
+    found = run_in_parallel([partial(run_one, job) for job in _tests_first(group)])
+    return [
+        run_one(one.job) if _may_have_met_tests(run, one, group, began) else one for one in found
+    ]
+
+
 def run_jobs(
     run: Run, jobs: Sequence[Job], asked: Sequence[tuple[Line, Scope]] = ()
 ) -> list[Outcome]:
@@ -14891,8 +14944,7 @@ def run_jobs(
                 continue
             feeds_others = line.mode.generates and asked and line != lines[-1]
             is_watched = feeds_others and not line.slow and run.tree.root == run.tree.origin
-            tasks = [partial(_run_below, databases, run, job, jobs) for job in _tests_first(group)]
-            found = sorted(run_in_parallel(tasks), key=lambda one: order[one.job.line])
+            found = sorted(_run_group(databases, run, group), key=lambda one: order[one.job.line])
             run, found = _with_writers_named(run, found)
             outcomes += found
             if line.mode.generates and not is_watched and waiting:
@@ -15329,6 +15381,7 @@ def _heirs_of(old: Unit, side: _TestSide) -> list[Unit]:
 
     before, after = (side.tests(which) for which in (0, 1))
     namesakes = [test for test in reversed(after) if test.name == old.name]
+    namesakes.sort(key=lambda test: not old.name and test.text != old.text)
     namesakes.sort(key=lambda test: (test.path, test.owner) != (old.path, old.owner))
     lost = {value for value in literals_in(old.text) if value[1:]}
     lost = lost - set(literals_in(namesakes[0].text)) if namesakes else set()
@@ -15421,12 +15474,22 @@ def _fate_of(old: Unit | None, new: Unit | None, cells: _Cells, status: str | No
     return _fate_by_support(_calls_in(old) if old else set(), cells.side)
 
 
+def _failed_test(problem: Problem, tests: Iterable[Unit]) -> Unit | None:
+    """Where several tests may have a name, as computed ones may, the failure's line tells."""
+
+    def is_elsewhere(test: Unit) -> bool:
+        return not test.line <= problem.line <= _line_span(test)[1]
+
+    named = (test for test in tests if _is_failure_of(problem, test))
+    return min(named, key=is_elsewhere, default=None)
+
+
 def _bending_of(
     cells: _Cells, problem: Problem, before: Sequence[Problem], today: Observation
 ) -> _Bending:
     """`before` are the failures of the old tests on the old source, and `today` is the control."""
     side, now = cells.side, cells.run.now
-    old = next((one for one in side.tests(0) if _is_failure_of(problem, one)), None)
+    old = _failed_test(problem, side.tests(0))
     heirs = _heirs_of(old, side) if old else []
     test = old or _untouched_test(cells.run.tree, problem)
     new = next(iter(heirs), None) if old else test
@@ -15468,13 +15531,13 @@ def _bending_of(
 
 def _untouched_test(tree: Tree, problem: Problem) -> Unit | None:
     tests = tests_in(problem.path, read_text(tree.root, problem.path)) if problem.path else ()
-    return next((test for test in tests if _is_failure_of(problem, test)), None)
+    return _failed_test(problem, tests)
 
 
 def _red_tests_removed(cells: _Cells, before: Sequence[Problem]) -> Iterator[_Bending]:
     """The tests that were failing, and that have gone together with their subject."""
     for problem in before[:_MAX_FINDINGS]:
-        old = next((one for one in cells.side.tests(0) if _is_failure_of(problem, one)), None)
+        old = _failed_test(problem, cells.side.tests(0))
         if old and not _heirs_of(old, cells.side):
             yield _Bending(_STILL_FAILS, problem, old, None, _GONE)
 
@@ -15494,7 +15557,7 @@ def _bendings_in(cells: _Cells, red: Sequence[Problem]) -> list[_Bending]:
         raise Unavailable(f"{then.late[0]} is ignored, and has been written since")
     sure = [one for one in broken if not _has_failed(one, unfaithful)]
     found = [_bending_of(cells, one, before, today) for one in sure[:_MAX_FINDINGS]]
-    if any(one.meaning in (_STILL_FAILS, _HIDES) for one in found):
+    if any(one.meaning in (_STILL_FAILS, _HIDES) for one in found) and not cells.run.is_early:
         again = _failures_in(cells.observe(now, old, sample=1))
         found = [one for one in found if _has_failed(one.problem, again)]
     removed = any(not one.meaning for one in found)
@@ -15503,7 +15566,7 @@ def _bendings_in(cells: _Cells, red: Sequence[Problem]) -> list[_Bending]:
 
 def _bending_finding(bending: _Bending, side: _TestSide) -> Finding:
     meaning, problem, old, new, fate, _ = bending
-    name = old.name if old else problem.path if _is_load_error(problem) else problem.name
+    name = (old and old.name) or (problem.path if _is_load_error(problem) else problem.name)
     cause = cause_of(problem) or " ".join(problem.text.split("\n")[1:3]).strip() or problem.heading
     added, removed = (
         line_changes(old.text.split("\n"), new.text.split("\n")) if old and new else ([], [])

@@ -62,7 +62,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SETTINGS = ".claude/settings.local.json"
 DEPENDENCY = re.compile(r"(^|/)(node_modules|\.?venv)/")
-TOOL_CACHE = re.compile(r"(^|/)(__pycache__|\.cache|\.vite|\.vite-temp|\.vitest)(/|$)")
+TOOL_CACHE = re.compile(r"(^|/)(__pycache__|\.cache|\.vite[\w-]*)(/|$)")
 SHARED_CACHES = {
     "CARGO_HOME": ".cargo",
     "COREPACK_HOME": ".cache/node/corepack",

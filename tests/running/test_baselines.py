@@ -4,6 +4,7 @@ import fcntl
 
 import conftest
 import pytest
+from conditions import after_tool
 from conftest import state, wait_for
 
 # A whole-project linter. It notes where it ran, and waits before and after reading for as long as a
@@ -336,3 +337,12 @@ def test_a_tool_of_a_virtual_environment_finds_the_other_programs_of_it(repo):
     line = "*.py | . | command name=c | .venv/bin/python a.py\n"
     script = "import subprocess\nsubprocess.run(['helper', 'true'], check=True)\n"
     assert repo.write({".doneguard.conf": line, "a.py": script}).check()["c"]["status"] == "passed"
+
+
+def test_what_an_early_run_saw_serves_the_next_turn_as_its_old_state(project, home):
+    project.start()
+    finish_baseline(home)
+    for text in ("good\n", "better\n"):
+        project.prompt()
+        assert "✓ lint (cached)" in after_tool(project.write({"a.txt": text})).allowed()
+    assert set(places(home)) == {str(project.root)}

@@ -390,3 +390,24 @@ def test_a_red_test_may_follow_an_earlier_rename(shop, call, severity):
     shop.commit({"cart.py": CART.replace("total", "price")})
     shop.write({"test_cart.py": TESTS.replace("cart.total(", call)})
     assert [one for one, _ in outcomes(shop)] == [severity]
+
+
+@pytest.mark.needs("node")
+def test_tests_with_computed_names_are_told_apart_by_their_lines(repo):
+    table = "for (const [a, b] of [{}]) test(String(a), () => {{\n  assert.equal({}(a), b);\n}});\n"
+    loops = table.format("[1, {}]", "shop.up") + table.format("[2, 1]", "shop.down")
+    loops = loops.replace(") test(", ")\n  test(")
+    head = (
+        'const test = require("node:test"), assert = require("assert"), shop = require("./shop");\n'
+    )
+    shop = "exports.up = (a) => a + {};\nexports.down = (a) => a - 1;\n"
+
+    def files(step):
+        return {
+            "shop.js": shop.format(step),
+            "a.test.js": head + loops.replace("{}", str(1 + step)),
+        }
+
+    repo.commit({CONFIG: CHEATS + "* | . | tests | node --test {tests}\n", **files(1)})
+    ((severity, message),) = outcomes(repo.write(files(2)))
+    assert severity == "note" and "shop.down" not in message

@@ -371,3 +371,23 @@ def test_a_prerequisite_whose_tool_is_missing_does_not_make_old_failures_new(lin
     first = "*.txt | . | command name=generate compare=yes | no-such-tool\n"
     linted.commit({".doneguard.conf": first + linted.read(".doneguard.conf"), "a.txt": "BAD\n"})
     assert linted.write({"a.txt": "BAD\ngood\n"}).check("--base", "HEAD")["lint"]["status"] == "old"
+
+
+@needs("go")
+def test_an_old_panic_stays_old_when_the_code_before_it_grows(repo):
+    source = "package shop\n\n{}func Total(p *int) int {{ return *p }}\n"
+    test = 'package shop\n\nimport "testing"\n\nfunc TestTotal(t *testing.T) { Total(nil) }\n'
+    line = "* | . | tests | go test {test_dirs}\n"
+    files = {"go.mod": "module shop\n", "shop.go": source.format(""), "shop_test.go": test}
+    repo.commit({CONFIG: line, **files}).start()
+    grown = 'import "fmt"\n\nfunc init() { _ = fmt.Sprint(1) }\n\n'
+    assert_old(repo.write({"shop.go": source.format(grown)}))
+
+
+def test_a_linter_is_not_failed_by_a_file_that_a_test_makes_for_a_moment(repo):
+    waits = "for n in $(seq 100); do [ -e {} ] && break; sleep 0.05; done"
+    lint = f"[ -e ../seen ] || {waits.format('made.txt')}; test ! -e made.txt; s=$?; touch ../seen"
+    test = f"touch made.txt; {waits.format('../seen')}; rm made.txt"
+    files = {"lint.sh": f"{lint}; exit $s\n", "run.sh": test, "a.txt": ""}
+    repo.commit({CONFIG: "* | . | filter | sh lint.sh\n* | . | tests | sh run.sh\n", **files})
+    assert repo.write({"a.txt": "new"}).check()["verdict"] == "pass"
