@@ -7003,6 +7003,21 @@ def _propose_unittest(project: Folder) -> Iterator[str]:
     yield f"{_import_path(project, cwd=True)}python -m unittest {arguments}"
 
 
+def _adopt_unittest(usage: Usage) -> Iterator[Draft]:
+    """A bare call takes the related files, where it would itself discover each of them."""
+    project = usage.project
+
+    def is_discovered(path: str) -> bool:
+        folders = filter(None, path_and_parents(dirname(path)))
+        markers = [join(project.path, folder, "__init__.py") for folder in folders]
+        is_plain = all(exists(one) and "load_tests" not in read_text(one) for one in markers)
+        return is_plain and basename(path).startswith("test")
+
+    tests, is_bare = project.find(_UNITTEST_FILES), list(usage.args) in ([], ["discover"])
+    narrows = is_bare and tests and all(map(is_discovered, tests)) and not usage.whole
+    yield Draft("*", "tests", usage.command(["{tests}"] if narrows else None))
+
+
 # unittest has no report. Python loads this file by itself, and it wraps the outermost run.
 _UNITTEST_REPORTER = """\
 import json, os, re, sys, unittest
@@ -7053,7 +7068,7 @@ _UNITTEST = Tool(
     (TESTS,),
     PYTHON,
     propose=_propose_unittest,
-    mode="tests",
+    adopt=_adopt_unittest,
     options="-s -t -p -k --start-directory --top-level-directory --pattern --buffer",
     drops="-[vfb]+|--(?:verbose|failfast)",
     runner=_Runner(
@@ -12945,11 +12960,14 @@ def read_receipt(tree: Tree, slot: str) -> _Receipt | None:
 def _is_undisturbed(run: Run, job: Job, since: float, began: float) -> bool:
     """Whether a job that began at some time surely saw the snapshot that was taken before it.
 
-    A file written while it ran may have been put back, unless a `command` line generated it.
+    A file written while it ran may have been put back, unless a `command` line generated it, or
+    it is committed data of the tests, which they often touch or write again.
     """
     versions = all_versions(run.tree, run.now)
     written = written_since(run.tree, {*versions, *run.now.files}, since)
-    during = (path for path, when in written.items() if when >= began)
+    data = {path for path in written if is_test_side(path) and not language_of(path)}
+    data.difference_update(job.scope.changed)
+    during = (path for path, when in written.items() if when >= began and path not in data)
     if any(not job.line.mode.generates or job.line.covers(path) for path in during):
         return False
     on_disk = read_versions(run.tree, written, None, run.now.head)[0]
@@ -15381,7 +15399,9 @@ def _heirs_of(old: Unit, side: _TestSide) -> list[Unit]:
 
     before, after = (side.tests(which) for which in (0, 1))
     namesakes = [test for test in reversed(after) if test.name == old.name]
-    namesakes.sort(key=lambda test: not old.name and test.text != old.text)
+    if not old.name:  # its title is computed
+        namesakes = [test for test in namesakes if test.path == old.path]
+        namesakes.sort(key=lambda test: test.text != old.text)
     namesakes.sort(key=lambda test: (test.path, test.owner) != (old.path, old.owner))
     lost = {value for value in literals_in(old.text) if value[1:]}
     lost = lost - set(literals_in(namesakes[0].text)) if namesakes else set()
@@ -15610,9 +15630,9 @@ def _evidence_from(cells: _Cells, red: Sequence[Problem]) -> _Evidence:
     """Raises Unavailable."""
     side, bendings = cells.side, _bendings_in(cells, red)
     told = (one for one in bendings if one.meaning and not _is_repair(one, side))
-    findings = {
-        (one.path, one.text): one for one in (_bending_finding(each, side) for each in told)
-    }
+    # The cases of one test are told once.
+    found = (_bending_finding(one, side) for one in told)
+    findings = {(one.path, one.line or one.text, one.severity): one for one in found}
     failing = {one.old.path if one.old else one.problem.path for one in bendings}
     passing = [] if "" in failing else [path for path in side.paths if path not in failing]
     pinned = [
@@ -20335,7 +20355,7 @@ _MACHINE_PATH = (
 _MACHINE_VARIABLE = (
     r"(?i)^(?:CI|PATH|HOME|TERM|CC|CXX|GITHUB_\w+|ACTIONS_\w+|UV_\w+|PIP_\w+|POETRY_\w+|[TN]OX\w*"
     r"|HUSKY|COVERAGE_\w+|RUST_BACKTRACE|RUSTUP_\w+|RUSTC_WRAPPER|CARGO_(?!FEATURE)\w+"
-    r"|NPM_CONFIG\w+"
+    r"|NPM_CONFIG\w+|CIBW_\w+"
     r"|BUNDLE_\w+|GO(?:PATH|PROXY|OS|ARCH|TOOLCHAIN|111MODULE)|DEBIAN_FRONTEND|PYTHONUNBUFFERED"
     r"|MSRV|OS|(?:\w+_)?PYTHON)$|COLOR|VERSION|CACHE|TELEMETRY|NOLOGO"
 )

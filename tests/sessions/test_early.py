@@ -226,6 +226,12 @@ def test_tests_start_early_write_nothing_and_are_not_run_again(repo, suite, runn
     assert "✓ unit" in note and "cached" in note and taken() == []
 
 
+def test_a_test_that_touches_its_own_data_is_not_run_again(repo, suite):
+    taken = suite(PYTEST, {"tests/a.html": "", **python_tests(test_a="os.utime('tests/a.html')")})
+    after_tool(repo.write({"shop.py": "RATE = 1 + 1\n"}))
+    assert taken() == ["test_a"] and "✓ unit" in repo.allowed() and taken() == []
+
+
 def test_early_no_leaves_tests_to_the_stop(repo, suite):
     taken = suite(PYTEST.replace("tests ", "tests early=no ", 1), PY_FILES)
     after_tool(repo.write({"shop.py": "RATE = 1 + 1\n"}))

@@ -79,3 +79,13 @@ def test_a_jdbc_url_of_ci_stays_one(repo):
 def test_each_project_that_tsc_builds_gets_a_line(repo):
     lines = live(repo, {"package.json": package("typescript"), CI: STEPS.format("", "tsc -b a b")})
     assert " -p a" in lines and " -p b" in lines
+
+
+@pytest.mark.parametrize(("marker", "ending"), [("__init__.py", " {tests}"), ("notes.txt", "")])
+def test_unittest_gets_the_related_files_if_it_would_discover_them_all(repo, marker, ending):
+    files = {
+        CI: STEPS.format("", "python -m unittest"),
+        "tests/test_a.py": "",
+        f"tests/{marker}": "",
+    }
+    assert live(repo, files).endswith(f"-m unittest{ending}")
