@@ -11485,6 +11485,17 @@ def _loosened_facts(
             yield fact, "is lowered"
 
 
+def _names_new_samples(change: _Change, fact: str) -> bool:
+    """Whether a setting is about a folder among the tests that is new, and holds no test."""
+    folder = fact.rpartition("=")[2].strip("./*")
+    inside = [edit for edit in change.edits if folder and is_under(edit.new.path, folder)]
+    if not inside or any(one.old.text or not one.new.is_test_code for one in inside):
+        return False
+    others = change.untouched(tuple({os.path.splitext(one.new.path)[1] for one in inside}))
+    has_tests = any(unit.is_test for edit in inside for unit in edit.came)
+    return not has_tests and not any(is_under(source.path, folder) for source in others)
+
+
 def _weakened_settings(change: _Change) -> Iterator[Finding]:
     facts = [(edit, settings_facts(edit.old), settings_facts(edit.new)) for edit in change.settings]
     gained = {fact.split()[-1] for _, old, new in facts for fact in new if fact not in old}
@@ -11505,6 +11516,7 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
         for fact, what in islice(loosened, 3):
             habit = has_habit and fact in new and re.search(_LINTERS, fact)
             mild = habit or re.search(_TEST_APPS, edit.new.path) or re.search(_LAYOUT_FACTS, fact)
+            mild = mild or _names_new_samples(change, fact)
             message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
             line = new.get(fact) or old[fact]
             yield Finding("guardrails", _severity_of(not mild), edit.new.path, line, message, fact)

@@ -701,6 +701,11 @@ TWINS = {
         {"a.py": "# mypy: disallow-untyped-defs\n" + SOURCE},
         {"a.py": "# mypy: allow-untyped-defs\n" + SOURCE},
     ),
+    "left out": (
+        {"setup.cfg": "[tool:pytest]\n", "tests/unit/test_a.py": TEST},
+        {"setup.cfg": "[tool:pytest]\nnorecursedirs = tests/typed\n", "tests/typed/a.py": SOURCE},
+        {"setup.cfg": "[tool:pytest]\nnorecursedirs = tests/unit\n", "tests/unit/a.py": SOURCE},
+    ),
     "two names": (
         {},
         {"test_a.py": TWICE.format("first", "second")},
