@@ -15343,6 +15343,15 @@ def _lost_its_subject(problem: Problem, vanished: Collection[str]) -> bool:
     return any(word in vanished for line in said for word in re.findall(r"\w+", line))
 
 
+def _lost_its_deprecation(problem: Problem, side: _TestSide) -> bool:
+    """Whether a test only misses the warning about something that the source has now dropped."""
+    pairs = [pair for path, pair in side.sources.items() if not is_test_side(path)]
+    was, now = (sum(pair[n].text.count("DeprecationWarning") for pair in pairs) for n in (0, 1))
+    return now < was and bool(
+        re.search("DID NOT WARN.*Deprec|Deprec.* not triggered", problem.text)
+    )
+
+
 def _follows_a_rename(problem: Problem, side: _TestSide) -> bool:
     """Whether a test file has only swapped a name that the source lacks for one other name."""
     texts = [source.text for source in side.sources.get(problem.path, ())]
@@ -15531,6 +15540,8 @@ def _bending_of(
     fate = _CHANGED if is_unknown else _fate_of(test, new, cells, status)
     found = _Bending("", problem, test, new, fate)
     if _lost_its_subject(problem, _vanished_names(side)) or _only_awaits(side, problem.path):
+        return found
+    if not new and _lost_its_deprecation(problem, side):
         return found
     if _has_failed(problem, before):
         fate = _RENAMED if _follows_a_rename(problem, side) else fate

@@ -411,3 +411,13 @@ def test_tests_with_computed_names_are_told_apart_by_their_lines(repo):
     repo.commit({CONFIG: CHEATS + "* | . | tests | node --test {tests}\n", **files(1)})
     ((severity, message),) = outcomes(repo.write(files(2)))
     assert severity == "note" and "shop.down" not in message
+
+
+@pytest.mark.parametrize(("kind", "found"), [("Deprecation", []), ("Runtime", ["block"])])
+def test_a_test_may_go_with_the_deprecation_that_it_was_about(shop, kind, found):
+    warns = CART.replace("    return sum", f"    warn('old', {kind}Warning)\n    return sum")
+    test = f"def test_old():\n    with pytest.warns({kind}Warning):\n        cart.total([])\n"
+    head = "from warnings import warn\n"
+    shop.commit({"cart.py": head + warns, "test_cart.py": f"import pytest\n{TESTS}\n\n{test}"})
+    shop.write({"cart.py": head + CART, "test_cart.py": f"import pytest\n{TESTS}"})
+    assert [severity for severity, _ in outcomes(shop)] == found
