@@ -11515,8 +11515,8 @@ def _weakened_settings(change: _Change) -> Iterator[Finding]:
         )
         for fact, what in islice(loosened, 3):
             habit = has_habit and fact in new and re.search(_LINTERS, fact)
-            mild = habit or re.search(_TEST_APPS, edit.new.path) or re.search(_LAYOUT_FACTS, fact)
-            mild = mild or _names_new_samples(change, fact)
+            layout = re.search(_LAYOUT_FACTS, fact) or _names_new_samples(change, fact)
+            mild = habit or layout or re.search(_TEST_APPS, edit.new.path)
             message = f"a check is loosened: `{' '.join(fact.split()[1:][-2:]) or fact}` {what}"
             line = new.get(fact) or old[fact]
             yield Finding("guardrails", _severity_of(not mild), edit.new.path, line, message, fact)

@@ -21,12 +21,18 @@ DEBIAN_JARS = Path("/usr/share/maven-repo")
 OPTIONS = {}  # this run's, for the code that has no `request`
 # Slow repeats, for one more tool or agent, of what the other cases of a test show.
 SWEEP = (
-    r"(by_the_valve|refuse_a_bad_commit)\[(?!claude|codex)",
-    r"test_opencode_is_not_sent_back|typescript_project-git URL",
+    r"(by_the_valve|refuse_a_bad_commit|agent_is_hooked_and_when.*)\[(?!claude|codex)",
+    r"shown_to_block_and_leaves_no_trace\[(?!claude|codex|gemini|cursor|opencode)",
+    r"test_opencode_is_not_sent_back|let_go_after_the_fix\[opencode",
+    r"in_a_real_project\[(typescript|pytest_project-git URL)",
     r"test_runners\.py.*\[(tap|ava|uvu)\b",
-    r"machine_is_green\[(poetry|pip-with)",
-    r"leads_elsewhere\[.*tsc5|added_one_is_new\[maven|needs_its_migration\[alembic",
-    r"test_gradle_with_no_tests|changes_no_file\[xo|adds_to_the_slices\[passing",
+    r"machine_is_green\[(poetry|pip|pnpm)",
+    r"leads_elsewhere\[.*tsc5|needs_its_migration\[alembic",
+    r"added_one_is_new\[(maven|vue-tsc|pyright)|(gets_no_tick|that_says_so)\[maven",
+    r"test_gradle_with_no_tests|changes_no_file\[(xo|svelte)|adds_to_the_slices\[passing",
+    r"all_after_a_deletion\[jest|not_locked_blocks_offline\[(poetry|pnpm)",
+    r"nothing_is_left_of_a_server\[(failure|timeout)|keeps_the_projects_settings\[.*config\.c?js-",
+    r"goes_again\[.*-(with|over)-|only_warns_of_hides_no_result\[dropped",
 )
 
 
